@@ -1,0 +1,57 @@
+"""What a model is given, and what it must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from attrs import define, field, frozen
+
+from olane.records import Notice, Reply, ToolCall, ToolSpec
+
+
+@frozen
+class Delta:
+    """A piece of the model's text as it comes. After a `reset`, drop this reply's earlier pieces."""
+
+    text: str = ""
+    reset: bool = False
+
+
+@frozen
+class Answer:
+    """What the model is told of one call. The text is never blank."""
+
+    call: ToolCall
+    text: str
+    is_error: bool
+
+
+# A message is the user's text, a turn of the model, or the answers to all the calls of that turn.
+Message: TypeAlias = Notice | Reply | tuple[Answer, ...]
+
+
+@define
+class Conversation:
+    """One lane's prompt. Only `messages` changes, and only by growing.
+
+    A model may keep what it has encoded so far in `cache`, which lives as long as the prompt.
+    """
+
+    system: str
+    tools: tuple[ToolSpec, ...]
+    messages: list[Message]
+    cache: dict[str, Any] = field(factory=dict, eq=False, repr=False)
+
+
+class Model(ABC):
+    """One instance serves many lanes at once. `name` is the text that makes it again on resume."""
+
+    name: str
+    context_tokens: int = 200_000
+
+    @abstractmethod
+    async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
+        """Take one turn, or raise `ModelError`. Call `emit` on the event loop's thread."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Free what the model holds. It must work again afterwards."""
