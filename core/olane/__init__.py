@@ -1,6 +1,20 @@
-import pluggy
+"""Olane: an intent goes in, tools run, and a verifiable record comes out.
 
-from olane._errors import ErrorCode, ModelError, OlaneError
-from olane._model import Answer, Conversation, Delta, Model
+What only the authors of stores and of driving capabilities need is in `olane.kit`.
+"""
 
-hookimpl = pluggy.HookimplMarker("olane")
+# The names load on first use, so that `olane-hook` can start without asyncio or typing.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from olane._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> object:
+        import olane._api as api
+
+        if name != "__all__" and name not in api.__all__:
+            raise AttributeError(f"module 'olane' has no attribute {name!r}")
+        return getattr(api, name)
+
+    def __dir__() -> list[str]:
+        return __getattr__("__all__")

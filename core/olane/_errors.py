@@ -1,6 +1,7 @@
 """Errors, each with a code that survives the wire."""
 
 import difflib
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from olane._lane import Lane
+
+logger = logging.getLogger("olane")
 
 
 class ErrorCode(IntEnum):
@@ -96,9 +99,9 @@ _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
 
 
-def describe(error: BaseException) -> str:
+def describe(error: BaseException | str) -> str:
     """An exception as text for a journal or a log, without the secrets that we can recognise."""
-    ours = isinstance(error, OlaneError)
+    ours = isinstance(error, (OlaneError, str))
     text = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
     for name, value in os.environ.items():
         if len(value) >= 12 and _SECRET_NAME.search(name):
@@ -106,8 +109,8 @@ def describe(error: BaseException) -> str:
     return _URL_PASSWORD.sub(r"\1:[password]@", text)
 
 
-def did_you_mean(wrong: str, known: Iterable[str]) -> str:
+def did_you_mean(wrong: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence with the near matches, led by a space, or nothing."""
-    by_lower = {name.lower(): name for name in known}
+    by_lower = {name.lower(): prefix + name for name in known}
     near = difflib.get_close_matches(wrong[:200].lower(), by_lower, cutoff=0.7)
     return f" Did you mean {' or '.join(by_lower[name] for name in near)}?" if near else ""

@@ -11,7 +11,7 @@ from olane.records import Notice, Reply, ToolCall, ToolSpec
 
 @frozen
 class Delta:
-    """A piece of the model's text as it comes. After a `reset`, drop this reply's earlier pieces."""
+    """A piece of the model's text as it comes. After a `reset`, drop the earlier pieces."""
 
     text: str = ""
     reset: bool = False

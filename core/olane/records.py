@@ -1,11 +1,13 @@
 """What a journal holds. `docs/journal.md` describes the format.
 
 Payloads (fields typed `Json`) are JSON text, and a field of bytes is a link to another block.
+Times are whole milliseconds, since languages disagree on how to encode a float.
 """
 
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
+from attrs.validators import instance_of
 
 from olane._status import LaneStatus
 
@@ -52,7 +54,7 @@ class Start:
     reach: tuple[str, ...]
     max_cycles: int
     token_budget: int | None = None
-    time_budget: float | None = None
+    time_budget_ms: int | None = None
     context: str = ""
     chat_history: str = ""
     extra_instructions: str = ""
@@ -80,7 +82,7 @@ class Wait:
     method: str = ""
     arguments: Json = "{}"
     question: str = ""
-    until: float | None = None
+    until: int | None = None
     lane: str | None = None
 
 
@@ -134,16 +136,16 @@ class Notice:
 class ToolCall:
     """A call that a model asked for, under the model's own id."""
 
-    id: str
-    name: str
-    arguments: Json
+    id: str = field(validator=instance_of(str))
+    name: str = field(validator=instance_of(str))
+    arguments: Json = field(validator=instance_of(str))
 
 
 @frozen
 class Reply:
     """One turn of the model. `native` is the provider's form, kept when it must go back as is."""
 
-    text: str = ""
+    text: str = field(default="", validator=instance_of(str))
     calls: tuple[ToolCall, ...] = ()
     stop: Stop = "end"
     usage: Usage = NO_USAGE

@@ -1,0 +1,237 @@
+"""A lane's calls: reach, policy, the write before the call, and what is never done twice."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from olane._address import CAPABILITIES, Address
+from olane._capability import CapabilityResult
+from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe, logger
+from olane._json import from_json, to_json
+from olane._lane_call import LaneCall, digest
+from olane._options import in_reach
+from olane._registry import Target
+from olane._services import ProposedCall
+from olane._state import CallState, value_of
+from olane.records import Attempt, Cycle, Json, Result, Wait
+
+if TYPE_CHECKING:
+    from olane._runner import Runner
+
+
+class Suspended(BaseException):
+    """Unwinds a capability when its lane must wait. `except Exception` lets it pass."""
+
+
+class Calls:
+    def __init__(self, runner: "Runner") -> None:
+        self._runner = runner
+        self._router = runner.router
+        self._state = runner.state
+        self.waits: dict[str, Wait] = {}
+        # From the store, not the journal: an imported journal cannot vouch for an approval.
+        self.signals: dict[str, Json] = {}
+        self.effects = 0  # running calls that are not safe to repeat
+        self._running = 0
+        self._idle: asyncio.Event | None = None
+
+    async def attempt(
+        self, key: str, address: str, method: str | None, arguments: Json, can_wait: bool = True
+    ) -> Result:
+        """Make the call with this key, unless the journal already knows how it went.
+
+        The caller gives the result to `runner.answer` before it awaits anything else.
+        """
+        if self._runner.closing and can_wait:
+            raise Suspended
+        known = self._state.calls.get(key)
+        if known and known.attempt:
+            _check_same(known.attempt, address, method, arguments)
+        if known and known.result:
+            return known.result
+        in_doubt = known and known.attempt and not self._still_repeatable(known.attempt)
+        why = "Its host stopped while it ran."
+        if known and in_doubt and (resolved := self._resolution(known, why, can_wait)):
+            return resolved
+        try:
+            target, values, keywords = self._prepare(key, address, method, arguments)
+            if self._runner.policies or target.tool.requires_approval or self._state.waits:
+                await self._authorize(key, target, values, can_wait)
+            recorded = to_json(values) if target.path_params else arguments
+            return await self._run(key, target, recorded, keywords, can_wait)
+        except OlaneError as error:
+            known = self._state.calls.get(key)
+            unsafe = known and known.attempt and not known.attempt.repeatable
+            if known and unsafe and isinstance(error, UnknownOutcomeError):
+                self._resolution(known, describe(error), can_wait)
+            return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+
+    async def screen(self, key: str, address: str, method: str | None, arguments: Json) -> None:
+        """Ask now for any approval that a later call will need, so that all are shown at once."""
+        try:
+            target, values, _ = self._prepare(key, address, method, arguments)
+            await self._authorize(key, target, values, can_wait=True)
+        except (OlaneError, Suspended):
+            pass
+
+    def resolve(self, key: str, address: str, method: str | None) -> Target:
+        if address == CAPABILITIES:
+            found = self._runner.capabilities.get(method or "")
+            # Only the loop, whose keys have no dot, may run a capability that is not offered.
+            if found and (found.description or "." not in key):
+                return Target(CAPABILITIES, found.tool)
+            raise OlaneError(f"Unknown capability {method!r}.", ErrorCode.INVALID_CAPABILITY)
+        reach = self._runner.reach
+        try:
+            target = self._router.registry.resolve(address, method)
+        except OlaneError:
+            # What lies out of reach is not named, even as a near match.
+            if any(f"{Address(address)}/".startswith(f"{entry}/") for entry in reach):
+                raise
+        else:
+            name = target.tool.name
+            if name != "receive_stream" and in_reach(reach, target.address, name):
+                return target
+        raise OlaneError(
+            f"{method or 'That'} at {address} is out of this lane's reach, which is "
+            f"{', '.join(self._state.start.reach[:20]) or 'empty'}.",
+            ErrorCode.NOT_AUTHORIZED,
+        )
+
+    def _prepare(
+        self, key: str, address: str, method: str | None, arguments: Json
+    ) -> tuple[Target, Any, dict[str, Any]]:
+        target = self.resolve(key, address, method)
+        try:
+            values = from_json(arguments, self._router.limits.nesting)
+        except ValueError as error:
+            message = f"{target.tool.name}(): the arguments are not JSON: {error}."
+            raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
+        values = target.complete(values)
+        return target, values, target.tool.signature.shape.parse(values, target.tool.name)
+
+    async def _authorize(self, key: str, target: Target, values: Any, can_wait: bool) -> None:
+        tool, arguments = target.tool, to_json(values)
+        decisions = set()
+        for policy in self._runner.policies:
+            # Each policy gets its own copy, so none can change what is approved or run.
+            proposed = ProposedCall(
+                self._runner.lane,
+                target.address,
+                tool.name,
+                value_of(arguments),
+                tool.read_only,
+                tool.requires_approval,
+            )
+            try:
+                decision = await policy.check(proposed)
+            except Exception as error:
+                logger.error(
+                    "The policy %s raised, and so denies: %s", policy.name, describe(error)
+                )
+                decision = "deny"
+            if decision not in ("allow", "ask", None):
+                message = f"The policy {policy.name!r} denies {tool.name}() at {target.address}."
+                raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+            decisions.add(decision)
+        asks = "ask" in decisions or (tool.requires_approval and "allow" not in decisions)
+        if not (asks or self._state.waits):
+            return
+        # The id binds an answer to this call, this target and these arguments.
+        wait_id = f"approval:{key}:{digest(target.address, tool.name, arguments)}"
+        answer = value_of(self.signals.get(wait_id))
+        if answer is None and (asks or wait_id in self._state.waits):
+            self.suspend(
+                Wait(wait_id, "approval", key, target.address, tool.name, arguments), can_wait
+            )
+        if answer is not None and answer.get("approved") is not True:
+            reason = f" The reason given: {answer['reason']}" if answer.get("reason") else ""
+            message = f"{tool.name}() was not approved, and did not run.{reason}"
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+
+    async def _run(
+        self, key: str, target: Target, arguments: Json, keywords: dict[str, Any], can_wait: bool
+    ) -> Result:
+        runner, tool = self._runner, target.tool
+        repeatable = tool.repeatable
+        runner.record(Attempt(key, target.address, tool.name, arguments, repeatable))
+        self._running += 1
+        self.effects += not repeatable
+        try:
+            if not tool.read_only:
+                await runner.commit(sync=True)
+            call = LaneCall(runner, key, can_wait=can_wait and repeatable, approved=True)
+            value = await self._router.invoke(target, keywords, call)
+        finally:
+            self._running -= 1
+            self.effects -= not repeatable
+            if self._idle:
+                self._idle.set()
+        if target.address != CAPABILITIES:
+            return Result(key, self._router.encode(tool.name, value))
+        cycle = self.cycle_of(tool.name, value)
+        rest = cycle.next, cycle.config, cycle.rerun_on_start
+        return Result(key, cycle.value, cycle.error, None, None, *rest)
+
+    def cycle_of(self, name: str, outcome: CapabilityResult) -> Cycle:
+        if not isinstance(outcome, CapabilityResult):
+            message = f"The capability {name!r} returned {outcome!r:.80}, not a CapabilityResult."
+            raise OlaneError(message, ErrorCode.INVALID_RESPONSE)
+        encode = self._router.encode
+        return Cycle(
+            name,
+            str(outcome.type),
+            None if outcome.result is None else encode(name, outcome.result),
+            None if outcome.error is None else describe(outcome.error) or "It failed.",
+            None if outcome.config is None else encode(name, outcome.config),
+            bool(outcome.rerun_on_start),
+        )
+
+    def _still_repeatable(self, attempt: Attempt) -> bool:
+        try:
+            now = self.resolve(attempt.call, attempt.address, attempt.method).tool.repeatable
+        except OlaneError:
+            now = True  # it cannot run at all, and will say so
+        return attempt.repeatable and now
+
+    def _resolution(self, call: CallState, why: str, can_wait: bool) -> Result | None:
+        """What a person said of a call whose outcome is unknown. None means: try it again."""
+        attempt = call.attempt
+        assert attempt
+        wait_id = f"outcome:{call.key}:{call.starts}"
+        answer = value_of(self._state.signals.get(wait_id))
+        if answer is None and not can_wait:
+            raise UnknownOutcomeError(f"The outcome of {attempt.method}() is unknown. {why}")
+        if answer is None:
+            where = attempt.address, attempt.method, attempt.arguments
+            self.suspend(Wait(wait_id, "outcome", call.key, *where, question=why), can_wait)
+        if "result" in answer:
+            return Result(call.key, to_json(answer["result"]))
+        if "failed" in answer:
+            return Result(call.key, error=answer["failed"], code=int(ErrorCode.UNKNOWN))
+        return None
+
+    def suspend(self, wait: Wait, can_wait: bool) -> NoReturn:
+        if not can_wait:
+            raise OlaneError(
+                f"The lane would have to wait ({wait.kind}) inside a tool that is not safe to "
+                "run again. Mark that tool read_only or idempotent.",
+                ErrorCode.INVALID_STATE,
+            )
+        self.waits[wait.id] = wait
+        raise Suspended
+
+    async def until_idle(self) -> None:
+        while self._running:
+            self._idle = asyncio.Event()
+            await self._idle.wait()
+
+
+def _check_same(attempt: Attempt, address: str, method: str | None, arguments: Json) -> None:
+    asked = Address(address), method or "whoami", arguments
+    by_path = asked[0].startswith(f"{attempt.address}/")
+    if not by_path and asked != (attempt.address, attempt.method, attempt.arguments):
+        raise OlaneError(
+            f"Call {attempt.call} was recorded as {attempt.method}() with other arguments. A tool "
+            "that runs again must make the same calls in the same order, or give each a key.",
+            ErrorCode.INVALID_STATE,
+        )

@@ -1,0 +1,62 @@
+"""The hooks. Each is synchronous and optional, and may take `host`."""
+
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from olane._capability import Capability
+from olane._model import Model
+from olane._node import Node
+from olane._prompts import PromptLoader
+from olane._services import Observer, Policy
+from olane._store import Store
+
+if TYPE_CHECKING:
+    from olane._host import Host
+
+API_VERSION = 1
+hookimpl = pluggy.HookimplMarker("olane")
+_hookspec = pluggy.HookspecMarker("olane")
+
+
+@_hookspec
+def olane_capabilities(host: "Host") -> Iterable[Capability]:
+    """Capabilities for every lane."""
+
+
+@_hookspec
+def olane_prompt_loader(host: "Host") -> PromptLoader:
+    """The default prompt loader."""
+
+
+@_hookspec
+def olane_stores(host: "Host") -> Mapping[str, Callable[[str], Store]]:
+    """By URL scheme, a function from the whole URL to a store."""
+
+
+@_hookspec
+def olane_models(host: "Host") -> Mapping[str, Callable[[str], Model]]:
+    """By provider, a function from the text after `provider:` to a model."""
+
+
+@_hookspec
+def olane_nodes(host: "Host") -> Iterable[Node]:
+    """Nodes to start with the host."""
+
+
+@_hookspec
+def olane_commands(host: "Host") -> Mapping[str, str | Any]:
+    """By name, a click command for `olane`, or `"module:attribute"` to import on first use."""
+
+
+@_hookspec
+def olane_policy(host: "Host") -> Policy | None:
+    """A policy over every call of every lane. Name its entry point `policy.NAME`."""
+
+
+@_hookspec
+def olane_observer(host: "Host") -> Observer | None:
+    """An observer of the host's lanes."""

@@ -1,0 +1,216 @@
+"""The host: nodes, lanes, a store and plugins in one process."""
+
+import asyncio
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from importlib.util import find_spec
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Self, TypeVar
+
+from olane._call import Call
+from olane._capability import Capability
+from olane._errors import ErrorCode, OlaneError, describe, did_you_mean, logger
+from olane._limits import Limits
+from olane._manager import LaneManager
+from olane._model import Model
+from olane._node import Node
+from olane._plugins import PluginInfo, Plugins
+from olane._prompts import PromptLoader
+from olane._router import Router
+from olane._services import Services
+from olane._store import Store
+
+N = TypeVar("N", bound=Node)
+_GRACE_SECONDS = 10
+
+
+def home() -> Path:
+    """The folder for Olane's state. Whoever creates it makes it owner-only."""
+    return Path(os.environ.get("OLANE_HOME") or "~/.olane").expanduser().absolute()
+
+
+class Host:
+    """Use it with `async with`. `docs/host.md` describes the arguments."""
+
+    def __init__(
+        self,
+        *,
+        model: str | Model | None = None,
+        store: str | Store | None = None,
+        prompt_loader: PromptLoader | None = None,
+        deps: Callable[[Any], Any] | None = None,
+        plugins: Iterable[object] = (),
+        only: Iterable[str] | None = None,
+        disable: Iterable[str] = (),
+        max_lanes: int = 100,
+        limits: Limits | None = None,
+        adopt: bool = True,
+    ) -> None:
+        if type(max_lanes) is not int or max_lanes < 1:
+            raise OlaneError(f"max_lanes must be a whole number above 0, got {max_lanes!r}.")
+        self.router = Router(limits or Limits())
+        self._default_model, self._given_store = model, store
+        self._prompt_loader, self._deps = prompt_loader, deps
+        self._max_lanes, self._adopt = max_lanes, adopt
+        self._plugins = Plugins(self, plugins, only, disable)
+        self._models: dict[str, Model] = {}
+        self._lanes: LaneManager | None = None
+        self._exit: AsyncExitStack | None = None
+
+    @property
+    def lanes(self) -> LaneManager:
+        if self._lanes is None:
+            raise OlaneError("The host is not open. Use `async with`.", ErrorCode.INVALID_STATE)
+        return self._lanes
+
+    @property
+    def store(self) -> Store:
+        return self.lanes._store
+
+    @property
+    def nodes(self) -> Mapping[str, Node]:
+        return MappingProxyType(self.router.registry.nodes)
+
+    @property
+    def plugins(self) -> Sequence[PluginInfo]:
+        return list(self._plugins.found.values())
+
+    @property
+    def capabilities(self) -> Mapping[str, Capability]:
+        return MappingProxyType(self.lanes._services.capabilities)
+
+    def commands(self) -> Mapping[str, Any]:
+        return self._plugins.collect("olane_commands", lambda found: found.items())
+
+    async def __aenter__(self) -> Self:
+        if self._exit:
+            raise OlaneError("The host is already open.", ErrorCode.INVALID_STATE)
+        services = self._gather_services()
+        async with AsyncExitStack() as stack:
+            await services.store.open()
+            stack.push_async_callback(services.store.close)
+            stack.push_async_callback(self._stop_all)
+            self._lanes = LaneManager(services, self._max_lanes)
+            stack.push_async_callback(self._lanes._owner.close, _GRACE_SECONDS)
+            system = self._plugins.collect("olane_nodes", lambda all: ((n.address, n) for n in all))
+            for node in system.values():
+                await self.start(node)
+            stack.callback(asyncio.create_task(self._lanes._owner.watch(adopt=self._adopt)).cancel)
+            self._exit = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Release the running lanes, for this host or another to resume."""
+        stack, self._exit = self._exit, None
+        if stack:
+            await stack.aclose()
+
+    def _gather_services(self) -> Services:
+        collect = self._plugins.collect
+        default = collect("olane_prompt_loader", lambda one: [("default", one)]).values()
+        if self._default_model:
+            self._model(None)  # a mistyped name is reported now, not at the first lane
+        store = self._given_store or os.environ.get("OLANE_STORE") or "sqlite:"
+        if not isinstance(store, Store):
+            store = self._factory("store", str(store))(str(store))
+        return Services(
+            router=self.router,
+            store=store,
+            model=self._model,
+            prompt_loaders=list(filter(None, (self._prompt_loader, *default))),
+            capabilities=collect("olane_capabilities", lambda all: ((str(c.type), c) for c in all)),
+            policies=list(collect("olane_policy", lambda one: [(one.name, one)]).values()),
+            observers=list(collect("olane_observer", lambda one: [(str(id(one)), one)]).values()),
+            deps=self._deps,
+        )
+
+    def _factory(self, kind: str, text: str) -> Any:
+        factories = self._plugins.collect(f"olane_{kind}s", lambda found: found.items())
+        name = text.partition(":")[0].strip().lower()
+        if name not in factories:
+            raise OlaneError(
+                f"No plugin has the {kind} {name!r:.100}.{did_you_mean(name, factories)} "
+                f"Write NAME:REST, with one of: {', '.join(factories)}.{self._plugins.failures()}",
+                ErrorCode.NOT_CONFIGURED,
+            )
+        return factories[name]
+
+    def _model(self, wanted: str | Model | None) -> Model:
+        default = self._default_model
+        wanted = wanted or default or os.environ.get("OLANE_MODEL") or _available_model()
+        if isinstance(wanted, Model):
+            return wanted
+        if isinstance(default, Model) and wanted == default.name:
+            return default
+        if wanted not in self._models:
+            model = self._factory("model", str(wanted))(wanted.partition(":")[2].strip())
+            self._models[wanted] = self._models.setdefault(model.name, model)
+        return self._models[wanted]
+
+    async def _stop_all(self) -> None:
+        async with AsyncExitStack() as stack:  # so that one failure does not skip the rest
+            stack.callback(self.router.close)
+            for model in {*self._models.values(), self._default_model}:
+                if isinstance(model, Model):
+                    stack.push_async_callback(model.close)
+            for node in self.nodes.values():
+                stack.push_async_callback(self.stop, node)
+
+    async def start(self, node: N) -> N:
+        """Give a node its address in this host."""
+        if not isinstance(node, Node) or not hasattr(node, "_olane_tools"):
+            raise TypeError("start() takes a Node, whose __init__ calls super().__init__(address).")
+        self.lanes._owner.check_open()
+        self.router.registry.check_free(node)
+        if node._olane_host:
+            raise OlaneError(f"{node.address} is running in another host.", ErrorCode.INVALID_STATE)
+        node._olane_host = self
+        try:
+            await node.on_start()
+            self.router.registry.add(node)
+        except BaseException:
+            node._olane_host = None
+            raise
+        self.lanes._owner.refused.clear()
+        for observer in self.lanes._services.observers:
+            try:
+                await observer.on_node_started(node)
+            except Exception as error:
+                logger.warning("%s failed: %s", type(observer).__name__, describe(error))
+        return node
+
+    async def stop(self, node: Node) -> None:
+        """Release a node's lanes, and take its address back."""
+        if self.nodes.get(node.address) is node:
+            self.router.registry.remove(node)
+            await self.lanes._owner.release(node.address, _GRACE_SECONDS)
+            try:
+                await node.on_stop()
+            finally:
+                node._olane_host = None
+
+    async def use(
+        self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Call a tool as the application, which needs no approval. Returns JSON data or raises."""
+        return await self.router.use(address, method, params, Call(self.router))
+
+    async def request(
+        self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """As `use`, but returns the JSON-RPC envelope, also for an error."""
+        return await self.router.request(address, method, params, Call(self.router))
+
+
+def _available_model() -> str:
+    if os.environ.get("ANTHROPIC_API_KEY", "").strip():
+        return "anthropic"
+    if find_spec("xllamacpp"):
+        return "local"
+    raise OlaneError(
+        "There is no model. Set ANTHROPIC_API_KEY, or install the local one, which needs no key: "
+        'pip install ".[local]"',
+        ErrorCode.NOT_CONFIGURED,
+    )

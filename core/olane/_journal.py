@@ -1,0 +1,212 @@
+"""One lane's hash chain: appending to it, committing it, and reading it back checked."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from olane import _codec
+from olane._codec import Block
+from olane._errors import StoreError, describe
+from olane._state import LaneState, Step
+from olane._store import Batch, LaneInfo, Store
+from olane.records import Record, Start, Status
+
+# Records that no commit follows, such as those before a slow read, are written after this long.
+_FLUSH_SECONDS = 0.02
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Journal:
+    """`append` changes the state at once; `commit` makes it last. Readers see `entries[:saved]`."""
+
+    state: LaneState
+
+    def __init__(self, lane_id: str, store: Store) -> None:
+        self.id = lane_id
+        self.store = store
+        self.entries: list[tuple[str, Any, int]] = []  # type, data and time
+        self.head = self._saved_head = b""
+        self.saved = 0
+        self.held = False
+        self.failure: StoreError | None = None
+        self.on_saved: Callable[[], None] | None = None
+        self._blocks: list[Block] = []
+        self._shared: dict[bytes, bytes] = {}
+        self._indexed = True
+        self._sync = self._release = False
+        self._writing: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @classmethod
+    async def read(cls, store: Store, info: LaneInfo) -> "Journal":
+        journal = cls(info.id, store)
+        journal.held = info.held
+        await journal.refresh()
+        journal.check_head(info)
+        return journal
+
+    def check_head(self, info: LaneInfo) -> None:
+        """A chain cannot show by itself that its last blocks are gone."""
+        if not self.entries or (info.status.ended and _codec.cid_text(self.head) != info.cid):
+            raise StoreError(f"Lane {info.id} is damaged: its journal stops short of {info.cid}.")
+
+    def append(self, record: Record) -> None:
+        if self.failure:
+            raise self.failure
+        now = now_ms()
+        record, block = _codec.encode(record, self.head or None, now, self._shared)
+        self._fold(record, block[0], now)
+        self._blocks.append(block)
+        if type(record) is Status or type(record) is Start:
+            self._indexed = False
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
+
+    def _fold(self, record: Record, cid: bytes, time: int) -> None:
+        if self.entries:
+            shown = self.state.apply(record, time)
+        elif isinstance(record, Start) and record.id == self.id:
+            self.state, shown = LaneState(record, time), record
+        else:
+            raise ValueError("it is not the start of this lane")
+        self.entries.append((_codec.TAGS[type(record)], shown, time))
+        self.head = cid
+
+    async def commit(self, *, sync: bool = False, release: bool = False) -> None:
+        """Write all that is appended. If the caller is cancelled, the write still goes through."""
+        # Set first, so that they hold for whichever write takes the blocks.
+        self._sync |= sync
+        self._release |= release
+        while self._writing:
+            await self._written()
+        if not self.failure and (self._blocks or self._sync or self._release or not self._indexed):
+            self._write()
+            if self._writing:
+                await self._written()
+        if self.failure:
+            raise self.failure
+
+    async def _written(self) -> None:
+        assert self._writing
+        await asyncio.wait([self._writing])
+
+    def stop_flushing(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _flush(self) -> None:
+        self._timer = None
+        if self._blocks and self._writing:
+            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
+        elif self._blocks and not self.failure:
+            self._write()
+
+    def _write(self) -> None:
+        info = None if self._indexed and self._blocks else self.info()
+        batch = Batch(
+            self.id, self.saved, self._blocks, self._shared, info, self._sync, self._release
+        )
+        self._blocks, self._shared, self._indexed = [], {}, True
+        self._sync = self._release = False
+        try:
+            pending = self.store.append(batch)
+        except Exception as error:
+            return self._settle(batch, error)
+        if pending is None:
+            return self._settle(batch, None)
+        self._writing = asyncio.ensure_future(pending)
+        self._writing.add_done_callback(
+            lambda done: self._settle(
+                batch, asyncio.CancelledError() if done.cancelled() else done.exception()
+            )
+        )
+        return None
+
+    def _settle(self, batch: Batch, error: BaseException | None) -> None:
+        self._writing = None
+        if error:
+            self.failure = error if isinstance(error, StoreError) else StoreError(describe(error))
+            return
+        if batch.blocks:
+            self.saved += len(batch.blocks)
+            self._saved_head = batch.blocks[-1][0]
+        if self.on_saved:
+            self.on_saved()
+
+    def rewind(self) -> None:
+        """After a failed write, go back to what the store has."""
+        entries = self.entries[: max(self.saved, 1)]
+        self.entries, self._blocks, self._shared, self.failure = [], [], {}, None
+        self._sync = self._release = False
+        for _, shown, at in entries:
+            self._fold(
+                shown.record if isinstance(shown, Step) else shown,
+                self._saved_head or self.head,
+                at,
+            )
+
+    def unhold(self) -> None:
+        self.held, self._indexed = False, self._indexed and not self.held
+
+    def info(self) -> LaneInfo:
+        state, start = self.state, self.state.start
+        times = [wait.until for wait in state.last_status.waits if wait.until is not None]
+        return LaneInfo(
+            id=self.id,
+            node=start.node,
+            intent=start.intent[:200],
+            status=state.status,
+            cid=_codec.cid_text(self.head),
+            created=state.created,
+            updated=self.entries[-1][2],
+            scope=start.scope,
+            cycles=len(state.steps),
+            tokens=state.usage.total_tokens,
+            parent=start.parent,
+            previous=_codec.cid_text(start.previous) if start.previous else None,
+            due=min(times, default=None),
+            held=self.held,
+            rerun_on_start=state.rerun_on_start,
+        )
+
+    async def refresh(self) -> None:
+        """Take in what other owners have appended."""
+        position = len(self.entries)
+        await self.take(await self.store.read(self.id, position), position, self.store.read_shared)
+
+    async def take(
+        self,
+        blocks: Sequence[Block],
+        position: int,
+        read_shared: Callable[[bytes], Awaitable[bytes | None]],
+    ) -> None:
+        """Check stored blocks and fold them in. Raises `StoreError` that names a bad one."""
+        for number, (cid, data) in enumerate(blocks, position + 1):
+            try:
+                if _codec.cid_of(data) != cid:
+                    raise ValueError("its bytes do not match its CID")
+                fields, link = _codec.decode(data)
+                shared = None if link is None else await read_shared(link)
+                if link is not None and (shared is None or _codec.cid_of(shared) != link):
+                    raise ValueError(
+                        f"the block {_codec.cid_text(link)} that it links to is missing or altered"
+                    )
+                if number <= len(self.entries):
+                    continue  # another reader took it while this one waited
+                if fields["prev"] != (self.head or None) or type(fields["time"]) is not int:
+                    raise ValueError("it does not follow the block before it")
+                self._fold(_codec.structure(fields, shared), cid, fields["time"])
+                self.saved, self._saved_head = number, cid
+            except StoreError:
+                raise
+            except Exception as error:
+                name = _codec.cid_text(b"\x01\x71\x12\x20" + cid[-32:].rjust(32, b"\0"))
+                raise StoreError(
+                    f"Block {number} ({name}) of lane {self.id} is damaged: {error}",
+                    details={"lane": self.id, "position": number, "cid": name},
+                ) from error

@@ -1,0 +1,100 @@
+"""Python values to JSON text and back, with no silent change. `docs/tools.md` has the table."""
+
+import dataclasses
+import json
+import math
+import os
+from collections import deque
+from collections.abc import KeysView, Mapping, Set, ValuesView
+from enum import Enum
+from typing import Any
+
+import attrs
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
+_SCALARS = frozenset({str, int, bool, type(None)})
+_TOO_DEEP = "it is nested deeper than Limits.nesting allows, or holds itself"
+
+
+def to_json(value: Any, nesting: int = 200) -> str:
+    """The JSON text of a value. Raises `ValueError` or `TypeError` if it has none."""
+    return _ENCODER.encode(plain(value, nesting))
+
+
+def from_json(text: str, nesting: int = 200) -> Any:
+    """The value of JSON text. Raises `ValueError` if it is malformed or too deep."""
+    try:
+        value = _DECODER.decode(text)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    may_be_deep = len(text) > 2 * nesting and text.count("[") + text.count("{") > nesting
+    return plain(value, nesting) if may_be_deep else value
+
+
+def encodable(text: str) -> str:
+    """The text with each lone surrogate, which UTF-8 cannot hold, written as its JSON escape."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def plain(value: Any, room: int = 200) -> Any:
+    """The value in JSON's own types."""
+    if type(value) in _SCALARS:
+        return value
+    if isinstance(value, Enum):
+        return plain(value.value, room)
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, (str, int)):
+        return str.__str__(value) if isinstance(value, str) else int(value)
+    if isinstance(value, (dict, list, Mapping, deque, KeysView, ValuesView, range, Set)):
+        return _container(value, room)
+    return plain(_simpler(value), room)
+
+
+def _container(value: Any, room: int) -> Any:
+    if room <= 0:
+        raise ValueError(_TOO_DEEP)
+    if not isinstance(value, (dict, Mapping)):
+        items = [plain(item, room - 1) for item in value]
+        return _ordered(items) if isinstance(value, (set, frozenset)) else items
+    fields = {k if type(k) is str else _key(k): plain(v, room - 1) for k, v in value.items()}
+    if len(fields) < len(value):
+        raise ValueError('two of its keys are the same as text, as 1 and "1" are')
+    return fields
+
+
+def _ordered(items: list[Any]) -> list[Any]:
+    numbers = all(isinstance(item, (int, float)) for item in items)
+    return sorted(items, key=None if numbers else str)
+
+
+def _key(key: Any) -> str:
+    key = plain(key)
+    return key if isinstance(key, str) else _ENCODER.encode(key)
+
+
+def _simpler(value: Any) -> Any:
+    kind = type(value)
+    if isinstance(value, tuple):
+        return value._asdict() if hasattr(value, "_asdict") else list(value)
+    if hasattr(kind, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if attrs.has(kind) or dataclasses.is_dataclass(kind):
+        fields = attrs.fields(kind) if attrs.has(kind) else dataclasses.fields(value)
+        return {f.name: getattr(value, f.name) for f in fields if not f.name.startswith("_")}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(kind, "__array__") and hasattr(kind, "tolist"):
+        return value.tolist()
+    import msgspec
+
+    return msgspec.to_builtins(value)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text[:40]} is not a number that JSON can hold")
+    return number
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

@@ -1,0 +1,94 @@
+"""What a lane takes over from its parent, and from the lane that it follows."""
+
+from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
+
+from olane._errors import BudgetError, ErrorCode, OlaneError
+from olane._limits import Limits
+from olane._options import LaneOptions, in_reach
+from olane._state import value_of
+from olane.records import Start
+
+if TYPE_CHECKING:
+    from olane._lane import Lane
+
+# The options that are objects, and so are not in a journal.
+_CARRIED_OVER = frozenset({"model", "prompt_loader", "capabilities", "output", "use_stream"})
+
+
+def check_only_live(options: LaneOptions) -> None:
+    for name in sorted(options.keys() - _CARRIED_OVER - {"on_chunk", "scope"}):
+        raise TypeError(f"A lane keeps the {name} that it started with; resume cannot change it.")
+
+
+def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
+    """A follow-up keeps its predecessor's rules, unless it is given its own."""
+    start = previous.state.start
+    if not previous.status.ended:
+        message = (
+            f"Lane {previous.id} is {previous.status}. Only a lane that ended can be followed."
+        )
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
+    kept: Any = {
+        "caller": start.caller,
+        "extra_instructions": start.extra_instructions,
+        "reach": start.reach,
+        "scope": value_of(start.scope),
+        "max_cycles": start.max_cycles,
+        "token_budget": start.token_budget,
+        "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
+        "enabled_capability_types": start.capabilities,
+        "output": value_of(start.output),
+    }
+    live = {name: value for name, value in previous._options.items() if name in _CARRIED_OVER}
+    return kept | live | options  # type: ignore[no-any-return]
+
+
+def start_after(previous: "Lane", start: Start) -> Start:
+    if start.scope != previous.state.start.scope:
+        raise OlaneError(f"No lane {previous.id!r}.", ErrorCode.NOT_FOUND)
+    return evolve(start, previous=previous._journal.head, earlier_turns=previous.state.turns)
+
+
+def options_under(parent: "Lane", options: LaneOptions) -> LaneOptions:
+    start = parent.state.start
+    kept: Any = {"caller": start.node, "reach": start.reach, "max_cycles": start.max_cycles}
+    model = parent._options.get("model")
+    given = {name: value for name, value in options.items() if value is not None}
+    return kept | {"model": model} | given | {"scope": value_of(start.scope)}  # type: ignore[no-any-return]
+
+
+def start_under(parent: "Lane", start: Start, limits: Limits) -> Start:
+    """A sub-lane has no more reach or budget than its parent."""
+    above = parent.state.start
+    running_ms = (parent._runner or parent.state).running_ms
+    if parent.status.ended:
+        raise OlaneError(f"Lane {above.id} is {parent.status}.", ErrorCode.INVALID_STATE)
+    if above.depth >= limits.lane_depth:
+        raise OlaneError(f"Sub-lanes go at most {limits.lane_depth} deep (Limits.lane_depth).")
+    for address, method in ((start.node, "intent"), (start.stream_to, "receive_stream")):
+        if address and not in_reach(above.reach, address, method):
+            raise OlaneError(f"{address} is out of this lane's reach.", ErrorCode.NOT_AUTHORIZED)
+    shared = [
+        *(entry for entry in start.reach if entry in above.reach),
+        *(entry for entry in start.reach if entry.rpartition("/")[0] in above.reach),
+        *(entry for entry in above.reach if entry.rpartition("/")[0] in start.reach),
+    ]
+    return evolve(
+        start,
+        parent=above.id,
+        depth=above.depth + 1,
+        reach=tuple(dict.fromkeys(shared)),
+        max_cycles=min(start.max_cycles, above.max_cycles),
+        token_budget=_left(start.token_budget, above.token_budget, parent.usage.total_tokens),
+        time_budget_ms=_left(start.time_budget_ms, above.time_budget_ms, running_ms),
+    )
+
+
+def _left(own: int | None, parents: int | None, spent: int) -> int | None:
+    if parents is None:
+        return own
+    if spent >= parents:
+        raise BudgetError("The lane has no budget left for a sub-lane.")
+    return min(own or parents, parents - spent)

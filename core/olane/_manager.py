@@ -1,0 +1,218 @@
+"""`host.lanes`: making lanes and finding them."""
+
+import asyncio
+from collections.abc import Awaitable, Collection, Sequence
+from typing import Any, Unpack
+
+from olane import _kin
+from olane._address import Address
+from olane._errors import ErrorCode, OlaneError, OwnershipError
+from olane._journal import Journal
+from olane._lane import Lane
+from olane._node import Node
+from olane._options import LaneOptions, check_options, first_record, scope_text
+from olane._owner import Owner
+from olane._services import Services
+from olane._status import LaneStatus
+from olane._store import LaneInfo, LaneQuery
+from olane.records import Start
+
+ANY_SCOPE: Any = object()
+
+
+class LaneManager:
+    """A `ref` is a lane's id or CID. Given a `scope`, a lane of any other scope is not found."""
+
+    def __init__(self, services: Services, max_lanes: int) -> None:
+        self.max_lanes = max_lanes
+        self._services = services
+        self._store = services.store
+        self._owner = Owner(self)
+
+    @property
+    def lanes(self) -> Sequence[Lane]:
+        return [*self.stale_lanes, *self.active_lanes]
+
+    @property
+    def active_lanes(self) -> Sequence[Lane]:
+        """The lanes that this host owns."""
+        return [lane for lane in self._owner.owned.values() if not lane.status.ended]
+
+    @property
+    def stale_lanes(self) -> Sequence[Lane]:
+        """The last hundred lanes that ended or began to wait here. The store has them all."""
+        owned = self._owner.owned
+        recent = dict.fromkeys([*self._owner.recent, *owned.values()])
+        return [lane for lane in recent if lane.status.ended or lane.id not in owned]
+
+    def get_lane(self, lane_id: str) -> Lane | None:
+        return next((lane for lane in self.lanes if lane.id == lane_id), None)
+
+    def clean_lanes(self) -> None:
+        self._owner.recent.clear()
+
+    def cancel_lane(self, lane: Lane) -> Awaitable[None]:
+        return lane.cancel()
+
+    async def teardown(self) -> None:
+        """Cancel every lane that this host owns."""
+        await asyncio.gather(*(lane.cancel() for lane in self.active_lanes))
+        self.clean_lanes()
+
+    async def create_lane(
+        self, intent: str, current_node: Node | str, **options: Unpack[LaneOptions]
+    ) -> Lane:
+        """A stored, pending lane. It starts when it is executed, awaited or iterated."""
+        making = self._create(intent, current_node, options, held=True)
+        return await asyncio.shield(self._owner.in_background(making))
+
+    async def submit(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+        """Start a lane, and return as soon as its start is synced. It outlives its caller."""
+        making = self._owner.in_background(self._create(intent, node, options))
+        try:
+            lane = await asyncio.shield(making)
+        except asyncio.CancelledError:
+            making.add_done_callback(self._begin_if_made)
+            raise
+        self._owner.begin(lane)  # only now, so that the caller can read every delta
+        return lane
+
+    def _begin_if_made(self, making: asyncio.Task[Lane]) -> None:
+        if not (making.cancelled() or making.exception()):
+            self._owner.begin(making.result())
+
+    async def run(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+        """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
+        if options.get("id"):
+            lane = await self.submit(intent, node, **options)
+        else:
+            lane = self._owner.take_up(self._new(*await self._plan(intent, node, options)))
+        await lane.execute()
+        return lane
+
+    def _new(self, start: Start, options: LaneOptions) -> Lane:
+        journal = Journal(start.id, self._store)
+        journal.append(start)
+        return Lane(self, journal, options)
+
+    async def _create(
+        self, intent: str, node: Node | str, options: LaneOptions, *, held: bool = False
+    ) -> Lane:
+        start, options = await self._plan(intent, node, options)
+        async with self._owner.lock(start.id):
+            lane = self._new(start, options)
+            lane._journal.held = held
+            try:
+                await lane._journal.commit(sync=True)
+            except OwnershipError:
+                pass  # the id is taken, so this start repeats an earlier one
+            else:
+                return self._owner.take_up(lane)
+        lane = await self.load(start.id)
+        if _request(lane.state.start) != _request(start):
+            raise OlaneError(
+                f"The id {start.id!r} is taken by a lane with another node, intent or scope.",
+                ErrorCode.INVALID_STATE,
+            )
+        lane._options = lane._options | options
+        return lane
+
+    async def _plan(
+        self, intent: str, node: Node | str, options: LaneOptions
+    ) -> tuple[Start, LaneOptions]:
+        check_options(options)
+        address = str(node.address if isinstance(node, Node) else Address(node))
+        before = parent = None
+        if previous := options.pop("previous", None):
+            before = await self.load(previous.id if isinstance(previous, Lane) else previous)
+            await before.store()
+            options = _kin.options_after(before, options)
+        if parent_id := options.get("parent_lane_id"):
+            parent = await self.load(parent_id)
+            options = _kin.options_under(parent, options)
+        self._owner.check_open()
+        start = first_record(intent, address, options, self._services)
+        if before:
+            start = _kin.start_after(before, start)
+        if parent:
+            start = _kin.start_under(parent, start, self._services.router.limits)
+        for needed in filter(None, (address, start.stream_to)):
+            self._services.router.registry.find(needed)
+        return start, options
+
+    async def load(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
+        """A stored lane, with every block checked against its CID."""
+        if lane := self._owner.owned.get(ref):
+            self._check_scope(ref, lane.state.start.scope, scope)
+            return lane
+        return await self._owner.handle(await self.info(ref, scope=scope))
+
+    async def replay(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
+        """As `load`, but read afresh from the store. No model or tool is called."""
+        return Lane(self, await Journal.read(self._store, await self.info(ref, scope=scope)), {})
+
+    async def info(self, ref: str, *, scope: Any = ANY_SCOPE) -> LaneInfo:
+        """A lane's line in the index, without reading its journal."""
+        ref = str(ref)
+        info = (
+            await self._store.info(ref.lower() if ref.startswith("BAFY") else ref)
+            if ref.isascii()
+            else None
+        )
+        self._check_scope(ref, info.scope if info else None, scope)
+        assert info
+        return info
+
+    def _check_scope(self, ref: str, found: str | None, scope: Any) -> None:
+        if found is None or (scope is not ANY_SCOPE and found != scope_text(scope)):
+            raise OlaneError(f"No lane {ref!r:.150}.", ErrorCode.NOT_FOUND)
+
+    async def list(
+        self,
+        *,
+        scope: Any = ANY_SCOPE,
+        status: str | None = None,
+        node: str | None = None,
+        prefix: str | None = None,
+        before: str | None = None,
+        limit: int | None = 100,
+    ) -> Sequence[LaneInfo]:
+        """Stored lanes, newest first. For the next page, pass the last one's id as `before`."""
+        query = LaneQuery(
+            scope=None if scope is ANY_SCOPE else scope_text(scope),
+            status=None if status is None else LaneStatus(status),
+            node=node and str(Address(node)),
+            prefix=prefix,
+            before=before,
+            limit=limit,
+        )
+        return await self._store.lanes(query)
+
+    async def erase(self, lane_ids: Collection[str]) -> None:
+        """Remove exactly these lanes. `olane.plugins.retention` knows which belong together."""
+        await self._store.delete(lane_ids)
+        self._owner.forget(set(lane_ids))
+
+    async def take_over(self, ref: str, **options: Unpack[LaneOptions]) -> Lane:
+        """Start a stored lane here, and return at once. Raises if another host is running it.
+
+        Its rules are in its journal. `options` supply again the objects that cannot be stored,
+        such as `capabilities`, `output` and `on_chunk`.
+        """
+        check_options(options)
+        _kin.check_only_live(options)
+        lane = await self.load(ref, scope=options.get("scope", ANY_SCOPE))
+        lane._options = lane._options | options
+        if not await self._owner.take_over(lane):
+            raise OwnershipError(f"Lane {lane.id} is being run by another host.")
+        return lane
+
+    async def resume(self, ref: str, **options: Unpack[LaneOptions]) -> Lane:
+        """As `take_over`, and then as `run`."""
+        lane = await self.take_over(ref, **options)
+        await lane.execute()
+        return lane
+
+
+def _request(start: Start) -> tuple[object, ...]:
+    return start.node, start.intent, start.scope, start.parent, start.previous

@@ -1,0 +1,82 @@
+"""Which node has which address."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from attrs import Factory, frozen
+
+from olane._address import CAPABILITIES, HOST, Address
+from olane._errors import ErrorCode, OlaneError, did_you_mean
+from olane._node import Node
+from olane._tool import Tool
+
+
+@frozen
+class Target:
+    """One tool of one node, under the node's one true address."""
+
+    address: str
+    tool: Tool
+    path_params: Mapping[str, Any] = Factory(dict)
+
+    def complete(self, arguments: Any) -> Any:
+        """The arguments with those that the sub-path stands for."""
+        if self.path_params and isinstance(arguments, dict):
+            return arguments | dict(self.path_params)
+        return arguments
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.nodes: dict[str, Node] = {}
+        self._targets: dict[tuple[str, str | None], Target] = {}
+
+    def check_free(self, node: Node) -> None:
+        if node.address in (HOST, CAPABILITIES):
+            raise OlaneError(f"{node.address} is reserved. Give the node another address.")
+        if taken := self.nodes.get(node.address):
+            raise OlaneError(
+                f"{node.address} is claimed by both {type(taken).__name__} and "
+                f"{type(node).__name__}. Give one another address.",
+                ErrorCode.INVALID_STATE,
+            )
+
+    def add(self, node: Node) -> None:
+        self.check_free(node)
+        self.nodes[str(node.address)] = node
+        self._targets.clear()
+
+    def remove(self, node: Node) -> None:
+        del self.nodes[node.address]
+        self._targets.clear()
+
+    def find(self, address: str) -> tuple[Node, str]:
+        """The node with the longest name that the address starts with, and the rest of the path."""
+        address = Address(address)
+        name = str(address)
+        while name not in self.nodes:
+            name = name.rpartition("/")[0]
+            if name == "o:/":
+                near = did_you_mean(address.path, (known[4:] for known in self.nodes), "o://")
+                raise OlaneError(f"No node at {address}.{near}", ErrorCode.NOT_FOUND)
+        return self.nodes[name], address[len(name) + 1 :]
+
+    def resolve(self, address: str, method: str | None) -> Target:
+        if target := self._targets.get((address, method)):
+            return target
+        node, path = self.find(address)
+        name, params = node.resolve_path(path) if path else (method or "whoami", {})
+        if method and name != method:
+            raise OlaneError(
+                f"{address} stands for the method {name!r}, but {method!r} was asked for.",
+                ErrorCode.NOT_FOUND,
+            )
+        if name not in node._olane_tools:
+            near = did_you_mean(name, node._olane_tools)
+            raise OlaneError(
+                f"{node.address} has no tool {name!r:.100}.{near}", ErrorCode.NOT_FOUND
+            )
+        target = Target(str(node.address), node._olane_tools[name], params)
+        if address == node.address:
+            self._targets[address, method] = target
+        return target

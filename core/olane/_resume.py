@@ -1,0 +1,62 @@
+"""Whether this host can go on with a lane under the rules that it started with."""
+
+from typing import TYPE_CHECKING, Any
+
+from olane._address import CAPABILITIES
+from olane._errors import ErrorCode, OlaneError
+from olane._options import capabilities_of
+from olane._services import Services
+from olane._state import value_of
+from olane.records import ToolSpec
+
+if TYPE_CHECKING:
+    from olane._lane import Lane
+
+
+def check_resumable(lane: "Lane", services: Services) -> None:
+    try:
+        _check(lane, services)
+    except OlaneError as error:
+        message = f"Lane {lane.id} cannot resume here, and is unchanged. {error}"
+        raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
+
+
+def _check(lane: "Lane", services: Services) -> None:
+    state, start, registry = lane.state, lane.state.start, services.router.registry
+    capabilities = capabilities_of(lane._options, services)
+    registry.find(start.node)
+    if (model := services.model(lane._options.get("model") or start.model)).name != start.model:
+        raise OlaneError(f"Its model is {start.model!r}, not {model.name!r}.")
+    if start.has_deps and services.deps is None:
+        raise OlaneError("It needs the factory that it had as Host(deps=...).")
+    for name in sorted(set(start.policies) - {policy.name for policy in services.policies}):
+        raise OlaneError(f"The policy {name!r} is missing.")
+    for name in sorted(set(start.capabilities) - set(capabilities)):
+        raise OlaneError(f"The capability {name!r} is missing.")
+    for address in {spec.address for spec in state.tools.values()} - {"", CAPABILITIES}:
+        registry.find(address)
+    for call in state.turn:
+        spec = state.tools.get(call.name)
+        if spec and spec.address and not call.result:
+            if spec.address == CAPABILITIES:
+                tool = capabilities[spec.method].tool
+            else:
+                tool = registry.resolve(spec.address, spec.method).tool
+            _check_schema(spec, tool.signature.shape.schema)
+
+
+def _check_schema(spec: ToolSpec, schema: Any) -> None:
+    if _without_prose(value_of(spec.schema)) != _without_prose(schema):
+        raise OlaneError(
+            f"The parameters of {spec.method}() at {spec.address} changed while a call to it was "
+            "pending. Resume with the old signature, or cancel the lane."
+        )
+
+
+def _without_prose(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_without_prose(part) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    prose = isinstance(schema.get("description"), str)
+    return {k: _without_prose(v) for k, v in schema.items() if not (prose and k == "description")}

@@ -1,0 +1,64 @@
+"""What plugins supply to lanes, and the bundle in which a host hands it over."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from attrs import frozen
+
+from olane._capability import Capability
+from olane._model import Model
+from olane._prompts import PromptLoader
+from olane._router import Router
+from olane._store import Store
+
+if TYPE_CHECKING:
+    from olane._events import Event
+    from olane._lane import Lane
+    from olane._node import Node
+
+Decision: TypeAlias = Literal["allow", "ask", "deny"]
+
+
+@frozen
+class ProposedCall:
+    """A lane's call, resolved and checked, before it starts."""
+
+    lane: "Lane"
+    address: str
+    method: str
+    arguments: Any
+    read_only: bool
+    requires_approval: bool
+
+
+class Policy(ABC):
+    """A lane records its policies' names, and resumes only where all of them are present."""
+
+    name: str
+
+    @abstractmethod
+    async def check(self, call: ProposedCall) -> Decision | None:
+        """Deny beats ask, and ask beats allow. If all say None, the tool's own flag decides."""
+
+
+class Observer:
+    """Is told what a host does. It cannot hold a lane up, and what it raises is logged."""
+
+    async def on_event(self, lane: "Lane", event: "Event") -> None:
+        """Each record of each lane that this host runs, in order, once it is stored."""
+
+    async def on_node_started(self, node: "Node") -> None:
+        """`host.start` waits for this."""
+
+
+@frozen(kw_only=True)
+class Services:
+    router: Router
+    store: Store
+    model: Callable[[str | Model | None], Model]
+    prompt_loaders: Sequence[PromptLoader]
+    capabilities: Mapping[str, Capability]
+    policies: Sequence[Policy]
+    observers: Sequence[Observer]
+    deps: Callable[[Any], Any] | None

@@ -1,0 +1,50 @@
+"""The rest of the plugin API: what the built-in plugins use beyond `olane` and `olane.records`."""
+
+from olane._address import CAPABILITIES
+from olane._calls import Suspended
+from olane._codec import Block, cid_text
+from olane._errors import describe, did_you_mean, logger
+from olane._host import home
+from olane._journal import Journal, now_ms
+from olane._json import encodable, from_json, to_json
+from olane._manager import ANY_SCOPE
+from olane._options import LANE_ID, LaneOptions, scope_text
+from olane._runner import Runner
+from olane._shape import Shape
+from olane._state import CallState, LaneState, text_of, value_of
+from olane._store import Batch, LaneInfo, LaneQuery, Store
+from olane._tool import Tool
+from olane._trace import one_line, printable
+
+__all__ = [
+    "ANY_SCOPE",
+    "CAPABILITIES",
+    "LANE_ID",
+    "Batch",
+    "Block",
+    "CallState",
+    "Journal",
+    "LaneInfo",
+    "LaneOptions",
+    "LaneQuery",
+    "LaneState",
+    "Runner",
+    "Shape",
+    "Store",
+    "Suspended",
+    "Tool",
+    "cid_text",
+    "describe",
+    "did_you_mean",
+    "encodable",
+    "from_json",
+    "home",
+    "logger",
+    "now_ms",
+    "one_line",
+    "printable",
+    "scope_text",
+    "text_of",
+    "to_json",
+    "value_of",
+]

@@ -1,0 +1,63 @@
+"""Models that need no network."""
+
+import asyncio
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from olane import Conversation, Delta, Model, ModelError
+from olane.kit import to_json
+from olane.records import Reply, ToolCall
+
+# An answer, a list of calls by name and arguments, a whole reply, or an error to raise.
+Turn: TypeAlias = str | Sequence[tuple[str, Any]] | Reply | Exception
+
+
+class FunctionModel(Model):
+    """Calls a function, sync or async, with the conversation. It returns the next turn."""
+
+    def __init__(self, function: Callable[[Conversation], Any], *, name: str = "function") -> None:
+        self.name = name
+        self._function = function
+
+    async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
+        turn = self._function(conversation)
+        if type(turn) is not list and inspect.isawaitable(turn):
+            turn = await turn
+        if isinstance(turn, Exception):
+            raise turn
+        if isinstance(turn, str):
+            turn = Reply(turn)
+        elif not isinstance(turn, Reply):
+            prefix, calls = f"call_{len(conversation.messages)}", []
+            for number, (name, arguments) in enumerate(turn):
+                calls.append(ToolCall(f"{prefix}_{number}", name, to_json(arguments)))
+            return Reply("", tuple(calls))
+        for word in re.findall(r"\s*\S+|\s+", turn.text):
+            emit(Delta(word))
+        return turn
+
+
+class ScriptedModel(FunctionModel):
+    """Plays its turns from the start for each lane, and from where it was after a resume.
+
+    A follow-up carries on the conversation, and so the script.
+    """
+
+    def __init__(self, turns: Sequence[Turn], latency: float = 0) -> None:
+        super().__init__(self._later if latency else self._next, name="scripted")
+        self._turns, self._latency = list(turns), latency
+
+    async def _later(self, conversation: Conversation) -> Turn:
+        await asyncio.sleep(self._latency)
+        return self._next(conversation)
+
+    def _next(self, conversation: Conversation) -> Turn:
+        played = conversation.cache.get("played")
+        if played is None:
+            played = sum(isinstance(message, Reply) for message in conversation.messages)
+        if played >= len(self._turns):
+            raise ModelError(f"The script has {len(self._turns)} turns, and the lane wants more.")
+        conversation.cache["played"] = played + 1
+        return self._turns[played]
