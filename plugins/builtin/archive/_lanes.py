@@ -1,0 +1,216 @@
+"""A lane with all that belongs to it: the lanes that it follows, and the sub-lanes of each."""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import libipld
+from attrs import Factory, define, frozen
+
+from olane import ErrorCode, Host, OlaneError, StoreError
+from olane.kit import (
+    ANY_SCOPE,
+    LANE_ID,
+    Batch,
+    Block,
+    Journal,
+    LaneQuery,
+    Store,
+    cid_text,
+    scope_text,
+    value_of,
+)
+from olane.plugins.archive import _car
+from olane.plugins.stores.memory import MemoryStore
+
+MAX_BYTES = 2**30
+
+
+@frozen
+class Verified:
+    """What was checked: the lane asked for, then the others that belong to it."""
+
+    cid: str
+    lanes: tuple[str, ...]
+    blocks: int
+
+
+@define
+class _Bundle:
+    journals: list[Journal] = Factory(list)
+    batches: list[Batch] = Factory(list)
+
+    async def add(
+        self, store: Store, lane: str, blocks: Sequence[Block], read_shared: Any
+    ) -> Journal:
+        journal, shared = Journal(lane, store), {}
+
+        async def noting(cid: bytes) -> bytes | None:
+            shared[cid] = data = await read_shared(cid)
+            return data  # type: ignore[no-any-return]
+
+        await journal.take(blocks, 0, noting)
+        if not journal.entries:
+            raise StoreError(f"Lane {lane} has no blocks.")
+        journal.held = True
+        self.journals.append(journal)
+        self.batches.append(Batch(lane, 0, blocks, shared, journal.info()))
+        return journal
+
+    def blocks(self) -> dict[bytes, bytes]:
+        return {
+            cid: data
+            for batch in self.batches
+            for cid, data in (*batch.shared.items(), *batch.blocks)
+        }
+
+    def verified(self) -> Verified:
+        ids = tuple(journal.id for journal in self.journals)
+        return Verified(cid_text(self.journals[0].head), ids, len(self.blocks()))
+
+
+def _links(journal: Journal) -> list[bytes]:
+    state = journal.state
+    return list(filter(None, (state.start.previous, *state.children.values())))
+
+
+async def _gather(host: Host, ref: str, scope: Any) -> _Bundle:
+    store, bundle = host.store, _Bundle()
+    queue = [await host.lanes.info(ref, scope=scope)]
+    seen = {queue[0].id}
+    for info in queue:
+        journal = await bundle.add(store, info.id, await store.read(info.id), store.read_shared)
+        journal.check_head(info)
+        related = list(reversed(await store.lanes(LaneQuery(parent=info.id, scope=info.scope))))
+        for link in map(cid_text, _links(journal)):
+            if not (linked := await store.info(link)):
+                raise StoreError(f"Lane {info.id} links to {link}, which is not in the store.")
+            related.append(linked)
+        for other in related:
+            if other.id not in seen:
+                seen.add(other.id)
+                queue.append(other)
+    return bundle
+
+
+async def verify(host: Host, ref: str, *, scope: Any = ANY_SCOPE) -> Verified:
+    """Check every hash, link and change of status. Raises an error that names the bad block."""
+    bundle = await _gather(host, ref, scope)
+    await asyncio.to_thread(_car.check_blocks, bundle.blocks())
+    return bundle.verified()
+
+
+async def export_lane(
+    host: Host, ref: str, path: str | os.PathLike[str], *, scope: Any = ANY_SCOPE
+) -> Verified:
+    """Write a CAR file whose first root is the lane's CID."""
+    target = Path(path)
+    if target.suffix.lower() != ".car" and os.path.lexists(target):  # noqa: ASYNC240
+        raise _car.refusal(f"{target} exists and is not a .car file, so it is left alone.")
+    bundle = await _gather(host, ref, scope)
+    linked = {link for journal in bundle.journals for link in _links(journal)}
+    roots = [journal.head for journal in bundle.journals if journal.head not in linked]
+    try:
+        await asyncio.to_thread(_car.write, target, roots, bundle.blocks().items())
+    except OSError as error:
+        raise OlaneError(f"{target} cannot be written: {error.strerror}.") from error
+    return bundle.verified()
+
+
+async def verify_file(path: str | os.PathLike[str], *, max_bytes: int = MAX_BYTES) -> Verified:
+    """Check an export by itself, with no store."""
+    return (await _unpack(Path(path), max_bytes)).verified()
+
+
+async def import_lanes(
+    host: Host, path: str | os.PathLike[str], *, scope: Any = ANY_SCOPE, max_bytes: int = MAX_BYTES
+) -> Verified:
+    """Store all the lanes of an export, or none. Importing it again changes nothing."""
+    bundle, new = await _unpack(Path(path), max_bytes), []
+    for batch in bundle.batches:
+        assert batch.info
+        if scope is not ANY_SCOPE and batch.info.scope != scope_text(scope):
+            raise OlaneError(f"{path} holds a lane of another scope.", ErrorCode.NOT_AUTHORIZED)
+        stored = await host.store.info(batch.lane)
+        if stored and stored.cid != batch.info.cid:
+            message = f"The store has another lane {batch.lane}, or another state of it."
+            raise OlaneError(message, ErrorCode.INVALID_STATE)
+        new += [] if stored else [batch]
+    await host.store.restore(sorted(new, key=lambda batch: batch.info.created if batch.info else 0))
+    return bundle.verified()
+
+
+async def _unpack(path: Path, max_bytes: int) -> _Bundle:
+    try:
+        return await _bundle_of(*await asyncio.to_thread(_car.read, path, max_bytes))
+    except OSError as error:
+        raise OlaneError(
+            f"{path} cannot be read: {error.strerror}.", ErrorCode.NOT_FOUND
+        ) from error
+    except OlaneError as error:
+        raise _car.refusal(f"{path} is refused. {error}") from error
+
+
+async def _bundle_of(roots: list[bytes], blocks: dict[bytes, bytes]) -> _Bundle:
+    async def read_shared(cid: bytes) -> bytes | None:
+        return blocks.get(cid)
+
+    bundle, heads, ids = _Bundle(), list(dict.fromkeys(roots)), set()
+    seen = set(heads)
+    for head in heads:
+        lane, chain = await asyncio.to_thread(_chain, head, blocks)
+        if lane in ids:
+            raise _car.refusal(f"It holds lane {lane} twice.")
+        ids.add(lane)
+        journal = await bundle.add(MemoryStore(), lane, chain, read_shared)
+        _check_payloads(journal)
+        heads += [link for link in _links(journal) if link not in seen]
+        seen.update(_links(journal))
+    if len({journal.state.start.scope for journal in bundle.journals}) > 1:
+        raise _car.refusal("Its lanes are of different scopes.")
+    if stray := blocks.keys() - bundle.blocks().keys():
+        raise _car.refusal(f"Block {cid_text(min(stray))} belongs to none of its lanes.")
+    return bundle
+
+
+def _chain(head: bytes, blocks: dict[bytes, bytes]) -> tuple[str, list[Block]]:
+    chain, link = [], head
+    while True:
+        if link not in blocks:
+            raise _car.refusal(
+                f"It is truncated, or was altered: block {cid_text(link)} is missing."
+            )
+        chain.append((link, blocks[link]))
+        try:
+            fields = libipld.decode_dag_cbor(blocks[link])
+            if fields["prev"] is None and LANE_ID.fullmatch(fields["id"]):
+                return fields["id"], chain[::-1]
+            cid_text(fields["prev"] + b"")
+        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            raise _car.refusal(f"Block {cid_text(link)} is not a record of a lane.") from error
+        link = fields["prev"]
+
+
+def _check_payloads(journal: Journal) -> None:
+    """Hashes do not show that a stranger's payloads are JSON, or its numbers in range."""
+    state, info = journal.state, journal.info()
+    try:
+        for step in state.steps:
+            step.as_json()
+        for payload in (
+            state.start.scope,
+            state.start.output,
+            *(w.arguments for w in state.waits.values()),
+        ):
+            value_of(payload)
+        if not all(
+            0 <= number < 2**47
+            for number in (info.created, info.updated, info.tokens, info.due or 0)
+        ):
+            raise ValueError("a time or a count is out of range")
+        if state.status == "completed" and not state.steps:
+            raise ValueError("it is completed without a step")
+    except ValueError as error:
+        raise _car.refusal(f"Lane {journal.id} is malformed: {error}.") from error

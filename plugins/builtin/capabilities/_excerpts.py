@@ -1,0 +1,48 @@
+"""How much of a result the model is shown. The journal always has all of it."""
+
+from olane import ErrorCode, OlaneError
+from olane.kit import Runner, text_of
+from olane.plugins.capabilities._own_tools import READ_RESULT, ReadResult, name_of
+
+ALWAYS_SHOWN = 400
+
+
+def allowance(runner: Runner, calls: int) -> int:
+    """Characters for each result of a turn.
+
+    Results may fill half of the context, and one turn an eighth of what is left of that half.
+    So they shrink as a lane goes on, and do not overflow it.
+    """
+    window = runner.model.context_tokens
+    room = (window // 2 - runner.history.tokens) * 3
+    return max(room // 8 // calls, window // 200, ALWAYS_SHOWN)
+
+
+async def excerpt(runner: Runner, text: str, size: int, call: str | None, start: int = 0) -> str:
+    end = min(start + size, len(text))
+    # Characters outside ASCII cost more tokens, about in step with their bytes.
+    if (weight := len(text[start:end].encode(errors="replace"))) > size:
+        end = start + (end - start) * size // weight
+    return await runner.prompts.message(
+        "excerpt",
+        text=text[start:end],
+        start=start,
+        end=end,
+        length=len(text),
+        call=call,
+        read_tool=name_of(runner.state, READ_RESULT),
+    )
+
+
+async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
+    key, offset = request["call"], request.get("offset", 0)
+    call = runner.history.find_call(key)
+    if not (call and call.result):
+        raise OlaneError(
+            f"{READ_RESULT}(): there is no result of a call {key!r:.80}.", ErrorCode.NOT_FOUND
+        )
+    text = text_of(call.result)
+    if not 0 <= offset < len(text):
+        message = f"{READ_RESULT}(): 'offset' must be from 0 to {len(text) - 1}, got {offset}."
+        raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
+    return await excerpt(runner, text, max(size, runner.model.context_tokens // 25), key, offset)

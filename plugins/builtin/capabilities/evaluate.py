@@ -1,0 +1,177 @@
+"""`evaluate`: one turn of the model."""
+
+import asyncio
+import itertools
+import random
+from collections.abc import Iterable
+
+from olane import (
+    Call,
+    Capability,
+    CapabilityResult,
+    CapabilityType,
+    Delta,
+    ModelError,
+    OlaneError,
+    Step,
+    hookimpl,
+)
+from olane.kit import LaneState, Runner, from_json, text_of, to_json
+from olane.plugins.capabilities._excerpts import allowance, excerpt
+from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_shape
+from olane.plugins.capabilities._prompt import first_prompt
+from olane.records import Notice, Reply, Result
+
+_RETRIES = 4
+_LONGEST_PAUSE = 60
+_UNUSABLE_REPLIES = 3
+_FATAL = {
+    "refused": "The model refused to go on.",
+    "overflow": "The conversation no longer fits the model's context window.",
+}
+_PROBLEMS = {
+    "cut": "The model's reply was cut off at its output limit (max_tokens).",
+    "invalid": "The model's reply did not meet the tools' schemas.",
+    "empty": "The model's reply was empty.",
+    "untyped": "The model did not answer in the form of the output.",
+}
+
+
+class Evaluate(Capability):
+    type = CapabilityType.EVALUATE
+    orchestrates = True
+
+    async def run(self, call: Call) -> CapabilityResult:
+        runner = call.runner
+        state = runner.state
+        if state.conversation is None:
+            runner.record(await first_prompt(runner))
+        for skipped in [call for call in state.turn if not call.result] if state.unanswered else ():
+            runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
+        for step in _unseen_steps(state):
+            runner.record(Notice(await _report(runner, step)))
+        await runner.commit()
+        reply = await _ask(runner)
+        if reply.stop == "end" and reply.calls and not _is_typed_answer(runner, reply):
+            runner.record(reply)
+            return CapabilityResult("execute")
+        return await _judge(runner, reply)
+
+
+def _unseen_steps(state: LaneState) -> list[Step]:
+    """The steps since the model's last turn that have something to tell it."""
+    unseen: list[Step] = []
+    for step in reversed(state.steps):
+        if step.reply:
+            break
+        if step.record.value is not None or step.record.error:
+            unseen.insert(0, step)
+    return unseen
+
+
+async def _report(runner: Runner, step: Step) -> str:
+    done, size = step.record, allowance(runner, 1)
+    text = text_of(Result("", done.value, done.error))
+    if len(text) > size:
+        text = await excerpt(runner, text, size, step.calls[0].key if step.calls else None)
+    return await runner.prompts.message("step", type=done.type, failed=bool(done.error), text=text)
+
+
+async def _ask(runner: Runner) -> Reply:
+    for attempt in itertools.count():
+        try:
+            reply = await runner.model.reply(runner.history.conversation, runner.emit)
+            break
+        except ModelError as error:
+            if error.retry_after is None:
+                raise
+            if attempt == _RETRIES:
+                raise ModelError(
+                    f"{error} It was tried {attempt + 1} times.", error.code
+                ) from error
+            if error.retry_after > _LONGEST_PAUSE:
+                raise ModelError(
+                    f"{error} It asks for a pause of {error.retry_after:.0f} s.", error.code
+                ) from error
+            runner.emit(Delta(reset=True))
+            await asyncio.sleep(error.retry_after or 2**attempt * random.uniform(0.25, 0.5))
+    if not isinstance(reply, Reply):
+        raise ModelError(f"The model {runner.model.name!r} returned {reply!r:.80}, not a Reply.")
+    return reply
+
+
+def _is_typed_answer(runner: Runner, reply: Reply) -> bool:
+    return bool(runner.output) and len(reply.calls) == 1 and reply.calls[0].name == FINAL_ANSWER
+
+
+async def _judge(runner: Runner, reply: Reply) -> CapabilityResult:
+    """Any reply but the usual one, which asks for tools."""
+    if reply.stop in _FATAL:
+        _record(runner, reply, _FATAL[reply.stop])
+        return _failure(reply.stop, f"{_FATAL[reply.stop]} {reply.text[:500]}".rstrip())
+    if reply.stop == "paused":
+        runner.record(reply)
+        return CapabilityResult("execute" if reply.calls else "evaluate")
+    if reply.stop != "end":
+        return await _try_again(runner, reply, reply.stop)
+    if runner.output:
+        return await _typed_answer(runner, reply)
+    text = "".join(_paused_text(runner)) + reply.text
+    if not text.strip():
+        return await _try_again(runner, reply, "empty")
+    runner.record(reply)
+    return CapabilityResult("stop", text)
+
+
+def _paused_text(runner: Runner) -> Iterable[str]:
+    replies = (step.reply for step in reversed(runner.state.steps))
+    paused = itertools.takewhile(lambda reply: reply and reply.stop == "paused", replies)
+    return reversed([reply.text for reply in paused if reply])
+
+
+async def _typed_answer(runner: Runner, reply: Reply) -> CapabilityResult:
+    assert runner.output
+    if not reply.calls:
+        return await _try_again(runner, reply, "untyped")
+    try:
+        arguments = from_json(reply.calls[0].arguments, runner.router.limits.nesting)
+        value = answer_shape(runner.output).parse(arguments, FINAL_ANSWER)
+    except (OlaneError, ValueError) as error:
+        return await _try_again(runner, reply, "untyped", str(error))
+    runner.record(reply)
+    runner.record(Result(runner.state.turn[0].key, to_json("ok")))
+    return CapabilityResult("stop", value)
+
+
+async def _try_again(
+    runner: Runner, reply: Reply, problem: str, detail: str = ""
+) -> CapabilityResult:
+    # The words come first: a reply and its answers are recorded with no pause between them.
+    told = detail or await runner.prompts.message(
+        "unusable", problem=problem, answer_tool=FINAL_ANSWER
+    )
+    _record(runner, reply, told)
+    if not reply.calls:
+        runner.record(Notice(told))
+    error, recent = (
+        f"{_PROBLEMS[problem]} {detail}".rstrip(),
+        runner.state.steps[1 - _UNUSABLE_REPLIES :],
+    )
+    if sum(bool(step.reply and step.error) for step in recent) + 1 < _UNUSABLE_REPLIES:
+        return CapabilityResult("evaluate", error=error)
+    return _failure(problem, f"{error} That makes {_UNUSABLE_REPLIES} unusable replies in a row.")
+
+
+def _record(runner: Runner, reply: Reply, why_not_run: str) -> None:
+    runner.record(reply)
+    for call in runner.state.turn:
+        runner.record(Result(call.key, error=why_not_run))
+
+
+def _failure(reason: str, error: str) -> CapabilityResult:
+    return CapabilityResult("stop", error=error, config={"reason": reason})
+
+
+@hookimpl
+def olane_capabilities() -> Iterable[Capability]:
+    return [Evaluate()]

@@ -1,0 +1,205 @@
+"""`execute`: all the calls of the model's last turn."""
+
+import asyncio
+import itertools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from attrs import evolve
+
+from olane import (
+    Call,
+    Capability,
+    CapabilityResult,
+    CapabilityType,
+    ErrorCode,
+    OlaneError,
+    hookimpl,
+)
+from olane.kit import (
+    CallState,
+    Runner,
+    Shape,
+    Suspended,
+    did_you_mean,
+    from_json,
+    text_of,
+    to_json,
+    value_of,
+)
+from olane.plugins.capabilities._excerpts import ALWAYS_SHOWN, allowance, excerpt, read_page
+from olane.plugins.capabilities._own_tools import (
+    FINAL_ANSWER,
+    READ_RESULT,
+    USE,
+    ReadResult,
+    Use,
+    name_of,
+)
+from olane.records import Json, Result
+
+_SAME_FAILURES = 4
+
+
+class Execute(Capability):
+    type = CapabilityType.EXECUTE
+    orchestrates = True
+
+    async def run(self, call: Call) -> CapabilityResult:
+        runner = call.runner
+        state = runner.state
+        if call.config and not state.unanswered:
+            return await _run_task(call)
+        # After a resume, the calls may all be answered while this cycle is not yet over.
+        turn = state.turn if state.unanswered or (state.steps and state.steps[-1].reply) else []
+        try:
+            if len(turn) == 1:
+                await _answer(runner, turn[0], 1)
+            else:
+                await _answer_all(runner, turn)
+        except Suspended:
+            for later in turn:
+                if not (later.result or later.attempt or runner.closing):
+                    with suppress(OlaneError):
+                        await runner.calls.screen(later.key, *_target(runner, later))
+            raise
+        return _what_next(runner, turn)
+
+
+async def _run_task(call: Call) -> CapabilityResult:
+    """A call that another capability chose, as `{"task": {address, method, params}}`."""
+    task = Shape.of(Use).parse(call.config.get("task"), "task")
+    try:
+        return CapabilityResult(
+            result=await call.use(task["address"], task["method"], task.get("params"))
+        )
+    except OlaneError as error:
+        return CapabilityResult(error=error.message)
+
+
+async def _answer_all(runner: Runner, turn: list[CallState]) -> None:
+    """Neighbouring read-only calls run side by side. None overtakes a side effect."""
+    for side_by_side, calls in itertools.groupby(turn, lambda call: _is_read_only(runner, call)):
+        if not side_by_side:
+            for call in calls:
+                await _answer(runner, call, len(turn))
+            continue
+        answers = (_answer(runner, call, len(turn)) for call in calls)
+        for outcome in await asyncio.gather(*answers, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+
+def _is_read_only(runner: Runner, call: CallState) -> bool:
+    try:
+        address, method, _ = _target(runner, call)
+        return runner.calls.resolve(call.key, address, method).tool.read_only
+    except OlaneError:
+        return True  # it reads a page, or only gets an error
+
+
+def _target(runner: Runner, call: CallState) -> tuple[str, str, Json]:
+    spec = runner.state.tools.get(call.name)
+    if spec and spec.address:
+        return spec.address, spec.method, call.arguments
+    if spec and spec.name == USE:
+        use = _arguments(runner, call, Use)
+        return use["address"], use["method"], to_json(use.get("params", {}))
+    raise _NotARoutedCall(call.name)
+
+
+class _NotARoutedCall(OlaneError):
+    pass
+
+
+def _arguments(runner: Runner, call: CallState, hint: Any) -> Any:
+    try:
+        return Shape.of(hint).parse(
+            from_json(call.arguments, runner.router.limits.nesting), call.name
+        )
+    except ValueError as error:
+        message = f"{call.name}(): the arguments are not JSON: {error}."
+        raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
+
+
+async def _answer(runner: Runner, call: CallState, calls: int) -> None:
+    if call.result:
+        return None
+    try:
+        try:
+            result = await runner.calls.attempt(call.key, *_target(runner, call))
+        except _NotARoutedCall:
+            return runner.answer(Result(call.key, to_json(await _own_tool(runner, call, calls))))
+    except OlaneError as error:
+        result = Result(call.key, error=error.message, code=int(error.code))
+    if result.error or len(result.value or "") > ALWAYS_SHOWN:
+        try:
+            result = await _as_shown(runner, call, result, calls)
+        finally:
+            runner.answer(result)  # a faulty template must not lose it
+    return runner.answer(result)
+
+
+async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
+    state, prompts = runner.state, runner.prompts
+    if call.name == name_of(state, READ_RESULT):
+        return await read_page(
+            runner, _arguments(runner, call, ReadResult), allowance(runner, calls)
+        )
+    if call.name == name_of(state, FINAL_ANSWER):
+        raise OlaneError(
+            await prompts.message("unusable", problem="early", answer_tool=FINAL_ANSWER)
+        )
+    near = did_you_mean(call.name, state.tools)
+    names = list(state.tools) if len(state.tools) <= 30 else []
+    told = await prompts.message("unknown_tool", name=call.name[:200], near=near, names=names)
+    raise OlaneError(told, ErrorCode.NOT_FOUND)
+
+
+async def _as_shown(runner: Runner, call: CallState, result: Result, calls: int) -> Result:
+    whole = text = text_of(result)
+    size = allowance(runner, calls)
+    if len(text) > size or (not text.isascii() and len(text.encode(errors="replace")) > size):
+        text = await excerpt(runner, text, size, call.key)
+    if result.error and (count := _failures(runner, call, result)) > 1:
+        text = await runner.prompts.message("repeat", text=text, count=count, limit=_SAME_FAILURES)
+    return result if text is whole else evolve(result, shown=text)
+
+
+def _failures(runner: Runner, call: CallState, result: Result) -> int:
+    """In how many turns this very call has failed in this way, since a side effect last worked."""
+    turns = {call.key.partition(".")[0]}
+    for earlier in itertools.islice(reversed(runner.state.calls.values()), 200):
+        if not (earlier.request and earlier.result):
+            continue
+        if earlier.result.error is None and not _is_read_only(runner, earlier):
+            break
+        same_call = (earlier.name, earlier.arguments) == (call.name, call.arguments)
+        if same_call and earlier.result.error is None:
+            break
+        if same_call and earlier.result.code == result.code:
+            turns.add(earlier.key.partition(".")[0])
+    return len(turns)
+
+
+def _what_next(runner: Runner, turn: list[CallState]) -> CapabilityResult:
+    for call in turn:
+        result = call.result
+        assert result
+        if result.next == "stop":
+            return CapabilityResult(
+                "stop", value_of(result.value), value_of(result.config), result.error
+            )
+        if result.next not in (None, "evaluate"):
+            return CapabilityResult(result.next, config=value_of(result.config))
+        if result.error and _failures(runner, call, result) >= _SAME_FAILURES:
+            what = f"{call.name[:200]}(). {result.error[:500]}"
+            error = f"The model repeated one failing call {_SAME_FAILURES} times: {what}"
+            return CapabilityResult("stop", error=error, config={"reason": "repeated_failure"})
+    return CapabilityResult("evaluate")
+
+
+@hookimpl
+def olane_capabilities() -> Iterable[Capability]:
+    return [Execute()]

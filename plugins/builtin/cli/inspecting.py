@@ -1,0 +1,137 @@
+"""Looking at lanes and plugins."""
+
+import json
+from collections.abc import Sequence
+from datetime import datetime
+
+import click
+from attrs import asdict
+
+from olane import Lane, LaneStatus
+from olane.kit import ANY_SCOPE, LaneInfo, describe, one_line, value_of
+from olane.plugins.cli.answering import next_steps, parse_json
+from olane.plugins.cli.support import Console, command, find_id, reading_host, store_option
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def local_time(ms: int) -> str:
+    return f"{datetime.fromtimestamp(ms / 1000):%Y-%m-%d %H:%M}"
+
+
+@command("lanes")
+@click.option(
+    "--status", type=click.Choice([each.value for each in LaneStatus], case_sensitive=False)
+)
+@click.option("--scope", metavar="JSON", help="Only the lanes of this scope.")
+@click.option("--limit", type=click.IntRange(1, 2**31), default=20, show_default=True, metavar="N")
+@store_option
+async def lanes_command(
+    console: Console, status: str | None, scope: str | None, limit: int, store: str | None
+) -> None:
+    """List stored lanes, newest first."""
+    wanted = ANY_SCOPE if scope is None else parse_json("--scope", scope)
+    async with reading_host(store) as host:
+        found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+    rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
+    data = [asdict(info) | {"scope": value_of(info.scope)} for info in found[:limit]]
+    console.report(data, table(rows) if found else "No lanes.")
+    if len(found) > limit:
+        console.note(f"These are the newest {limit}. --limit shows more.", dim=True)
+
+
+def _row(info: LaneInfo) -> tuple[str, ...]:
+    # The start of a UUID is enough to name it. An id that the user chose is shown whole.
+    short = info.id[:13] if len(info.id) == 36 and info.id[8] == "-" else info.id
+    return (
+        short,
+        local_time(info.created),
+        info.status,
+        str(info.cycles),
+        f"{info.tokens:,}",
+        one_line(info.intent, 60),
+    )
+
+
+@command("show")
+@click.argument("ref")
+@store_option
+async def show_command(console: Console, ref: str, store: str | None) -> None:
+    """Print a lane's steps and result. With --json, nothing is shortened."""
+    async with reading_host(store) as host:
+        lane = await host.lanes.load(await find_id(host, ref))
+        waits = (
+            await next_steps(
+                lane, ["--store", describe(store)] if store else [], ["--tools", "FILE.py"]
+            )
+            if lane.waiting_on
+            else ""
+        )
+    start = lane.state.start
+    data = lane.as_json() | {
+        name: getattr(start, name) for name in ("intent", "context", "node", "model", "parent")
+    }
+    console.report(
+        data | {"scope": lane.scope},
+        lambda: "\n\n".join(
+            filter(None, (_heading(lane), lane.get_execution_trace(), _answer(lane), waits))
+        ),
+    )
+
+
+def _heading(lane: Lane) -> str:
+    info, usage = lane.info, lane.usage
+    cached = f" ({usage.cache_read_tokens:,} from the cache)" if usage.cache_read_tokens else ""
+    facts = {
+        "Lane": lane.id,
+        "CID": lane.cid,
+        "Started": local_time(info.created),
+        "Node": info.node,
+        "Model": lane.state.start.model,
+        "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out",
+        "Part of": info.parent,
+        "Follows": info.previous,
+    }
+    return table([(name, one_line(value)) for name, value in facts.items() if value])
+
+
+def _answer(lane: Lane) -> str:
+    result = lane.result if lane.status.ended else None
+    return (
+        ""
+        if result is None
+        else result
+        if isinstance(result, str)
+        else json.dumps(result, indent=2, ensure_ascii=False)
+    )
+
+
+@command("replay")
+@click.argument("ref")
+@store_option
+async def replay_command(console: Console, ref: str, store: str | None) -> None:
+    """Check a lane's hashes and print the result that it recorded. Nothing runs."""
+    async with reading_host(store) as host:
+        lane = await host.lanes.replay(await find_id(host, ref))
+    console.report(
+        lane.as_json(), _answer(lane) or f"The lane is {lane.status}. {lane.error or ''}".rstrip()
+    )
+
+
+@command("plugins")
+async def plugins_command(console: Console) -> None:
+    """List the installed plugins, and why any failed to load."""
+    async with reading_host("memory:") as host:
+        found = host.plugins
+    rows = [
+        (
+            each.name,
+            each.source,
+            one_line(f"FAILED: {each.error}") if each.error else ", ".join(each.hooks),
+        )
+        for each in found
+    ]
+    console.report([asdict(each) for each in found], table([("NAME", "SOURCE", "HOOKS"), *rows]))

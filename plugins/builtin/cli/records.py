@@ -1,0 +1,153 @@
+"""Verifying, moving, rerunning and deleting lanes."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import click
+from attrs import asdict
+
+from olane import OlaneError
+from olane.plugins import retention
+from olane.plugins.cli.support import FAILED, Console, command, find_id, reading_host, store_option
+from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.rerun import rerun
+from olane.records import Attempt
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+_max_bytes_option = click.option(
+    "--max-bytes",
+    type=int,
+    default=2**30,
+    metavar="N",
+    help="The largest file to read. Default: 1 GiB.",
+)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@command("verify")
+@click.argument("ref")
+@_max_bytes_option
+@store_option
+async def verify_command(console: Console, ref: str, max_bytes: int, store: str | None) -> None:
+    """Check every hash and link of a stored lane, or of a FILE.car."""
+    from olane.plugins import archive
+
+    if ref.lower().endswith(".car"):
+        done = await archive.verify_file(ref, max_bytes=max_bytes)
+    else:
+        async with reading_host(store) as host:
+            done = await archive.verify(host, await find_id(host, ref))
+    console.report(
+        asdict(done),
+        f"Verified {done.cid}: {count(len(done.lanes), 'lane')}, {count(done.blocks, 'block')}.",
+    )
+
+
+@command("export")
+@click.argument("ref")
+@click.argument("file", metavar="FILE.car")
+@store_option
+async def export_command(console: Console, ref: str, file: str, store: str | None) -> None:
+    """Write a lane, its sub-lanes and the lanes that it follows to a CAR file."""
+    from olane.plugins import archive
+
+    async with reading_host(store) as host:
+        done = await archive.export_lane(host, await find_id(host, ref), file)
+    console.report(
+        asdict(done), f"Exported {done.cid}: {count(len(done.lanes), 'lane')} in {file}."
+    )
+
+
+@command("import")
+@click.argument("file", metavar="FILE.car")
+@_max_bytes_option
+@store_option
+async def import_command(console: Console, file: str, max_bytes: int, store: str | None) -> None:
+    """Verify a CAR file and store its lanes."""
+    from olane.plugins import archive
+
+    async with reading_host(store) as host:
+        done = await archive.import_lanes(host, file, max_bytes=max_bytes)
+    console.report(asdict(done), f"Imported {done.cid}: {count(len(done.lanes), 'lane')}.")
+
+
+@command("rerun")
+@click.argument("ref")
+@tools_option
+@click.option("--yes", is_flag=True, help="Repeat side effects without asking.")
+@store_option
+async def rerun_command(
+    console: Console, ref: str, files: Sequence[Path], yes: bool, store: str | None
+) -> int:
+    """Make a lane's calls again, without a model, and name the first result that differs."""
+
+    async def confirm(call: Attempt) -> bool:
+        question = f"Call {call.method}() at {call.address} again, with {call.arguments}?"
+        return yes or (console.can_ask and await console.choose(question, "yes", "no") == "yes")
+
+    async with host_with(files, store=store) as (host, _):
+        done = await rerun(host, await find_id(host, ref), confirm=confirm)
+    data = {
+        "id": done.lane.id,
+        "matched": [call.call for call in done.matched],
+        "skipped": [call.call for call in done.skipped],
+        "difference": done.difference and asdict(done.difference),
+    }
+    skipped = [
+        f"Skipped call {call.call}, {call.method}(), which needs a yes." for call in done.skipped
+    ]
+    console.report(
+        data,
+        "\n".join(
+            [
+                f"{count(len(done.matched), 'call')} gave the same result.",
+                *skipped,
+                str(done.difference or ""),
+            ]
+        ).rstrip(),
+    )
+    return FAILED if done.difference else 0
+
+
+@command("delete")
+@click.argument("ref")
+@click.option("--cascade", is_flag=True, help="Delete the lanes that continue it, too.")
+@store_option
+async def delete_command(console: Console, ref: str, cascade: bool, store: str | None) -> None:
+    """Erase a lane and its sub-lanes."""
+    async with reading_host(store) as host:
+        ids = await retention.delete(host, await find_id(host, ref), cascade=cascade)
+    console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
+
+
+def parse_age(text: str) -> timedelta:
+    if (
+        not (match := re.fullmatch(r"(\d{1,6})\s*([smhdw])", text.strip(), re.IGNORECASE))
+        or match[2] == "M"
+    ):
+        raise OlaneError(f"{text!r} is not an age. Write it as 90s, 15m, 12h, 30d or 2w.")
+    return timedelta(**{_UNITS[match[2].lower()]: int(match[1])})
+
+
+@command("prune")
+@click.option(
+    "--older-than", default="30d", show_default=True, metavar="AGE", help="Such as 12h, 30d or 2w."
+)
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@store_option
+async def prune_command(
+    console: Console, older_than: str, dry_run: bool, store: str | None
+) -> None:
+    """Erase the lanes that ended long ago."""
+    age = parse_age(older_than)
+    async with reading_host(store) as host:
+        ids = await retention.prune(host, age, dry_run=dry_run)
+    console.report(
+        {"deleted": ids, "dry_run": dry_run},
+        f"{'Would delete' if dry_run else 'Deleted'} {count(len(ids), 'lane')}.",
+    )

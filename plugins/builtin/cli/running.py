@@ -1,0 +1,153 @@
+"""Running, resuming and cancelling a lane."""
+
+import asyncio
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from olane import Lane, LaneStatus, OlaneError, OwnershipError
+from olane.kit import describe
+from olane.plugins.cli._progress import Progress
+from olane.plugins.cli.answering import ask_on_the_spot, next_steps
+from olane.plugins.cli.support import (
+    FAILED,
+    INTERRUPTED,
+    WAITING,
+    Console,
+    command,
+    find_id,
+    reading_host,
+    store_option,
+)
+from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.prompts import JinjaPromptLoader
+
+_CANCEL_SECONDS = 10
+_prompts_option = click.option(
+    "--prompts", metavar="FOLDER", help="Templates that override the built-in ones."
+)
+
+
+@command("run")
+@click.argument("intent")
+@tools_option
+@click.option(
+    "--model",
+    metavar="M",
+    help="Such as anthropic:MODEL or local. Default: OLANE_MODEL, or whichever is at hand.",
+)
+@store_option
+@click.option(
+    "--context", multiple=True, metavar="TEXT", help="Background for the intent. May be repeated."
+)
+@click.option("--max-cycles", type=int, metavar="N", help="Default: MAX_CYCLES, or 20.")
+@click.option("--previous", metavar="REF", help="Carry on that lane's conversation.")
+@_prompts_option
+async def run_command(
+    console: Console,
+    intent: str,
+    files: Sequence[Path],
+    model: str | None,
+    store: str | None,
+    prompts: str | None,
+    **given: Any,
+) -> int:
+    """Turn an intent into tool calls, and print the answer."""
+    options = {name: value for name, value in given.items() if value not in (None, ())}
+    loader = JinjaPromptLoader(prompts) if prompts else None
+    async with host_with(files, model=model, store=store, prompt_loader=loader) as (host, agent):
+        if "previous" in options:
+            options["previous"] = await find_id(host, options["previous"])
+            options["reach"] = None  # the tools of this command, not those of the last
+        lane = await host.lanes.submit(intent, agent, **options)
+        return await _attend(console, lane, 0, files, store)
+
+
+@command("resume")
+@click.argument("ref")
+@tools_option
+@store_option
+@_prompts_option
+async def resume_command(
+    console: Console, ref: str, files: Sequence[Path], store: str | None, prompts: str | None
+) -> int:
+    """Go on with a lane that waits, or whose process stopped."""
+    loader = JinjaPromptLoader(prompts) if prompts else None
+    async with host_with(files, store=store, prompt_loader=loader) as (host, _):
+        lane = await host.lanes.load(await find_id(host, ref))
+        position = lane.position
+        await host.lanes.take_over(lane.id)
+        return await _attend(console, lane, position, files, store)
+
+
+@command("cancel")
+@click.argument("ref")
+@store_option
+async def cancel_command(console: Console, ref: str, store: str | None) -> int:
+    """Cancel a lane and its sub-lanes, wherever they run."""
+    async with reading_host(store) as host:
+        lane = await host.lanes.load(await find_id(host, ref))
+        try:
+            await asyncio.wait_for(lane.cancel(), _CANCEL_SECONDS)
+        except TimeoutError:
+            raise OwnershipError(
+                f"The host of lane {lane.id} does not answer. It will cancel as soon as it can."
+            ) from None
+    if lane.status is not LaneStatus.CANCELLED:
+        raise OlaneError(f"Lane {lane.id} is already {lane.status}.")
+    console.report(lane.as_json(), f"Cancelled {lane.id}.")
+    return 0
+
+
+async def _attend(
+    console: Console, lane: Lane, position: int, files: Sequence[Path], store: str | None
+) -> int:
+    """Stay with a lane until it ends, or waits for something that cannot be asked here."""
+    progress, live = Progress(console, lane), sys.stderr.isatty() and not console.as_json
+    status = None
+    try:
+        while True:
+            async for event in lane.events(position):
+                position = event.position or position
+                if live:
+                    progress.show(event)
+            if not (lane.waiting_on and console.can_ask and await ask_on_the_spot(console, lane)):
+                break
+    except asyncio.CancelledError:
+        console.note("")
+        await lane.cancel()
+        status = INTERRUPTED
+    outcome = lane.as_json()
+    answer = outcome["result"]
+    text = (
+        ""
+        if answer is None
+        else answer
+        if isinstance(answer, str)
+        else json.dumps(answer, ensure_ascii=False)
+    )
+    console.report(outcome, "" if text == progress.last_text else text)
+    if not console.as_json:
+        await _sum_up(console, lane, files, store)
+    return status or {LaneStatus.COMPLETED: 0, LaneStatus.WAITING: WAITING}.get(lane.status, FAILED)
+
+
+async def _sum_up(console: Console, lane: Lane, files: Sequence[Path], store: str | None) -> None:
+    where = ["--store", describe(store)] if store else []
+    if lane.waiting_on:
+        tools = [word for file in files for word in ("--tools", str(file))]
+        console.note(f"Lane {lane.id} is waiting.")
+        console.note(await next_steps(lane, where, tools))
+        return
+    if lane.status is LaneStatus.FAILED:
+        console.note(f"Error: {lane.error}", fg="red")
+    console.note(
+        f"{lane.status}, {lane.cycles} cycles, {lane.usage.total_tokens:,} tokens: "
+        f"olane show {shlex.join([lane.cid, *where])}",
+        dim=True,
+    )

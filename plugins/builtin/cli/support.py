@@ -1,0 +1,131 @@
+"""What every sub-command shares: `--json`, `--store`, references, errors and exit statuses."""
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TextIO
+
+import click
+from attrs import define
+
+from olane import ErrorCode, Host, OlaneError
+from olane.kit import describe, printable
+
+FAILED, WAITING, INTERRUPTED = 1, 3, 130
+
+store_option = click.option(
+    "--store", metavar="URL", help="Default: OLANE_STORE, or SQLite in OLANE_HOME."
+)
+
+
+@define
+class Console:
+    """Results go to standard output, and all else to standard error. Both get only plain text."""
+
+    as_json: bool
+    out: TextIO
+
+    @property
+    def can_ask(self) -> bool:
+        return (
+            not self.as_json
+            and sys.stdin is not None
+            and sys.stdin.isatty()
+            and sys.stderr.isatty()
+        )
+
+    def report(self, data: Any, text: str | Callable[[], str]) -> None:
+        shown = (
+            json.dumps(data)
+            if self.as_json
+            else printable(text if isinstance(text, str) else text())
+        )
+        if shown:
+            print(shown, file=self.out, flush=True)
+
+    def note(self, text: str, *, end: str = "\n", **style: Any) -> None:
+        click.echo(click.style(printable(text), **style) + end, err=True, nl=False)
+
+    async def ask(self, prompt: str) -> str | None:
+        """A line from the terminal, or None at the end of input."""
+        self.note(prompt, end=" ", bold=True)
+        loop = asyncio.get_running_loop()
+        line: asyncio.Future[bytes] = loop.create_future()
+
+        def deliver(data: bytes) -> None:
+            if not line.done():
+                line.set_result(data)
+
+        def read() -> None:
+            data = os.read(sys.stdin.fileno(), 2**16)
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(deliver, data)
+
+        # A daemon, so that Ctrl-C does not wait for a line that never comes.
+        threading.Thread(target=read, daemon=True).start()
+        data = await line
+        return data.decode(errors="replace").strip() if data else None
+
+    async def choose(self, question: str, *choices: str) -> str | None:
+        """Only a choice itself, or its first letter, counts. Anything else asks again."""
+        while (said := await self.ask(f"{question} ({'/'.join(choices)})")) is not None:
+            for choice in choices:
+                if said.lower() in (choice, choice[0]):
+                    return choice
+        return None
+
+
+def command(
+    name: str, group: Any = click
+) -> Callable[[Callable[..., Awaitable[int | None]]], click.Command]:
+    """Make a click command of `async def f(console, ...)`, which may return an exit status."""
+
+    def decorate(function: Callable[..., Awaitable[int | None]]) -> click.Command:
+        @functools.wraps(function)
+        def run(as_json: bool, **values: Any) -> None:
+            console = Console(as_json, sys.stdout)
+            try:
+                # What a tool prints must not get mixed with the result.
+                with contextlib.redirect_stdout(sys.stderr):
+                    status = asyncio.run(function(console, **values))  # type: ignore[var-annotated,arg-type]
+            except OlaneError as error:
+                console.note(f"Error: {describe(error)}")
+                console.report({"error": describe(error), "code": error.code}, "")
+                status = FAILED
+            except KeyboardInterrupt:
+                status = INTERRUPTED
+            # A synchronous tool may still be running. Python waits for it, and Ctrl-C must not.
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+            sys.exit(status or 0)
+
+        made: click.Command = group.command(name)(run)
+        made.params.append(click.Option(["--json", "as_json"], is_flag=True, help="Print JSON."))
+        return made
+
+    return decorate
+
+
+def reading_host(store: str | None) -> Host:
+    """A host for a command that runs no lane."""
+    return Host(store=store, adopt=False)
+
+
+async def find_id(host: Host, ref: str) -> str:
+    """The lane that an id, a CID or a unique prefix of either stands for."""
+    ref = ref.strip()
+    for spelling in dict.fromkeys((ref, ref.lower())) if ref and ref.isascii() else ():
+        if exact := await host.store.info(spelling):
+            return exact.id
+        if len(found := await host.lanes.list(prefix=spelling, limit=6)) == 1:
+            return found[0].id
+        if found:
+            ids = ", ".join(info.id for info in found[:5]) + (" and more" if len(found) > 5 else "")
+            raise OlaneError(f"{ref!r} could be any of {ids}. Give more of it.")
+    raise OlaneError(f"No lane {ref!r:.150}. `olane lanes` lists them.", ErrorCode.NOT_FOUND)

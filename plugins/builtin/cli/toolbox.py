@@ -1,0 +1,97 @@
+"""`--tools FILE.py`: a host with what some files define."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import click
+
+from olane import Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
+from olane.kit import Tool, describe
+
+AGENT = "o://agent"
+
+tools_option = click.option(
+    "--tools",
+    "files",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE.py",
+    help="Load every @tool function and every node in this file. May be repeated.",
+)
+
+
+def _load(path: Path) -> ModuleType:
+    if not path.is_file():
+        raise OlaneError(f"There is no file {path}.", ErrorCode.NOT_FOUND)
+    loader = SourceFileLoader(
+        f"_olane_tools_{len(sys.modules)}_{path.stem}".replace(".", "_"), str(path.resolve())
+    )
+    spec = importlib.util.spec_from_loader(loader.name, loader)
+    assert spec
+    module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # last, so that an email.py there hides nothing
+    try:
+        exec(loader.source_to_code(path.read_bytes(), loader.path), vars(module))
+    except (Exception, SystemExit) as error:
+        if path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff"):
+            raise OlaneError(
+                f"{path} is UTF-16, which Python does not read. Save it as UTF-8."
+            ) from error
+        lines = [
+            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == loader.path
+        ]
+        where = f", line {lines[-1]}" if lines else ""
+        raise OlaneError(f"{path}{where}: {describe(error)}", ErrorCode.NOT_CONFIGURED) from error
+    if not (_members([module], (Tool, Node, Capability)) or _has_hooks(module)):
+        raise OlaneError(
+            f"{path} has no tools. Mark its functions with @olane.tool, or make a Node in it."
+        )
+    return module
+
+
+def _members(modules: Iterable[ModuleType], kinds: Any) -> list[Any]:
+    found = (value for module in modules for value in vars(module).values())
+    return list({id(value): value for value in found if isinstance(value, kinds)}.values())
+
+
+def _has_hooks(module: ModuleType) -> bool:
+    return any(
+        name.startswith("olane_") and callable(value) for name, value in vars(module).items()
+    )
+
+
+@asynccontextmanager
+async def host_with(
+    files: Sequence[Path], *, plugins: Iterable[object] = (), **options: Any
+) -> AsyncIterator[tuple[Host, Node]]:
+    """An open host with the files' nodes, and the node that takes the intent.
+
+    That is the files' one lane node if they have no loose tools, and otherwise `o://agent`.
+    """
+    modules = [_load(path) for path in dict.fromkeys(files)]
+    tools, nodes = _members(modules, Tool), _members(modules, Node)
+    takers = [node for node in nodes if isinstance(node, LaneNode)]
+    agent = next((node for node in nodes if node.address == AGENT and not tools), None)
+    if len(takers) == 1 and not tools:
+        agent = takers[0]
+    if agent is None:
+        try:
+            nodes.append(agent := LaneNode(AGENT, tools=tools))
+        except TypeError as error:
+            raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
+    own = [*filter(_has_hooks, modules), *_members(modules, (Capability, Policy, Observer))]
+    deps = next(
+        (module.deps for module in modules if callable(getattr(module, "deps", None))), None
+    )
+    options.setdefault("adopt", False)
+    async with Host(**options, plugins=[*own, *plugins], deps=deps) as host:
+        for node in nodes:
+            await host.start(node)
+        yield host, agent

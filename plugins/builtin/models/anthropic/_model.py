@@ -1,0 +1,131 @@
+"""Claude, through the official SDK."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from olane import Conversation, Delta, ErrorCode, Model, ModelError
+from olane.kit import describe
+from olane.plugins.models.anthropic._reply import Gatherer
+from olane.plugins.models.anthropic._request import Request
+from olane.records import Reply
+
+if TYPE_CHECKING:
+    import anthropic
+
+DEFAULT_MODEL = "claude-sonnet-5-6"
+_PASSING_FAULTS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
+
+
+class AnthropicModel(Model):
+    """`settings` go into each request as they are: `thinking`, `output_config`, `max_tokens`.
+
+    Without a `client`, the SDK makes one from `ANTHROPIC_API_KEY` and `ANTHROPIC_BASE_URL`.
+    """
+
+    def __init__(
+        self,
+        model: str = "",
+        *,
+        client: "anthropic.AsyncAnthropic | None" = None,
+        context_tokens: int = 200_000,
+        **settings: Any,
+    ) -> None:
+        for name in sorted(
+            settings.keys() & {"api_key", "base_url", "messages", "system", "tools"}
+        ):
+            raise TypeError(
+                f"{name} is not a setting. A key or a URL goes in client=AsyncAnthropic(...)."
+            )
+        self._settings = {"model": model or DEFAULT_MODEL, "max_tokens": 32_000, **settings}
+        self.name = f"anthropic:{self._settings['model']}"
+        self.context_tokens = context_tokens
+        self._given = client and client.with_options(max_retries=0)
+        self._making: asyncio.Future[anthropic.AsyncAnthropic] | None = None
+
+    async def _client(self) -> "anthropic.AsyncAnthropic":
+        if self._given:
+            return self._given
+        # Importing the SDK takes over a second, which other lanes should not wait for.
+        self._making = self._making or asyncio.ensure_future(asyncio.to_thread(_new_client))
+        return self._making.result() if self._making.done() else await asyncio.shield(self._making)
+
+    async def close(self) -> None:
+        making, self._making = self._making, None
+        if making and making.done() and not making.cancelled() and not making.exception():
+            await making.result().close()
+
+    async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
+        client = await self._client()
+        import anthropic
+
+        if (request := conversation.cache.get("anthropic")) is None:
+            request = conversation.cache["anthropic"] = Request(conversation, self._settings)
+        gatherer = Gatherer(emit)
+        try:
+            # `messages.stream` would copy and encode the whole history again on every turn.
+            stream = await client.post(
+                "/v1/messages",
+                cast_to=object,
+                content=request.body(),
+                stream=True,
+                stream_cls=anthropic.AsyncStream[Any],
+            )
+            async with stream:
+                async for event in stream:
+                    gatherer.add(event)
+        except anthropic.APIStatusError as error:
+            if error.status_code == 413 or re.search(
+                "prompt is too long|context (limit|window)", error.message
+            ):
+                return Reply(stop="overflow")
+            raise _refusal(error, client) from None
+        except anthropic.APIConnectionError as error:
+            cause = _without_keys(describe(error.__cause__ or error), client)
+            message = f"The connection to Anthropic at {client.base_url.host} failed: {cause}."
+            raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
+        except ValueError as error:
+            raise ModelError(
+                f"Anthropic's stream was malformed: {_without_keys(describe(error), client)}.",
+                retry_after=0,
+            ) from None
+        except TypeError as error:
+            if "authentication" not in str(error):
+                raise
+            raise ModelError(
+                "Anthropic needs a key. Set ANTHROPIC_API_KEY.", ErrorCode.INVALID_CREDENTIALS
+            ) from None
+        return gatherer.reply()
+
+
+def _new_client() -> "anthropic.AsyncAnthropic":
+    import anthropic
+
+    # The lane retries, since the SDK neither retries a broken stream nor caps Retry-After.
+    return anthropic.AsyncAnthropic(max_retries=0)
+
+
+def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic") -> ModelError:
+    status, headers = error.status_code, error.response.headers
+    body = error.body.get("error") if isinstance(error.body, dict) else None
+    details = body if isinstance(body, dict) else {}
+    said = _without_keys(str(details.get("message") or error.message), client)[:500].removesuffix(
+        "."
+    )
+    if status in (401, 403):
+        message = f"Anthropic refused the API key ({status}: {said}). Check ANTHROPIC_API_KEY."
+        return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
+    passing = status in (408, 409, 429) or status >= 500 or details.get("type") in _PASSING_FAULTS
+    retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
+    asked = headers.get("retry-after", "")
+    pause = float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0
+    message = f"Anthropic answered {details.get('type', 'with an error')} ({status}): {said}."
+    return ModelError(message, retry_after=pause if retry else None)
+
+
+def _without_keys(text: str, client: "anthropic.AsyncAnthropic") -> str:
+    for secret in (client.api_key, client.auth_token):
+        for part in (secret or "").split():
+            text = text.replace(part, "[key]") if len(part) >= 8 else text
+    return text

@@ -1,0 +1,1 @@
+"""The built-in stores, and the node that offers a store at `o://lane`."""

@@ -1,0 +1,214 @@
+"""The store `memory:`, which lasts as long as its object."""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from attrs import Factory, define, evolve
+
+from olane import ErrorCode, OwnershipError, StoreError, hookimpl
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
+from olane.records import Json, Signal
+
+
+@define
+class _Lane:
+    info: LaneInfo
+    number: int
+    owner: "MemoryStore | None" = None
+    blocks: list[Block] = Factory(list)
+    shared: tuple[bytes, ...] = ()
+    signals: dict[str, Signal] = Factory(dict)
+    signalled: bool = False
+
+    def current(self) -> LaneInfo:
+        same = self.info.signalled == self.signalled
+        return self.info if same else evolve(self.info, signalled=self.signalled)
+
+
+@define
+class _Data:
+    lanes: dict[str, _Lane] = Factory(dict)
+    unfinished: dict[str, _Lane] = Factory(dict)
+    by_cid: dict[str, _Lane] = Factory(dict)
+    related: dict[str, dict[str, _Lane]] = Factory(dict)  # by the parent's id, or the previous CID
+    shared: dict[bytes, bytes] = Factory(dict)
+    users: Counter[bytes] = Factory(Counter)
+    values: dict[Json, dict[str, Json]] = Factory(dict)
+    created: int = 0
+
+
+class MemoryStore(Store):
+    def __init__(self) -> None:
+        self._data = _Data()
+        self._open = False
+
+    def connect(self) -> "MemoryStore":
+        """Another owner on the same data, for a second host."""
+        other = MemoryStore()
+        other._data = self._data
+        return other
+
+    async def open(self) -> None:
+        if self._open:
+            message = "This store is open in another host. Give each host `store.connect()`."
+            raise StoreError(message, ErrorCode.INVALID_STATE)
+        self._open = True
+
+    async def close(self) -> None:
+        self._open = False
+        for lane_id in self._data.unfinished:
+            await self.release(lane_id)
+
+    def append(self, batch: Batch) -> None:
+        lane = self._data.lanes.get(batch.lane)
+        if lane is None and batch.position == 0:
+            lane = self._create(batch)
+            lane.owner = self
+        elif lane is None or lane.owner is not self or not 0 < batch.position == len(lane.blocks):
+            raise OwnershipError(
+                f"Lane {batch.lane} is not this host's to write at {batch.position}."
+            )
+        self._write(lane, batch)
+
+    def _create(self, batch: Batch) -> _Lane:
+        data, info = self._data, batch.info
+        assert info
+        data.created += 1
+        lane = data.lanes[batch.lane] = data.unfinished[batch.lane] = _Lane(info, data.created)
+        for key in filter(None, (info.parent, info.previous)):
+            data.related.setdefault(key, {})[batch.lane] = lane
+        return lane
+
+    def _write(self, lane: _Lane, batch: Batch) -> None:
+        data = self._data
+        lane.blocks += batch.blocks
+        for cid, block in batch.shared.items():
+            if cid not in lane.shared:
+                lane.shared += (cid,)
+                data.shared.setdefault(cid, block)
+                data.users[cid] += 1
+        if info := batch.info:
+            data.by_cid.pop(lane.info.cid, None)
+            lane.info, data.by_cid[info.cid] = info, lane
+            if info.status.ended and (batch.release or lane.owner is None):
+                data.unfinished.pop(info.id, None)
+        if batch.release:
+            lane.owner = None
+
+    async def restore(self, batches: Sequence[Batch]) -> None:
+        for batch in batches:
+            if batch.lane in self._data.lanes:
+                raise OwnershipError(f"Lane {batch.lane} is already stored.")
+        for batch in batches:
+            self._write(self._create(batch), batch)
+
+    async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
+        found = self._data.lanes.get(lane)
+        return found.blocks[position:] if found else []
+
+    async def read_shared(self, cid: bytes) -> bytes | None:
+        return self._data.shared.get(cid)
+
+    async def info(self, ref: str) -> LaneInfo | None:
+        lane = self._data.lanes.get(ref) or self._data.by_cid.get(ref)
+        return lane.current() if lane else None
+
+    async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
+        data, key = self._data, query.parent or query.previous
+        among = data.related.get(key, {}) if key else data.lanes
+        last = data.lanes.get(query.before or "")
+        below = data.created + 1 if query.before is None else last.number if last else 0
+        wanted = query.equalities().items()
+        found = (
+            lane.current()
+            for lane in reversed(among.values())
+            if lane.number < below
+            and all(getattr(lane.info, name) == value for name, value in wanted)
+            and any(text.startswith(query.prefix or "") for text in (lane.info.id, lane.info.cid))
+        )
+        return list(itertools.islice(found, query.limit))
+
+    async def claim(self, lane: str) -> bool:
+        found = self._data.lanes.get(lane)
+        if found is None or found.owner not in (None, self):
+            return False
+        found.owner, self._data.unfinished[lane] = self, found
+        return True
+
+    async def release(self, lane: str) -> None:
+        if (found := self._data.lanes.get(lane)) and found.owner is self:
+            found.owner = None
+
+    async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
+        now = now_ms()
+        found = (
+            lane_id
+            for lane_id, lane in self._data.unfinished.items()
+            if lane.owner is None and lane.info.node in nodes and lane.current().can_go_on(now)
+        )
+        return list(itertools.islice(found, limit))
+
+    async def signal(self, lane: str, signal: Signal) -> Signal:
+        found = self._data.lanes.get(lane)
+        if found is None:
+            raise StoreError(f"No lane {lane!r}.", ErrorCode.NOT_FOUND)
+        if signal.id in found.signals:
+            return found.signals[signal.id]
+        found.signals[signal.id] = signal
+        while found:
+            found.signalled = True
+            found = self._data.lanes.get(found.info.parent or "")
+        return signal
+
+    async def take_signals(self, lane: str) -> Sequence[Signal]:
+        found = self._data.lanes[lane]
+        found.signalled = False
+        return list(found.signals.values())
+
+    async def owned_with(self, signal_id: str) -> Sequence[str]:
+        lanes = self._data.unfinished.items()
+        return [key for key, lane in lanes if lane.owner is self and signal_id in lane.signals]
+
+    async def delete(self, lanes: Collection[str]) -> None:
+        data = self._data
+        doomed = [data.lanes[lane] for lane in set(lanes) if lane in data.lanes]
+        for lane in doomed:
+            if lane.owner:
+                raise OwnershipError(f"Lane {lane.info.id} is running.")
+        for lane in doomed:
+            info = lane.info
+            del data.lanes[info.id], data.by_cid[info.cid]
+            data.unfinished.pop(info.id, None)
+            for key in filter(None, (info.parent, info.previous)):
+                del data.related[key][info.id]
+                if not data.related[key]:
+                    del data.related[key]
+            for cid in lane.shared:
+                data.users[cid] -= 1
+                if not data.users[cid]:
+                    del data.users[cid], data.shared[cid]
+
+    async def put(self, scope: Json, key: str, value: Json | None) -> None:
+        if value is None:
+            self._data.values.get(scope, {}).pop(key, None)
+        else:
+            self._data.values.setdefault(scope, {})[key] = value
+
+    async def get(self, scope: Json, key: str) -> Json | None:
+        return self._data.values.get(scope, {}).get(key)
+
+    async def keys(self, scope: Json, prefix: str) -> Sequence[str]:
+        return sorted(key for key in self._data.values.get(scope, ()) if key.startswith(prefix))
+
+    async def usage(self) -> Mapping[str, int]:
+        data = self._data
+        values = [value for scoped in data.values.values() for value in scoped.values()]
+        blocks = (block for lane in data.lanes.values() for _, block in lane.blocks)
+        size = sum(map(len, itertools.chain(blocks, data.shared.values(), values)))
+        return {"lanes": len(data.lanes), "values": len(values), "bytes": size}
+
+
+@hookimpl
+def olane_stores() -> Mapping[str, Callable[[str], Store]]:
+    return {"memory": lambda _url: MemoryStore()}

@@ -1,0 +1,28 @@
+"""The store `sqlite:///FILE`. Plain `sqlite:` is the file in `OLANE_HOME`."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from olane import ErrorCode, StoreError, hookimpl
+from olane.kit import Store, home
+
+
+def _from_url(url: str) -> Store:
+    from olane.plugins.stores.sqlite.store import SqliteStore
+
+    rest = url.partition(":")[2]
+    name = rest.removeprefix("//").removeprefix("/") if rest.startswith("//") else rest
+    if name == ":memory:":
+        raise StoreError("For a store in memory, write memory:", ErrorCode.NOT_CONFIGURED)
+    if name:
+        return SqliteStore(Path(name).expanduser())
+    try:
+        home().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StoreError(f"OLANE_HOME cannot be made: {error}", ErrorCode.NOT_CONFIGURED) from error
+    return SqliteStore(home() / "lanes.db")
+
+
+@hookimpl
+def olane_stores() -> Mapping[str, Callable[[str], Store]]:
+    return {"sqlite": _from_url}

@@ -1,0 +1,55 @@
+"""Whether an owner lives, by a lock that the operating system drops when its process dies.
+
+The lock is SQLite's own, on an empty file for each owner. That works on every platform and
+between two hosts in one process, and a forked child does not inherit it.
+"""
+
+import sqlite3
+import uuid
+from contextlib import closing, suppress
+from pathlib import Path
+
+
+class Liveness:
+    def __init__(self, store: Path) -> None:
+        self._folder = store.with_name(f"{store.name}-owners")
+        self._lock: sqlite3.Connection | None = None
+        self._name = uuid.uuid4().hex
+
+    @property
+    def name(self) -> str | None:
+        return self._name if self._lock else None
+
+    def join(self) -> str:
+        """Call it inside a write transaction, so that no sweep sees a file before it is locked."""
+        if self._lock is None:
+            self._folder.mkdir(mode=0o700, exist_ok=True)
+            for other in self._folder.iterdir():
+                if not self.lives(other.name):
+                    with suppress(OSError):
+                        other.unlink()
+            lock = sqlite3.connect(
+                self._folder / self._name, isolation_level=None, check_same_thread=False
+            )
+            lock.execute("PRAGMA journal_mode = OFF")
+            lock.execute("BEGIN EXCLUSIVE")
+            self._lock = lock
+        return self._name
+
+    def leave(self) -> None:
+        if self._lock:
+            self._lock.close()
+            self._lock = None
+            with suppress(OSError):
+                (self._folder / self._name).unlink()
+
+    def lives(self, owner: str | None) -> bool:
+        if owner is None or owner == self.name:
+            return owner is not None
+        path = self._folder / owner
+        try:
+            with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, timeout=0)) as probe:
+                probe.execute("PRAGMA schema_version")
+        except sqlite3.Error:
+            return path.exists()  # in doubt it lives: running a lane twice is the worse mistake
+        return False

@@ -1,0 +1,90 @@
+"""The file's layout, and opening it."""
+
+import os
+import sqlite3
+from pathlib import Path
+
+from olane import ErrorCode, StoreError
+
+VERSION = 1
+_APPLICATION_ID = 0x4F4C414E  # "OLAN"
+
+# A block's key is its lane's number times 2**32 plus its position, so it needs no index.
+_TABLES = """
+CREATE TABLE lanes (
+    number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, node TEXT NOT NULL, intent TEXT NOT NULL,
+    status TEXT NOT NULL, cid TEXT NOT NULL, created INTEGER NOT NULL, updated INTEGER NOT NULL,
+    scope TEXT NOT NULL, cycles INTEGER NOT NULL, tokens INTEGER NOT NULL, parent TEXT,
+    previous TEXT, due INTEGER, held INTEGER NOT NULL, rerun_on_start INTEGER NOT NULL,
+    signalled INTEGER NOT NULL DEFAULT 0, owner TEXT,
+    wake INTEGER AS (CASE
+        WHEN held OR status IN ('completed', 'failed', 'cancelled') THEN NULL
+        WHEN signalled OR status != 'waiting' THEN 0
+        ELSE due END)
+);
+CREATE INDEX lanes_by_cid ON lanes (cid);
+CREATE INDEX lanes_by_scope ON lanes (scope);
+CREATE INDEX lanes_by_parent ON lanes (parent) WHERE parent IS NOT NULL;
+CREATE INDEX lanes_by_previous ON lanes (previous) WHERE previous IS NOT NULL;
+CREATE INDEX lanes_by_owner ON lanes (owner) WHERE owner IS NOT NULL;
+CREATE INDEX lanes_by_wake ON lanes (node, wake) WHERE wake IS NOT NULL;
+CREATE INDEX lanes_to_rerun ON lanes (rerun_on_start) WHERE rerun_on_start = 1;
+CREATE TABLE blocks (key INTEGER PRIMARY KEY, cid BLOB NOT NULL, data BLOB NOT NULL);
+CREATE TABLE shared (cid BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
+CREATE TABLE shared_uses (lane INTEGER, cid BLOB, PRIMARY KEY (lane, cid)) WITHOUT ROWID;
+CREATE INDEX shared_uses_by_cid ON shared_uses (cid);
+CREATE TABLE signals (lane INTEGER, id TEXT, value TEXT NOT NULL, UNIQUE (lane, id));
+CREATE TABLE named_values (scope TEXT, key TEXT, value TEXT NOT NULL, UNIQUE (scope, key))
+"""
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
+
+
+def create_file(path: Path) -> None:
+    """Make the file owner-only. SQLite gives its side files the same mode."""
+    if not path.parent.is_dir():
+        raise StoreError(
+            f"There is no folder {path.parent} for the store. "
+            "sqlite:///NAME is relative, and sqlite:////NAME is absolute.",
+            ErrorCode.NOT_CONFIGURED,
+        )
+    # Closing a descriptor would drop the locks that this process holds on an existing file.
+    if not path.exists():
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+
+
+def prepare(db: sqlite3.Connection, path: Path) -> None:
+    """Check the file's version before changing anything, and lay out a new file."""
+    if _is_new(db, path):
+        db.execute("PRAGMA page_size = 2048")
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("BEGIN IMMEDIATE")
+        if _is_new(db, path):
+            for statement in _TABLES.split(";"):
+                db.execute(statement)
+            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {VERSION}")
+        db.execute("COMMIT")
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("PRAGMA secure_delete = ON")
+    db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
+    db.execute("PRAGMA journal_size_limit = 16777216")
+
+
+def _is_new(db: sqlite3.Connection, path: Path) -> bool:
+    application, version, tables = db.execute(
+        "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
+        " FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if tables and application != _APPLICATION_ID:
+        raise StoreError(f"{path} is another program's database.", ErrorCode.NOT_CONFIGURED)
+    if version > VERSION:
+        raise StoreError(
+            f"{path} has store format {version}, and this Olane reads up to {VERSION}. "
+            "Upgrade Olane; the file is unchanged.",
+            ErrorCode.NOT_IMPLEMENTED,
+        )
+    return not tables

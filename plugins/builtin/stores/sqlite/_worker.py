@@ -1,0 +1,145 @@
+"""A connection on a thread of its own, so that the event loop never waits for the disk."""
+
+import asyncio
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from olane import OlaneError, StoreError
+from olane.kit import describe
+from olane.plugins.stores.sqlite._schema import connect
+
+T = TypeVar("T")
+_PATIENCE_SECONDS = 120
+
+
+class Mode(IntEnum):
+    BARE = 0  # outside any transaction of ours
+    WRITE = 1
+    SYNCED = 2
+
+
+class _Job(NamedTuple):
+    work: Callable[[sqlite3.Connection], Any]
+    mode: Mode
+    future: asyncio.Future[Any]
+
+
+class Worker:
+    """Runs jobs in order. Writes that are queued together share one commit, and so one sync.
+
+    A write that raises `OlaneError` must do so before it has changed anything.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._loop = asyncio.get_running_loop()
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._db: sqlite3.Connection | None = None
+        self._mode: Mode | None = None
+        self._closed = self._loop.create_future()
+        self._closing = False
+        threading.Thread(target=self._serve, name="olane-sqlite", daemon=True).start()
+
+    def submit(
+        self, work: Callable[[sqlite3.Connection], T], mode: Mode = Mode.BARE
+    ) -> asyncio.Future[T]:
+        if self._closing:
+            raise StoreError(f"The store {self._path} is closed.")
+        future = self._loop.create_future()
+        self._jobs.put(_Job(work, mode, future))
+        return future
+
+    async def close(self) -> None:
+        self._closing = True
+        self._jobs.put(None)
+        await asyncio.shield(self._closed)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            group: list[_Job] = []
+            while job and job.mode:
+                group.append(job)
+                if self._jobs.empty():
+                    break
+                job = self._jobs.get()
+            if group:
+                self._run(group)
+            if job is None:
+                break
+            if not job.mode:
+                self._run([job])
+            del job, group  # or an idle worker would keep the last batch in memory
+        if self._db:
+            self._db.close()
+        self._report([(self._closed, None)])
+
+    def _run(self, group: list[_Job]) -> None:
+        try:
+            outcomes = self._patiently(group)
+        except Exception as error:
+            if len(group) > 1 and not _is_busy(error):  # one job's fault must not fail the others
+                for job in group:
+                    self._run([job])
+                return
+            outcomes = [self._explained(error) for _ in group]
+        self._report([(job.future, outcome) for job, outcome in zip(group, outcomes, strict=True)])
+
+    def _patiently(self, group: list[_Job]) -> list[Any]:
+        """SQLite's own timeout backs off unfairly, and does not cover every lock."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            db = self._db = self._db or connect(self._path)
+            try:
+                return self._transact(db, group) if group[0].mode else [group[0].work(db)]
+            except BaseException as error:
+                if db.in_transaction:
+                    db.execute("ROLLBACK")
+                if not _is_busy(error) or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.001)
+
+    def _transact(self, db: sqlite3.Connection, group: list[_Job]) -> list[Any]:
+        if (mode := max(job.mode for job in group)) is not self._mode:
+            db.execute(f"PRAGMA synchronous = {'FULL' if mode is Mode.SYNCED else 'NORMAL'}")
+            self._mode = mode
+        db.execute("BEGIN IMMEDIATE")
+        outcomes = []
+        for job in group:
+            try:
+                outcomes.append(job.work(db))
+            except OlaneError as refusal:
+                outcomes.append(refusal)
+        db.execute("COMMIT")
+        return outcomes
+
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, OlaneError):
+            return error
+        held = f"another process has held it for {_PATIENCE_SECONDS} s"
+        return StoreError(
+            f"The store {self._path} failed: {held if _is_busy(error) else describe(error)}"
+        )
+
+    def _report(self, outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            self._loop.call_soon_threadsafe(_settle, outcomes)
+
+
+def _settle(outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:
+    for future, outcome in outcomes:
+        if not future.cancelled():
+            (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+
+
+def _is_busy(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (
+        sqlite3.SQLITE_BUSY,
+        sqlite3.SQLITE_PROTOCOL,
+    )

@@ -1,0 +1,298 @@
+"""Journals in one SQLite file, for any number of processes on one machine."""
+
+import asyncio
+import json
+import sqlite3
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, TypeVar
+
+from attrs import fields
+
+from olane import ErrorCode, LaneStatus, OwnershipError, StoreError
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
+from olane.plugins.stores.sqlite import _schema
+from olane.plugins.stores.sqlite._liveness import Liveness
+from olane.plugins.stores.sqlite._worker import Mode, Worker
+from olane.records import Json, Signal
+
+T = TypeVar("T")
+Db = sqlite3.Connection
+
+_COLUMNS = [field.name for field in fields(LaneInfo)]
+_WRITTEN = [name for name in _COLUMNS if name != "signalled"]
+_CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
+_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM lanes"
+_INSERT = (
+    f"INSERT OR IGNORE INTO lanes (owner, {', '.join(_WRITTEN)}) VALUES (?{', ?' * len(_WRITTEN)})"
+)
+_UPDATE = f"UPDATE lanes SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE number = ?"
+_ITS_BLOCKS = "key BETWEEN number << 32 AND (number << 32) + 0xFFFFFFFF"
+_AFTER_ANY_TEXT = "\U0010ffff"
+_written, _changing = attrgetter(*_WRITTEN), attrgetter(*_CHANGING)
+
+
+class SqliteStore(Store):
+    def __init__(self, path: Path) -> None:
+        self.path = Path(path).resolve()
+        self._liveness = Liveness(self.path)
+        self._workers: tuple[Worker, Worker] | None = None
+
+    async def open(self) -> None:
+        if self._workers:
+            raise StoreError("This store is open in another host.", ErrorCode.INVALID_STATE)
+        self._liveness = Liveness(self.path)
+        # Reads have their own thread, so that they go on while a write waits for the lock.
+        self._workers = Worker(self.path), Worker(self.path)
+        try:
+            _schema.create_file(self.path)
+            await self._write(partial(_schema.prepare, path=self.path), Mode.BARE)
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, OSError):
+                raise StoreError(f"The store cannot be opened: {error}") from error
+            raise
+
+    async def close(self) -> None:
+        workers, self._workers = self._workers, None
+        for worker in reversed(workers or ()):
+            await worker.close()
+        self._liveness.leave()
+
+    def _write(self, work: Callable[[Db], T], mode: Mode = Mode.SYNCED) -> asyncio.Future[T]:
+        return self._open_workers()[0].submit(work, mode)
+
+    def _read(self, work: Callable[[Db], T]) -> asyncio.Future[T]:
+        return self._open_workers()[1].submit(work)
+
+    def _rows(self, sql: str, *values: Any) -> asyncio.Future[list[Any]]:
+        return self._read(lambda db: db.execute(sql, values).fetchall())
+
+    def _open_workers(self) -> tuple[Worker, Worker]:
+        if self._workers is None:
+            raise StoreError(f"The store {self.path} is closed.", ErrorCode.INVALID_STATE)
+        return self._workers
+
+    def append(self, batch: Batch) -> asyncio.Future[None]:
+        return self._write(partial(self._append, batch), Mode.SYNCED if batch.sync else Mode.WRITE)
+
+    def _append(self, batch: Batch, db: Db) -> None:
+        owner = self._liveness.join()
+        if batch.position == 0:
+            return _create(db, batch, None if batch.release else owner)
+        number, last = db.execute(
+            f"SELECT number, (SELECT max(key) FROM blocks WHERE {_ITS_BLOCKS}) FROM lanes"
+            " WHERE id = ? AND owner = ?",
+            (batch.lane, owner),
+        ).fetchone() or (0, None)
+        if last != (number << 32) + batch.position - 1:
+            raise OwnershipError(
+                f"Lane {batch.lane} is not this host's to write at {batch.position}."
+            )
+        _add_blocks(db, number, batch)
+        if batch.info:
+            db.execute(_UPDATE, (*_changing(batch.info), number))
+        if batch.release:
+            db.execute("UPDATE lanes SET owner = NULL WHERE number = ?", (number,))
+        return None
+
+    async def restore(self, batches: Sequence[Batch]) -> None:
+        def work(db: Db) -> None:
+            for batch in batches:
+                if db.execute("SELECT 1 FROM lanes WHERE id = ?", (batch.lane,)).fetchone():
+                    raise OwnershipError(f"Lane {batch.lane} is already stored.")
+            for batch in batches:
+                _create(db, batch, None)
+
+        await self._write(work)
+
+    async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
+        return await self._rows(
+            "SELECT blocks.cid, data FROM lanes, blocks WHERE id = ?"
+            " AND key BETWEEN (number << 32) + ? AND (number << 32) + 0xFFFFFFFF ORDER BY key",
+            lane,
+            position,
+        )
+
+    async def read_shared(self, cid: bytes) -> bytes | None:
+        rows = await self._rows("SELECT data FROM shared WHERE cid = ?", cid)
+        return rows[0][0] if rows else None
+
+    async def info(self, ref: str) -> LaneInfo | None:
+        rows = await self._rows(f"{_SELECT} WHERE id = ? OR cid = ?", ref, ref)
+        return _info(rows[0]) if rows else None
+
+    async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
+        wanted = query.equalities()
+        terms, values = [f"{name} = :{name}" for name in wanted], wanted
+        if query.rerun_on_start:
+            terms.append("rerun_on_start = 1")  # spelt out, or SQLite passes its index over
+        if query.prefix:
+            terms.append("(id BETWEEN :low AND :high OR cid BETWEEN :low AND :high)")
+            values |= {"low": query.prefix, "high": query.prefix + _AFTER_ANY_TEXT}
+        if query.before is not None:
+            terms.append("number < (SELECT number FROM lanes WHERE id = :before)")
+        values |= {"before": query.before, "limit": -1 if query.limit is None else query.limit}
+        sql = f"{_SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT :limit"
+        return await self._read(lambda db: [_info(row) for row in db.execute(sql, values)])
+
+    async def claim(self, lane: str) -> bool:
+        def is_free(db: Db) -> bool:
+            row = db.execute("SELECT owner FROM lanes WHERE id = ?", (lane,)).fetchone()
+            return bool(row) and (row[0] == self._liveness.name or not self._liveness.lives(row[0]))
+
+        def take(db: Db) -> bool:
+            if free := is_free(db):
+                db.execute("UPDATE lanes SET owner = ? WHERE id = ?", (self._liveness.join(), lane))
+            return free
+
+        return await self._read(is_free) and await self._write(take, Mode.WRITE)
+
+    async def release(self, lane: str) -> None:
+        sql = "UPDATE lanes SET owner = NULL WHERE id = ? AND owner = ?"
+        await self._write(
+            lambda db: db.execute(sql, (lane, self._liveness.name)).rowcount, Mode.WRITE
+        )
+
+    async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
+        names = json.dumps(list(nodes))
+
+        def work(db: Db) -> list[str]:
+            ready = "FROM lanes WHERE node IN (SELECT value FROM json_each(?)) AND wake <= ?"
+            owners = db.execute(f"SELECT DISTINCT owner {ready}", (names, now := now_ms()))
+            dead = [owner for (owner,) in owners.fetchall() if not self._liveness.lives(owner)]
+            rows = dead and db.execute(
+                f"SELECT id {ready}"
+                " AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?)))"
+                " ORDER BY +number LIMIT ?",
+                (names, now, json.dumps(dead), limit),
+            )
+            return [lane for (lane,) in rows]
+
+        return await self._read(work)
+
+    async def signal(self, lane: str, signal: Signal) -> Signal:
+        def work(db: Db) -> Signal:
+            if not (row := db.execute("SELECT number FROM lanes WHERE id = ?", (lane,)).fetchone()):
+                raise StoreError(f"No lane {lane!r}.", ErrorCode.NOT_FOUND)
+            key = row[0], signal.id
+            if first := db.execute(
+                "SELECT value FROM signals WHERE lane = ? AND id = ?", key
+            ).fetchone():
+                return Signal(signal.id, first[0])
+            db.execute("INSERT INTO signals VALUES (?, ?, ?)", (*key, signal.value))
+            db.execute(
+                "WITH RECURSIVE line (id) AS"
+                " (VALUES (?) UNION SELECT parent FROM lanes JOIN line USING (id))"
+                " UPDATE lanes SET signalled = 1 WHERE id IN line",
+                (lane,),
+            )
+            return signal
+
+        return await self._write(work)
+
+    async def take_signals(self, lane: str) -> Sequence[Signal]:
+        def work(db: Db) -> list[Signal]:
+            db.execute("UPDATE lanes SET signalled = 0 WHERE id = ? AND signalled", (lane,))
+            rows = db.execute(
+                "SELECT signals.id, value FROM signals JOIN lanes ON lane = number"
+                " WHERE lanes.id = ? ORDER BY signals.rowid",
+                (lane,),
+            )
+            return [Signal(*row) for row in rows]
+
+        return await self._write(work, Mode.WRITE)
+
+    async def owned_with(self, signal_id: str) -> Sequence[str]:
+        sql = (
+            "SELECT lanes.id FROM lanes CROSS JOIN signals ON lane = number"
+            " WHERE owner = ? AND signals.id = ?"
+        )
+        return [lane for (lane,) in await self._rows(sql, self._liveness.name, signal_id)]
+
+    async def delete(self, lanes: Collection[str]) -> None:
+        doomed = json.dumps(list(lanes))
+
+        def work(db: Db) -> None:
+            sql = "SELECT number, id, owner FROM lanes WHERE id IN (SELECT value FROM json_each(?))"
+            rows = db.execute(sql, (doomed,)).fetchall()
+            for _, lane, owner in rows:
+                if self._liveness.lives(owner):
+                    raise OwnershipError(f"Lane {lane} is running.")
+            for number, _, _ in rows:
+                _erase(db, number)
+
+        await self._write(work)
+        await self._write(_scrub, Mode.BARE)
+
+    async def put(self, scope: Json, key: str, value: Json | None) -> None:
+        def work(db: Db) -> None:
+            db.execute("DELETE FROM named_values WHERE scope = ? AND key = ?", (scope, key))
+            if value is not None:
+                db.execute("INSERT INTO named_values VALUES (?, ?, ?)", (scope, key, value))
+
+        await self._write(work)
+
+    async def get(self, scope: Json, key: str) -> Json | None:
+        rows = await self._rows(
+            "SELECT value FROM named_values WHERE scope = ? AND key = ?", scope, key
+        )
+        return rows[0][0] if rows else None
+
+    async def keys(self, scope: Json, prefix: str) -> Sequence[str]:
+        sql = "SELECT key FROM named_values WHERE scope = ? AND key BETWEEN ? AND ? ORDER BY key"
+        return [key for (key,) in await self._rows(sql, scope, prefix, prefix + _AFTER_ANY_TEXT)]
+
+    async def usage(self) -> Mapping[str, int]:
+        (row,) = await self._rows(
+            "SELECT (SELECT count(*) FROM lanes), (SELECT count(*) FROM named_values),"
+            " page_count * page_size FROM pragma_page_count, pragma_page_size"
+        )
+        return dict(zip(("lanes", "values", "bytes"), row, strict=True))
+
+
+def _info(row: Sequence[Any]) -> LaneInfo:
+    found = dict(zip(_COLUMNS, row, strict=True))
+    found |= {name: bool(found[name]) for name in ("held", "rerun_on_start", "signalled")}
+    found["status"] = LaneStatus(found["status"])
+    return LaneInfo(**found)
+
+
+def _create(db: Db, batch: Batch, owner: str | None) -> None:
+    inserted = db.execute(_INSERT, (owner, *_written(batch.info)))
+    if not (inserted.rowcount and inserted.lastrowid):
+        raise OwnershipError(f"Lane {batch.lane} is already stored.")
+    _add_blocks(db, inserted.lastrowid, batch)
+
+
+def _add_blocks(db: Db, number: int, batch: Batch) -> None:
+    keyed = enumerate(batch.blocks, (number << 32) + batch.position)
+    db.executemany("INSERT INTO blocks VALUES (?, ?, ?)", [(key, *block) for key, block in keyed])
+    for cid, data in batch.shared.items():
+        db.execute("INSERT OR IGNORE INTO shared VALUES (?, ?)", (cid, data))
+        db.execute("INSERT OR IGNORE INTO shared_uses VALUES (?, ?)", (number, cid))
+
+
+def _erase(db: Db, number: int) -> None:
+    db.execute(
+        "DELETE FROM shared WHERE cid IN (SELECT cid FROM shared_uses WHERE lane = :number) AND NOT"
+        " EXISTS (SELECT 1 FROM shared_uses WHERE cid = shared.cid AND lane != :number)",
+        {"number": number},
+    )
+    db.execute("DELETE FROM shared_uses WHERE lane = ?", (number,))
+    db.execute("DELETE FROM signals WHERE lane = ?", (number,))
+    db.execute(
+        "DELETE FROM blocks WHERE key BETWEEN ? AND ?", (number << 32, (number + 1 << 32) - 1)
+    )
+    db.execute("DELETE FROM lanes WHERE number = ?", (number,))
+
+
+def _scrub(db: Db) -> None:
+    """Give freed pages back to the disk, and empty the log, which still has the old ones."""
+    db.executescript("PRAGMA incremental_vacuum")
+    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+        busy = sqlite3.OperationalError("a reader is still on the old pages")
+        busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
+        raise busy
