@@ -10,11 +10,12 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        import olane._api as api
+        if name == "__all__" or not name.startswith("_"):
+            import olane._api as api
 
-        if name != "__all__" and name not in api.__all__:
-            raise AttributeError(f"module 'olane' has no attribute {name!r}")
-        return getattr(api, name)
+            if name == "__all__" or name in api.__all__:
+                return getattr(api, name)
+        raise AttributeError(f"module 'olane' has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return __getattr__("__all__")

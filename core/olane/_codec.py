@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import libipld
 
-from olane import records
+import olane.records as records
 from olane._errors import ErrorCode, OlaneError, StoreError
 from olane._json import encodable
 from olane._status import LaneStatus
