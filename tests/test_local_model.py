@@ -243,13 +243,15 @@ async def test_llama_cpp_keeps_to_the_schema_in_silence(tiny, capfd):
         {"type": "integer", "minimum": 5, "maximum": 1},
         {"type": "array", "items": [{"type": "string"}], "uniqueItems": True},
         {"enum": []},
+        {"type": "integer", "maximum": 2**63},
         False,
     ],
 )
-async def test_a_schema_that_no_grammar_can_hold_still_gets_a_call(tiny, field):
-    tiny.output_tokens = 450
+async def test_a_schema_that_no_grammar_can_hold_does_not_free_the_model(tiny, field):
+    """Random weights would never begin as the grammar says, and `reply` would then raise."""
+    tiny.output_tokens = 30
     reply = await tiny.reply(ask(spec("final_answer", "", value=field)), ignore)
-    assert reply.calls or reply.stop == "cut"
+    assert reply.usage.output_tokens
 
 
 async def test_a_special_token_in_a_result_stays_text(tiny):

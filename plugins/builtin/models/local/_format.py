@@ -33,6 +33,11 @@ def grammar(tools: Sequence[ToolSpec], *, may_answer: bool, strict: bool) -> str
     return "\n".join(["%llguidance {}", start, *rules])
 
 
+def began(text: str) -> bool:
+    """Whether text that was cut short had at least begun in the right form."""
+    return "Thought: ".startswith(text[:9])
+
+
 def parse_call(text: str, tools: Sequence[ToolSpec], id: str) -> ToolCall | None:
     match = _CALL.fullmatch(text)
     if not match or all(tool.name != match[1] for tool in tools):

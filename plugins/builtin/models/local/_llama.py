@@ -11,7 +11,7 @@ from typing import Any
 import xllamacpp
 
 from olane import ErrorCode, ModelError
-from olane.plugins.models.local._tokens import defuser, special_tokens
+from olane.plugins.models.local._tokens import BREAK, defuser, special_tokens
 from olane.records import Stop
 
 _SETTINGS = {
@@ -38,7 +38,7 @@ class Llama:
             for choice in chunk.get("choices", ()):
                 last.update(choice)
                 if text := choice["delta"].get("content"):
-                    on_text(text)
+                    on_text(text.replace(BREAK, ""))  # It may have copied a defused token.
 
         for message in request["messages"]:
             message["content"] = self._defuse(message["content"])

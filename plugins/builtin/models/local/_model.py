@@ -46,7 +46,7 @@ class LocalModel(Model):
                 stream.feed,
             )
             usage += output.usage
-            if output.stop != "end":
+            if output.stop == "overflow" or (output.stop == "cut" and _format.began(output.text)):
                 return Reply(stream.text, stop=output.stop, usage=usage)
             native = json.dumps({"local": output.text})
             if may_answer and stream.text:

@@ -3,7 +3,9 @@
 import json
 from typing import Any
 
-_KEPT = ("type", "$ref", "required", "minimum", "maximum", "minItems", "maxItems")
+_KEPT = ("type", "$ref", "required")
+# Larger bounds, such as those of a 64-bit integer, are more than LLGuidance can compile.
+_BOUNDS = {"minimum": 10**9, "maximum": 10**9, "minItems": 100, "maxItems": 100}
 _FORMATS = ("date", "date-time", "time", "uuid")
 
 
@@ -12,6 +14,9 @@ def enforceable(schema: Any) -> dict[str, Any]:
     if not isinstance(schema, dict):
         return {}
     kept = {key: schema[key] for key in _KEPT if key in schema}
+    for key, largest in _BOUNDS.items():
+        if key in schema and abs(schema[key]) <= largest:
+            kept[key] = schema[key]
     if values := _values(schema):
         kept = {"enum": values}
     if schema.get("format") in _FORMATS:

@@ -8,6 +8,8 @@ from typing import Any, BinaryIO
 
 from olane import ErrorCode, ModelError
 
+BREAK = "\u200b"
+
 _STRING, _ARRAY = 8, 9
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
@@ -21,7 +23,7 @@ def defuser(tokens: Iterable[str]) -> Callable[[str], str]:
             rests.setdefault(re.escape(token[0]), []).append(re.escape(token[1:]))
     starts = "|".join(f"{first}(?={'|'.join(rest)})" for first, rest in rests.items())
     pattern = re.compile(starts or "(?!)")
-    return lambda text: pattern.sub("\\g<0>\u200b", text)
+    return lambda text: pattern.sub(rf"\g<0>{BREAK}", text)
 
 
 def special_tokens(file: Path) -> list[str]:
