@@ -1,5 +1,23 @@
 """Helpers for testing applications and plugins."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from olane.testing._models import FunctionModel, ScriptedModel
 
+if TYPE_CHECKING:
+    from olane.testing._stores import StoreConformance as StoreConformance
+
 __all__ = ["FunctionModel", "ScriptedModel"]
+
+# These need pytest, so they load on first use.
+_SUITES = {"StoreConformance": "olane.testing._stores"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _SUITES:
+        raise AttributeError(f"module 'olane.testing' has no attribute {name!r}")
+    import pytest
+
+    pytest.register_assert_rewrite(_SUITES[name])
+    return getattr(import_module(_SUITES[name]), name)

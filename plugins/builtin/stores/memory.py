@@ -57,7 +57,7 @@ class MemoryStore(Store):
 
     async def close(self) -> None:
         self._open = False
-        for lane_id in self._data.unfinished:
+        for lane_id in list(self._data.unfinished):
             await self.release(lane_id)
 
     def append(self, batch: Batch) -> None:
@@ -97,9 +97,9 @@ class MemoryStore(Store):
             lane.owner = None
 
     async def restore(self, batches: Sequence[Batch]) -> None:
-        for batch in batches:
-            if batch.lane in self._data.lanes:
-                raise OwnershipError(f"Lane {batch.lane} is already stored.")
+        for lane, count in Counter(batch.lane for batch in batches).items():
+            if count > 1 or lane in self._data.lanes:
+                raise OwnershipError(f"Lane {lane} is already stored.")
         for batch in batches:
             self._write(self._create(batch), batch)
 
@@ -139,6 +139,8 @@ class MemoryStore(Store):
     async def release(self, lane: str) -> None:
         if (found := self._data.lanes.get(lane)) and found.owner is self:
             found.owner = None
+            if found.info.status.ended:
+                self._data.unfinished.pop(lane, None)
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         now = now_ms()
@@ -162,7 +164,8 @@ class MemoryStore(Store):
         return signal
 
     async def take_signals(self, lane: str) -> Sequence[Signal]:
-        found = self._data.lanes[lane]
+        if (found := self._data.lanes.get(lane)) is None:
+            return []
         found.signalled = False
         return list(found.signals.values())
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
@@ -100,9 +101,9 @@ class SqliteStore(Store):
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         def work(db: Db) -> None:
-            for batch in batches:
-                if db.execute("SELECT 1 FROM lanes WHERE id = ?", (batch.lane,)).fetchone():
-                    raise OwnershipError(f"Lane {batch.lane} is already stored.")
+            for lane, count in Counter(batch.lane for batch in batches).items():
+                if count > 1 or db.execute("SELECT 1 FROM lanes WHERE id = ?", (lane,)).fetchone():
+                    raise OwnershipError(f"Lane {lane} is already stored.")
             for batch in batches:
                 _create(db, batch, None)
 
