@@ -7,7 +7,11 @@ from olane import Host, LaneNode
 from olane.testing import ScriptedModel
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 
@@ -40,3 +44,15 @@ def play(host):
         return await node.run(intent, model=ScriptedModel(turns), **options)
 
     return play
+
+
+@pytest.fixture
+def api(monkeypatch):
+    """A strict stand-in for Anthropic's API, at which the real SDK is pointed."""
+    from fake_anthropic import FakeAnthropic
+
+    with FakeAnthropic() as api:
+        for name, value in api.environment.items():
+            monkeypatch.setenv(name, value)
+        yield api
+    assert not api.refusals

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import anthropic
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
+_NO_KEY = "Anthropic needs a key. Set ANTHROPIC_API_KEY."
 _PASSING_FAULTS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
 
 
@@ -61,6 +62,7 @@ class AnthropicModel(Model):
         import anthropic
 
         if (request := conversation.cache.get("anthropic")) is None:
+            _check_key(client)
             request = conversation.cache["anthropic"] = Request(conversation, self._settings)
         gatherer = Gatherer(emit)
         try:
@@ -82,19 +84,12 @@ class AnthropicModel(Model):
                 return Reply(stop="overflow")
             raise _refusal(error, client) from None
         except anthropic.APIConnectionError as error:
-            cause = _without_keys(describe(error.__cause__ or error), client)
-            message = f"The connection to Anthropic at {client.base_url.host} failed: {cause}."
+            message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
             raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
         except ValueError as error:
             raise ModelError(
                 f"Anthropic's stream was malformed: {_without_keys(describe(error), client)}.",
                 retry_after=0,
-            ) from None
-        except TypeError as error:
-            if "authentication" not in str(error):
-                raise
-            raise ModelError(
-                "Anthropic needs a key. Set ANTHROPIC_API_KEY.", ErrorCode.INVALID_CREDENTIALS
             ) from None
         return gatherer.reply()
 
@@ -103,7 +98,21 @@ def _new_client() -> "anthropic.AsyncAnthropic":
     import anthropic
 
     # The lane retries, since the SDK neither retries a broken stream nor caps Retry-After.
-    return anthropic.AsyncAnthropic(max_retries=0)
+    try:
+        return anthropic.AsyncAnthropic(max_retries=0)
+    except anthropic.AnthropicError as error:
+        raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
+
+
+def _check_key(client: "anthropic.AsyncAnthropic") -> None:
+    key = (client.api_key or client.auth_token or "").strip()
+    if not (key or client.credentials):
+        problem = _NO_KEY
+    elif not (key.isascii() and key.isprintable()):
+        problem = "The API key has a line break or a character outside ASCII. Copy it again."
+    else:
+        return
+    raise ModelError(problem, ErrorCode.INVALID_CREDENTIALS)
 
 
 def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic") -> ModelError:

@@ -1,0 +1,293 @@
+"""A loopback server for `POST /v1/messages` that refuses what Anthropic documents as refused."""
+
+import hashlib
+import json
+import re
+import threading
+import typing
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import jsonschema_rs
+from anthropic.types import Model
+from anthropic.types.message_create_params import MessageCreateParamsStreaming
+
+KEY = "sk-ant-test-0123456789abcdef"
+CONTEXT_TOKENS = 200_000
+_MODELS = typing.get_args(typing.get_args(Model)[0])
+_FIELDS = set(MessageCreateParamsStreaming.__annotations__)
+_BLOCK_FIELDS = {
+    "text": {"text", "citations"},
+    "thinking": {"thinking", "signature"},
+    "redacted_thinking": {"data"},
+    "tool_use": {"id", "name", "input", "caller"},
+    "tool_result": {"tool_use_id", "content", "is_error"},
+}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def use(name, arguments=None):
+    """`arguments` may be raw text, to send JSON that is cut short."""
+    return {"type": "tool_use", "name": name, "input": {} if arguments is None else arguments}
+
+
+def thinking(words, *, signed=True):
+    return {"type": "thinking", "thinking": words, "signed": signed}
+
+
+def redacted():
+    return {"type": "redacted_thinking"}
+
+
+def turn(*blocks, stop=None, fault=None):
+    """`fault` breaks the stream half way: "drop", "end", "error" or "hang"."""
+    calls = any(block["type"] == "tool_use" for block in blocks)
+    return {"blocks": blocks, "stop": stop or ("tool_use" if calls else "end_turn"), "fault": fault}
+
+
+def failure(status, kind, retry_after="0.01"):
+    return {"status": status, "kind": kind, "retry_after": retry_after}
+
+
+class Refused(Exception):
+    pass
+
+
+def _require(condition, message):
+    if not condition:
+        raise Refused(message)
+
+
+def _seal(request, count, position, words=""):
+    """Thinking is bound to its place, its words, and all that came before it."""
+    prefix = [
+        request.get("system"),
+        request.get("tools"),
+        request["messages"][:count],
+        position,
+        words,
+    ]
+    return hashlib.sha256(json.dumps(prefix).encode()).hexdigest()
+
+
+def _check_tools(tools):
+    names = [tool["name"] for tool in tools]
+    _require(len(set(names)) == len(names), "tools: Tool names must be unique.")
+    for tool in tools:
+        schema = tool["input_schema"]
+        _require(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", tool["name"]), f"bad name {tool['name']}")
+        _require(schema.get("type") == "object", "input_schema.type must be 'object'")
+        _require(not {"anyOf", "oneOf", "allOf"} & set(schema), "no combinators at the top level")
+        _require(jsonschema_rs.meta.is_valid(schema), "input_schema: JSON schema is invalid")
+        for key in schema.get("properties", ()):
+            _require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), f"bad property key {key}")
+
+
+def _check_block(request, index, position, block):
+    kind = block["type"]
+    _require(
+        set(block) <= _BLOCK_FIELDS[kind] | {"type", "cache_control"}, f"extra fields in {block}"
+    )
+    if kind == "text":
+        _require(block["text"].strip(), "text content blocks must contain non-whitespace text")
+    elif kind == "tool_use":
+        _require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), "bad tool_use id")
+        _require(isinstance(block["input"], dict), "tool_use.input must be an object")
+    elif kind == "tool_result":
+        _require(
+            isinstance(block["content"], str) and block["content"].strip(), "empty tool_result"
+        )
+    else:
+        seal = _seal(request, index, position, block.get("thinking", ""))
+        _require(
+            block.get("signature", block.get("data")) == seal, "invalid signature in thinking block"
+        )
+
+
+def _check_messages(request, paused):
+    messages, open_calls, seen = request["messages"], [], set()
+    _require(messages and messages[0]["role"] == "user", "the first message must be the user's")
+    _require(paused or messages[-1]["role"] == "user", "this model does not support prefill")
+    for index, message in enumerate(messages):
+        blocks = message["content"]
+        _require(blocks, "messages must have non-empty content")
+        _require("thinking" not in blocks[-1]["type"], "the final block cannot be thinking")
+        answered = [block["tool_use_id"] for block in blocks if block["type"] == "tool_result"]
+        _require(
+            sorted(answered) == sorted(open_calls), "each tool_use needs exactly its tool_result"
+        )
+        _require(
+            all(b["type"] == "tool_result" for b in blocks[: len(answered)]), "results come first"
+        )
+        open_calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
+        _require(len(seen | set(open_calls)) == len(seen) + len(open_calls), "ids must be unique")
+        seen.update(open_calls)
+        thoughts = 0
+        for block in blocks:
+            _check_block(request, index, thoughts, block)
+            thoughts += "thinking" in block["type"]
+    _require(not open_calls, "tool_use ids were found without tool_result blocks")
+
+
+class FakeAnthropic:
+    """Answers with `script`: a list of turns and failures, or a function of the request."""
+
+    def __init__(self):
+        self.script = []
+        self.requests = []
+        self.refusals = []
+        self.hanging = threading.Event()
+        self._released = threading.Event()
+        self._cached = []
+        self._paused = False
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.fake = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._released.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+    @property
+    def environment(self):
+        return {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": self.url}
+
+    def told(self, request=-1):
+        """The blocks of a request's last message."""
+        return self.requests[request]["messages"][-1]["content"]
+
+    def check(self, body, headers):
+        _require(headers["anthropic-version"], "anthropic-version is required")
+        _require(headers["content-type"] == "application/json", "the body must be JSON")
+        request = json.loads(body)
+        try:
+            json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
+        except ValueError as error:
+            raise Refused(f"The request body is not valid JSON: {error}") from error
+        self.requests.append(request)
+        _require(set(request) <= _FIELDS, f"extra inputs: {set(request) - _FIELDS}")
+        _require(request["model"] in _MODELS, f"model: {request['model']}")
+        _require(request["stream"] is True and request["max_tokens"] >= 1, "bad max_tokens")
+        _require(request.get("tool_choice", {}).get("type", "auto") == "auto", "forced tool_choice")
+        _require(request.get("thinking", {}).get("type", "adaptive") == "adaptive", "bad thinking")
+        _require(body.count(b'"cache_control":{') <= 4, "at most 4 blocks with cache_control")
+        _require(all(block["text"].strip() for block in request.get("system", ())), "empty system")
+        _check_tools(request.get("tools", ()))
+        _check_messages(request, self._paused)
+        _require(len(body) // 3 <= CONTEXT_TOKENS, "prompt is too long")
+        return request
+
+    def usage(self, request):
+        whole = json.dumps([request.get("tools"), request.get("system"), request["messages"]])[:-2]
+        if "cache_control" not in request:
+            return {"input_tokens": len(whole) // 3}
+        read = max((len(old) for old in self._cached if whole.startswith(old)), default=0) // 3
+        self._cached = [*self._cached[-3:], whole]
+        written = len(whole) // 3 - read
+        return {
+            "input_tokens": 3,
+            "cache_read_input_tokens": read,
+            "cache_creation_input_tokens": written,
+        }
+
+    def events(self, request, reply):
+        self._paused = reply["stop"] == "pause_turn"
+        message = {"id": "msg_1", "type": "message", "role": "assistant", "content": []}
+        yield (
+            "message_start",
+            {"message": message | {"usage": self.usage(request) | {"output_tokens": 1}}},
+        )
+        yield "ping", {}
+        thoughts = 0
+        for index, block in enumerate(reply["blocks"]):
+            seal = _seal(request, len(request["messages"]), thoughts, block.get("thinking", ""))
+            thoughts += "thinking" in block["type"]
+            start, deltas = _streamed(block, f"toolu_{len(self.requests)}_{index}", seal)
+            yield "content_block_start", {"index": index, "content_block": start}
+            for delta in deltas:
+                yield "content_block_delta", {"index": index, "delta": delta}
+            yield "content_block_stop", {"index": index}
+        if not reply["fault"]:
+            yield (
+                "message_delta",
+                {"delta": {"stop_reason": reply["stop"]}, "usage": {"output_tokens": 10}},
+            )
+            yield "message_stop", {}
+        elif reply["fault"] == "error":
+            yield "error", {"error": {"type": "overloaded_error", "message": "Overloaded"}}
+        elif reply["fault"] == "hang":
+            self.hanging.set()
+            self._released.wait(60)
+
+
+def _streamed(block, call_id, seal):
+    def pieces(kind, field, whole):
+        return [{"type": kind, field: whole[at : at + 7]} for at in range(0, len(whole), 7)]
+
+    if block["type"] == "text":
+        return text(""), pieces("text_delta", "text", block["text"])
+    if block["type"] == "redacted_thinking":
+        return block | {"data": seal}, []
+    if block["type"] == "thinking":
+        signature = [{"type": "signature_delta", "signature": seal}] * block["signed"]
+        start = {"type": "thinking", "thinking": "", "signature": ""}
+        return start, pieces("thinking_delta", "thinking", block["thinking"]) + signature
+    given = block["input"]
+    raw = given if isinstance(given, str) else json.dumps(given) if given else ""
+    return block | {"id": call_id, "input": {}}, pieces("input_json_delta", "partial_json", raw)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        try:
+            super().handle()
+        except ConnectionError:
+            self.close_connection = True
+
+    def do_POST(self):
+        fake, body = self.server.fake, self.rfile.read(int(self.headers["content-length"]))
+        if (given := self.headers.get("authorization", "").removeprefix("Bearer ")) != KEY:
+            fake.requests.append(None)
+            return self._fail(401, "authentication_error", f"invalid key {given}")
+        try:
+            _require(self.path == "/v1/messages", "no such path")
+            request = fake.check(body, self.headers)
+            _require(callable(fake.script) or fake.script, "the script has ended")
+        except Refused as refusal:
+            fake.refusals.append(str(refusal))
+            return self._fail(400, "invalid_request_error", str(refusal))
+        reply = fake.script(request) if callable(fake.script) else fake.script.pop(0)
+        if "status" in reply:
+            return self._fail(reply["status"], reply["kind"], "Try later", reply["retry_after"])
+        self.send_response(200)
+        self.send_header("content-type", "text/event-stream")
+        self.send_header("transfer-encoding", "chunked")
+        self.end_headers()
+        for name, data in fake.events(request, reply):
+            chunk = f"event: {name}\ndata: {json.dumps({'type': name} | data)}\n\n".encode()
+            self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
+        self.close_connection = reply["fault"] in ("drop", "hang")
+        return self.wfile.write(b"" if self.close_connection else b"0\r\n\r\n")
+
+    def _fail(self, status, kind, message, retry_after=None):
+        body = json.dumps({"type": "error", "error": {"type": kind, "message": message}}).encode()
+        self.send_response(status)
+        self.send_header("content-type", "application/json")
+        self.send_header("content-length", str(len(body)))
+        if retry_after:
+            self.send_header("retry-after", retry_after)
+        self.end_headers()
+        self.wfile.write(body)

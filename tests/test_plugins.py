@@ -1,0 +1,161 @@
+"""Finding plugins, and each hook."""
+
+import subprocess
+import sys
+
+import pytest
+
+from helpers import add, answers
+from olane import Host, LaneNode, Node, OlaneError, Policy, hookimpl
+from olane.plugins.stores.memory import MemoryStore
+from olane.testing import ScriptedModel
+
+GOOD = """
+from olane import Node, hookimpl
+
+@hookimpl
+def olane_nodes():
+    return [Node("o://extra")]
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay a distribution out as pip would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    modules = []
+
+    def install(name, source):
+        modules.append(module := f"plugin_{len(modules)}")
+        (tmp_path / f"{module}.py").write_text(source)
+        (info := tmp_path / f"{module}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[olane]\n{name} = {module}\n")
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+async def test_installing_a_plugin_adds_it_and_disable_and_only_narrow(install):
+    install("extra", GOOD)
+    async with Host(store="memory:") as host:
+        assert {"o://extra", "o://lane"} <= set(host.nodes)
+    async with Host(store="memory:", disable=["extra"]) as host:
+        assert "o://extra" not in host.nodes
+    async with Host(store="memory:", only=["extra", "store.memory"]) as host:
+        assert list(host.nodes) == ["o://extra"]
+        assert [plugin.name for plugin in host.plugins] == [
+            "extra",
+            "policy.patterns",
+            "store.memory",
+        ]
+    with pytest.raises(OlaneError, match="Did you mean extra"):
+        Host(disable=["extr"])
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import not_installed", "No module named 'not_installed'"),
+        ("raise SystemExit(1)", "SystemExit"),
+        (GOOD.replace("olane_nodes", "olane_node"), "Did you mean olane_nodes"),
+        (GOOD.replace("def ", "async def "), "must not be async"),
+        (GOOD.replace("nodes()", "nodes(hots)"), "hots"),
+        (GOOD.replace("@hookimpl", ""), "no hook"),
+        (GOOD.replace('[Node("o://extra")]', "1 / 0"), "ZeroDivisionError"),
+        (GOOD + "olane_api = 2", "plugin API 2"),
+    ],
+)
+async def test_a_broken_plugin_is_named_and_stops_only_a_host_that_asked_for_it(
+    install, source, cause, caplog
+):
+    install("broken", source)
+    async with Host(store="memory:") as host:
+        assert cause in {plugin.name: plugin.error for plugin in host.plugins}["broken"]
+        assert "The plugin 'broken' failed to load" in caplog.text
+    with pytest.raises(OlaneError, match="'broken' failed to load"):
+        async with Host(store="memory:", only=["broken", "store.memory"]):
+            pass
+
+
+async def test_a_broken_policy_stops_the_host_and_only_disable_removes_it(install):
+    install("policy.audit", "import not_installed")
+    for options in ({}, {"only": ["store.memory"]}):
+        with pytest.raises(OlaneError, match=r"'policy\.audit' failed to load"):
+            Host(**options)
+    assert Host(disable=["policy.audit"]).plugins
+
+
+async def test_two_owners_of_one_name_are_both_named(install):
+    install("one", GOOD)
+    install("two", GOOD)
+    with pytest.raises(OlaneError, match=r"o://extra.* both one and two"):
+        async with Host(store="memory:"):
+            pass
+
+
+async def test_an_object_can_supply_and_replace_every_kind_of_thing():
+    store, seen = MemoryStore(), []
+
+    class Noting(Policy):
+        name = "noting"
+
+        async def check(self, call):
+            seen.append((call.address, call.method, call.arguments))
+
+    class Everything:
+        @hookimpl
+        def olane_stores(self):
+            return {"sqlite": lambda url: seen.append(url) or store}
+
+        @hookimpl
+        def olane_models(self):
+            return {
+                "scripted": lambda rest: ScriptedModel(
+                    [[("add", {"a": 1, "b": 2})], rest or "Done."]
+                )
+            }
+
+        @hookimpl
+        def olane_nodes(self, host):
+            return [Node("o://maths", tools=[add])]
+
+        @hookimpl
+        def olane_policy(self):
+            return Noting()
+
+    async with Host(
+        model="scripted:Hello.", store="SQLite:x", plugins=[Everything()], disable=["store.sqlite"]
+    ) as host:
+        lane = await (await host.start(LaneNode("o://agent"))).run("Go.")
+        assert (host.store, lane.result, answers(lane)) == (store, "Hello.", ["3"])
+    assert seen == ["SQLite:x", ("o://maths", "add", {"a": 1, "b": 2})]
+
+
+def test_a_host_in_memory_imports_nothing_heavy_and_writes_nothing(olane_home):
+    script = """
+import asyncio, sys, olane
+async def main():
+    async with olane.Host(store="memory:"):
+        pass
+asyncio.run(main())
+print(*sys.modules)
+"""
+    loaded = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    heavy = {
+        "anthropic",
+        "click",
+        "dag_cbor",
+        "jinja2",
+        "mcp",
+        "numpy",
+        "openai",
+        "pydantic",
+        "sqlite3",
+        "zmq",
+    }
+    assert not heavy & set(loaded.stdout.split())
+    assert (loaded.stderr, olane_home.exists()) == ("", False)
