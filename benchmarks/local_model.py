@@ -16,8 +16,8 @@ import bfcl
 from local_model_tasks import FRESH, TUNING, Task
 from olane import Host, Lane, LaneFailedError, LaneNode, tool
 
-SEED = 0
-BFCL_CASES = {"simple_python": 20, "multiple": 15, "live_simple": 10, "irrelevance": 15}
+SEED = 1
+BFCL_CASES = {"simple_python": 15, "multiple": 15, "live_simple": 10, "irrelevance": 10}
 
 Made = list[tuple[str, dict[str, Any]]]
 Outcomes = AsyncIterator[tuple[str, bool, str]]

@@ -99,6 +99,42 @@ def divide(a: float, b: float) -> float:
     return a / b
 
 
+def find_flight(destination: str) -> dict[str, str]:
+    """Find today's flight to a city."""
+    flights = {"Madrid": ("IB312", "09:40"), "Dublin": ("EI605", "16:15")}
+    if destination not in flights:
+        raise LookupError(f"There is no flight to {destination} today.")
+    return dict(zip(("flight_number", "departs"), flights[destination], strict=True))
+
+
+def get_gate(flight_number: str) -> str:
+    """Get the gate that a flight leaves from."""
+    return {"IB312": "C14", "EI605": "D27", "LH990": "A3"}[flight_number]
+
+
+def get_invoice(invoice_id: str) -> dict[str, Any]:
+    """Get an invoice's total and customer."""
+    invoices = {"INV-7": (1840, 3021), "INV-9": (265, 4417)}
+    if invoice_id not in invoices:
+        raise LookupError(f"Invoice {invoice_id} was not found.")
+    return dict(zip(("total_usd", "customer_id"), invoices[invoice_id], strict=True))
+
+
+def get_customer(customer_id: int) -> dict[str, str]:
+    """Get a customer's name and email address."""
+    return {
+        3021: {"name": "Norvik AB", "email": "pay@norvik.example"},
+        4417: {"name": "Calder Ltd", "email": "ap@calder.example"},
+    }[customer_id]
+
+
+def usd_to_yen(amount: float) -> float:
+    """Convert US dollars to yen at today's rate."""
+    return amount * 148
+
+
+_FLIGHTS = (find_flight, get_gate)
+_BILLING = (get_invoice, get_customer, usd_to_yen)
 _SUMS = (add, multiply)
 _USERS = (find_user, get_balance, get_weather)
 _PARTS = (search_parts, stock_level, reserve)
@@ -127,9 +163,6 @@ TUNING = [
     ),
     Task("no call", "Say hello in French.", _USERS, [], "bonjour|salut"),
     Task("error", "What is Zed's balance?", _USERS, ["find_user"], _FAILED),
-]
-
-FRESH = [
     Task("one call", "How many units of P-9072 do we have?", _PARTS, ["stock_level"], "37"),
     Task("chain", "How many hinges are in stock?", _PARTS, ["search_parts", "stock_level"], "264"),
     Task(
@@ -162,4 +195,37 @@ FRESH = [
         "701",
     ),
     Task("no call", "Who wrote Hamlet?", _MORE_SUMS, [], "Shakespeare"),
+]
+
+FRESH = [
+    Task(
+        "one call", "When does the flight to Dublin leave?", _FLIGHTS, ["find_flight"], "16:15|4:15"
+    ),
+    Task("one call", "Which gate is LH990 at?", _FLIGHTS, ["get_gate"], "A3"),
+    Task(
+        "chain", "Which gate do I go to for Madrid?", _FLIGHTS, ["find_flight", "get_gate"], "C14"
+    ),
+    Task("error", "When is the flight to Cairo?", _FLIGHTS, ["find_flight"], _FAILED),
+    Task("no call", "How many legs does a spider have?", _FLIGHTS, [], "8|eight"),
+    Task("one call", "How much is 35 dollars in yen?", _BILLING, ["usd_to_yen"], "5180"),
+    Task(
+        "chain",
+        "Which email address should INV-9 go to?",
+        _BILLING,
+        ["get_invoice", "get_customer"],
+        "ap@calder",
+    ),
+    Task(
+        "chain",
+        "What is the total of invoice INV-7 in yen?",
+        _BILLING,
+        ["get_invoice", "usd_to_yen"],
+        "272320",
+    ),
+    Task("error", "What is the total of invoice INV-2?", _BILLING, ["get_invoice"], _FAILED),
+    Task("no call", "What is the plural of 'mouse'?", _BILLING, [], "mice"),
+    Task(
+        "chain", "Divide 7344 by 24, then subtract 119.", _MORE_SUMS, ["divide", "subtract"], "187"
+    ),
+    Task("no call", "Which gas do plants take in?", _MORE_SUMS, [], "carbon dioxide|CO2"),
 ]

@@ -185,14 +185,14 @@ async def test_only_the_answer_is_streamed():
 async def test_a_call_goes_back_to_the_model_as_it_was_written():
     reply = await Script(CALLING).model.reply(ask(ORDER), pytest.fail)
     assert reply.calls == (CALL,)
-    assert _prompt.messages(ask(ORDER, later=[reply]), [])[-1]["content"] == CALLING
+    assert _prompt.messages(ask(ORDER, later=[reply]))[-1]["content"] == CALLING
 
 
-async def test_a_model_that_repeats_a_call_is_reminded_and_then_made_to_answer():
-    script = Script(CALLING, CALLING, ANSWERING)
+async def test_a_model_that_repeats_a_call_is_made_to_answer():
+    script = Script(CALLING, ANSWERING)
     reply = await script.model.reply(ask(ORDER, later=answered()), ignore)
-    assert (reply.calls, reply.usage) == ((), Usage(30, 3))
-    assert ["order" in grammar for grammar in script.grammars] == [True, True, False]
+    assert (reply.calls, reply.usage) == ((), Usage(20, 2))
+    assert ["order" in grammar for grammar in script.grammars] == [True, False]
 
 
 async def test_a_call_may_be_made_again_after_the_user_has_spoken():
@@ -209,7 +209,7 @@ def test_the_pager_appears_with_the_first_excerpt_and_leaves_the_prefix_alone():
     before = ask(ORDER, PAGER, later=answered())
     after = ask(ORDER, PAGER, later=[*answered(), *answered("... use read_result for more")])
     assert (_prompt.offered(before), _prompt.offered(after)) == ([ORDER], [ORDER, PAGER])
-    earlier, later = _prompt.messages(before, []), _prompt.messages(after, [])
+    earlier, later = _prompt.messages(before), _prompt.messages(after)
     assert "read_result" not in str(earlier)
     assert later[: len(earlier)] == earlier
     assert PAGER.description in later[-1]["content"]

@@ -12,7 +12,7 @@ from olane.plugins.models.local import _format, _prompt
 from olane.plugins.models.local._engine import Engine
 from olane.records import Notice, Reply, ToolCall, Usage
 
-DEFAULT = "HuggingFaceTB/SmolLM3-3B@fcdab600285a1a9288ed2b08a38e2499bb9cca79"
+DEFAULT = "ibm-granite/granite-3.3-2b-instruct@707f574c62054322f6b5b04b6d075f0a8f05e0f0"
 
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w.-]*)?(/.+\.gguf)?")
 
@@ -36,7 +36,7 @@ class LocalModel(Model):
         tools = _prompt.offered(conversation)
         may_answer = not any(map(_prompt.is_final, tools))
         usage, strict = Usage(), True
-        repeated: list[ToolCall] = []
+        repeated: ToolCall | None = None
         while True:
             stream = _format.AnswerStream(emit)
             output = await self._engine.complete(
@@ -59,10 +59,8 @@ class LocalModel(Model):
                     raise ModelError(f"{self.name} wrote no call or answer: {output.text[:200]!r}")
                 strict = False
             elif _is_repeat(call, conversation) and call.name != _prompt.FINAL:
-                # The first time it is reminded. The second time it must finish.
-                if repeated:
-                    tools = list(filter(_prompt.is_final, tools))
-                repeated.append(call)
+                # It is stuck, and must finish. Left with other tools, it calls them at random.
+                tools, repeated = list(filter(_prompt.is_final, tools)), call
             else:
                 return Reply(calls=(call,), usage=usage, native=native)
 

@@ -26,7 +26,7 @@ def offered(conversation: Conversation) -> list[ToolSpec]:
     return [tool for tool in conversation.tools if paging or not _is_pager(tool)]
 
 
-def messages(conversation: Conversation, repeated: Sequence[ToolCall]) -> list[dict[str, str]]:
+def messages(conversation: Conversation, repeated: ToolCall | None = None) -> list[dict[str, str]]:
     """Earlier messages never change, so llama.cpp only has to read the new ones."""
     tools = [tool for tool in conversation.tools if not _is_pager(tool)]
     pager = [tool for tool in conversation.tools if _is_pager(tool)]
@@ -46,7 +46,7 @@ def messages(conversation: Conversation, repeated: Sequence[ToolCall]) -> list[d
             new, pager = (pager, []) if _paged(message) else ([], pager)
             turns.append(("user", _render("results", answers=message, tools=_described(new))))
     if repeated:
-        turns.append(("user", _render("repeated", calls=repeated)))
+        turns.append(("user", _render("repeated", call=repeated)))
     return _alternating(turns)
 
 
