@@ -1,0 +1,119 @@
+"""The broker's SQLite file. The hook imports this, so it imports next to nothing."""
+
+import os
+import sqlite3
+import time
+
+NAME = "agents.db"
+VERSION = 1
+CLAUDE_CODE, CODEX = "claude-code", "codex"
+
+# A session's `state` is busy, idle, waking (told to look at its mail), lost (marked dead by a
+# sweep) or left. `conversations` has every session id that has had an inbox: /clear makes a new id.
+_TABLES = """
+CREATE TABLE sessions (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, address TEXT NOT NULL UNIQUE,
+    name TEXT NOT NULL UNIQUE COLLATE NOCASE, kind TEXT NOT NULL, user TEXT NOT NULL,
+    session_id TEXT NOT NULL, card TEXT, registered INTEGER NOT NULL, seen INTEGER NOT NULL,
+    state TEXT NOT NULL DEFAULT 'idle', pid INTEGER, started REAL,
+    beats INTEGER NOT NULL DEFAULT 0, hooked INTEGER NOT NULL DEFAULT 0,
+    folder TEXT NOT NULL DEFAULT '', repo TEXT NOT NULL DEFAULT '', doing TEXT NOT NULL DEFAULT '',
+    hops INTEGER NOT NULL DEFAULT 0, blocks INTEGER NOT NULL DEFAULT 0,
+    waiter INTEGER, waiter_started REAL, woken_for INTEGER NOT NULL DEFAULT 0,
+    program TEXT, program_home TEXT
+);
+CREATE INDEX sessions_by_id ON sessions (session_id);
+CREATE TABLE conversations (
+    kind TEXT, session_id TEXT, address TEXT NOT NULL, PRIMARY KEY (session_id, kind)
+);
+CREATE TABLE messages (
+    position INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, sender TEXT NOT NULL,
+    recipient TEXT NOT NULL, thread TEXT NOT NULL, answers TEXT, hops INTEGER NOT NULL,
+    sent_at TEXT NOT NULL, shown INTEGER, acknowledged INTEGER, body TEXT NOT NULL
+);
+CREATE INDEX queued ON messages (recipient, position) WHERE shown IS NULL;
+CREATE INDEX unread ON messages (recipient, position) WHERE acknowledged IS NULL;
+CREATE INDEX messages_by_recipient ON messages (recipient);
+CREATE INDEX messages_by_sender ON messages (sender);
+CREATE INDEX messages_by_thread ON messages (thread);
+CREATE INDEX answers ON messages (answers) WHERE answers IS NOT NULL;
+CREATE TABLE limits (message_bytes INTEGER, unread INTEGER, exchange INTEGER);
+INSERT INTO limits VALUES (1048576, 10000, 20)
+"""
+
+HAS_QUEUED = "EXISTS (SELECT 1 FROM messages WHERE recipient = address AND shown IS NULL)"
+MAIL = """
+SELECT messages.*, coalesce(source.name, sender) AS sender_name,
+    coalesce(target.name, recipient) AS recipient_name
+FROM messages LEFT JOIN sessions source ON source.address = sender
+    LEFT JOIN sessions target ON target.address = recipient
+"""
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+def connect(home: str, patience: float) -> sqlite3.Connection:
+    """Open the file, or make it. `patience` is how many seconds to wait for another writer."""
+    path = f"{home}/{NAME}"
+    # Closing a descriptor would drop the locks that this process holds on an existing file.
+    if not os.access(path, os.F_OK):
+        os.makedirs(home, 0o700, exist_ok=True)  # noqa: PTH103  (pathlib is slow to import)
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    db = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
+    db.row_factory = sqlite3.Row
+    try:
+        if (version := _version(db)) > VERSION:
+            raise sqlite3.NotSupportedError(
+                f"it has format {version}, and this Olane reads up to {VERSION}. Upgrade Olane"
+            )
+        if not version:
+            _lay_out(db, time.monotonic() + patience)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA user_version").fetchone()[0])
+
+
+def _lay_out(db: sqlite3.Connection, deadline: float) -> None:
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:  # this one statement ignores the busy timeout
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+    with writing(db):
+        if not _version(db):
+            for statement in _TABLES.split(";"):
+                db.execute(statement)
+            db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def writing(db: sqlite3.Connection) -> sqlite3.Connection:
+    """Use it with `with`: a transaction that has the write lock from its start."""
+    db.execute("BEGIN IMMEDIATE")
+    return db
+
+
+def update(db: sqlite3.Connection, address: str, /, **columns: object) -> None:
+    assignments = ", ".join(f"{name} = ?" for name in columns)
+    db.execute(f"UPDATE sessions SET {assignments} WHERE address = ?", (*columns.values(), address))
+
+
+def mark_shown(db: sqlite3.Connection, address: str, message_id: str) -> None:
+    """Whatever the session says next is one hop further from a person than this message."""
+    which = "id = :id AND recipient = :address AND shown IS NULL"
+    values = {"id": message_id, "address": address, "now": now_ms()}
+    db.execute(
+        f"UPDATE sessions SET hops = coalesce((SELECT hops FROM messages WHERE {which}), hops)"
+        " WHERE address = :address",
+        values,
+    )
+    db.execute(f"UPDATE messages SET shown = :now WHERE {which}", values)

@@ -1,0 +1,223 @@
+"""The commands for sessions and their mail."""
+
+import asyncio
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+import click
+
+from olane import ErrorCode, OlaneError
+from olane.plugins.agents import _framing, _identity, _intents
+from olane.plugins.agents._broker import Broker
+from olane.plugins.agents._desk import Desk, Result
+from olane.plugins.agents._views import Mail, Session
+from olane.plugins.cli.support import FAILED, WAITING, Console, command
+
+_FOLLOW_SECONDS = 0.2
+
+_as_option = click.option(
+    "--as",
+    "name",
+    metavar="NAME",
+    help="Act as this session; a new name gets an inbox. Default: the one this runs in, or you.",
+)
+_id_option = click.option("--id", metavar="ID", help="An id of your own, to make a retry safe.")
+
+
+@contextmanager
+def _desk(name: str | None) -> Iterator[Desk]:
+    with Broker() as broker:
+        me = _identity.of_command(broker, name)
+        yield Desk(broker, me, onlooker=name is not None and me.pid is not None)
+
+
+def _report(console: Console, desk: Desk, result: Result) -> None:
+    console.report(result.data, result.text)
+    desk.shown(result)
+
+
+def _text(given: str) -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig") if given == "-" else given
+    except UnicodeDecodeError as error:
+        message = f"Standard input is not UTF-8 (byte {error.start})."
+        raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
+
+
+@command("list")
+@click.option("--all", "everyone", is_flag=True, help="Also those gone for over a day.")
+async def list_command(console: Console, everyone: bool) -> None:
+    """Show the sessions, where they work and what they are doing."""
+    with Broker() as broker:
+        found = [each for each in broker.sessions() if everyone or _is_recent(each)]
+    data = [each.as_json() for each in sorted(found, key=lambda each: each.status == "gone")]
+    columns = "name", "status", "unread", "repo", "branch", "doing"
+    rows = [[column.upper() for column in columns]]
+    for each in data:
+        cells = each | {"repo": Path(each["repo"]).name}
+        rows.append([_framing.inert(str(cells[column])) for column in columns])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    console.report(data, table if data else "No sessions. `olane agents doctor` checks the set-up.")
+
+
+def _is_recent(session: Session) -> bool:
+    quiet = datetime.now(UTC) - datetime.fromisoformat(session.last_seen)
+    return session.status != "gone" or session.unread > 0 or quiet < timedelta(days=1)
+
+
+@command("send")
+@click.argument("to")
+@click.argument("text")
+@_as_option
+@_id_option
+async def send_command(
+    console: Console, to: str, text: str, name: str | None, id: str | None
+) -> None:
+    """Send TEXT (- reads standard input) to a session, or to `all` in this repository."""
+    with _desk(name) as desk:
+        _report(console, desk, desk.send(to, _text(text), id))
+
+
+@command("reply")
+@click.argument("message_id", metavar="ID")
+@click.argument("text")
+@_as_option
+@_id_option
+async def reply_command(
+    console: Console, message_id: str, text: str, name: str | None, id: str | None
+) -> None:
+    """Answer a message in its thread, which acknowledges it."""
+    with _desk(name) as desk:
+        _report(console, desk, desk.reply(message_id, _text(text), id))
+
+
+@command("ask")
+@click.argument("to")
+@click.argument("text")
+@click.option("--seconds", type=click.FloatRange(0), default=100, show_default=True)
+@_as_option
+@_id_option
+async def ask_command(
+    console: Console, to: str, text: str, seconds: float, name: str | None, id: str | None
+) -> int:
+    """Send a question and wait for the reply. The exit status is 3 if none comes in time."""
+    with _desk(name) as desk:
+        _report(console, desk, result := await desk.ask(to, _text(text), seconds, id))
+    return 0 if result.shows else WAITING
+
+
+@command("delegate")
+@click.argument("address")
+@click.argument("intent")
+@_as_option
+async def delegate_command(console: Console, address: str, intent: str, name: str | None) -> int:
+    """Hand an intent to a lane node that `olane serve` runs, and wait for the outcome."""
+    with _desk(name) as desk:
+        asked, work = await _intents.hand_over(desk.broker, desk.me.address, address, _text(intent))
+        status = await work
+        if outcome := await desk.reply_within(asked.id, None):
+            _report(console, desk, outcome)
+    return {"completed": 0, "waiting": WAITING}.get(status, FAILED)
+
+
+@command("inbox")
+@_as_option
+async def inbox_command(console: Console, name: str | None) -> None:
+    """Show the mail that is not acknowledged yet: a page of it, or with --json all."""
+    with _desk(name) as desk:
+        found = desk.broker.inbox(desk.me.address) if console.as_json else []
+        whole = Result([mail.as_json() for mail in found], "", tuple(mail.id for mail in found))
+        _report(console, desk, whole if console.as_json else desk.inbox())
+
+
+@command("read")
+@click.argument("message_id", metavar="ID")
+@click.option("--offset", type=int, default=0, help="The character to start from.")
+@_as_option
+async def read_command(console: Console, message_id: str, offset: int, name: str | None) -> None:
+    """Read a message, or see whether one that you sent is queued, shown or acknowledged."""
+    with _desk(name) as desk:
+        _report(console, desk, desk.read(message_id, offset))
+
+
+@command("ack")
+@click.argument("message_ids", metavar="ID...", nargs=-1, required=True)
+@_as_option
+async def ack_command(console: Console, message_ids: tuple[str, ...], name: str | None) -> None:
+    """Acknowledge messages, which takes them out of the inbox."""
+    with _desk(name) as desk:
+        _report(console, desk, desk.acknowledge(list(message_ids)))
+
+
+@command("log")
+@click.option("--session", "who", metavar="NAME", help="Only mail to or from this session.")
+@click.option("--thread", metavar="ID", help="Only the thread that has this message.")
+@click.option("-n", "--last", type=click.IntRange(0), default=50, show_default=True)
+@click.option("-f", "--follow", is_flag=True, help="Go on showing new mail; JSON is one a line.")
+async def log_command(
+    console: Console, who: str | None, thread: str | None, last: int, follow: bool
+) -> None:
+    """Show who said what."""
+    with Broker() as broker:
+        who = who and broker.session(who).address
+        after = max((mail.position for mail in broker.log(last=1)), default=0)
+        found = broker.log(who=who, thread=thread, last=last)
+        if not follow:
+            text = "\n".join(map(_entry, found)).rstrip() or "No mail."
+            return console.report([mail.as_json() for mail in found], text)
+        while True:
+            for mail in found:
+                console.report(mail.as_json(), _entry(mail))
+                after = max(after, mail.position)
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            found = broker.log(who=who, thread=thread, after=after)
+
+
+def _entry(mail: Mail) -> str:
+    time = datetime.fromisoformat(mail.message.sent_at).astimezone()
+    answers = mail.message.correlation_id
+    return (
+        f"{time:%Y-%m-%d %H:%M:%S}  {mail.sender_name} -> {mail.recipient_name}  {mail.id}"
+        f"{f', in reply to {answers}' if answers else ''}  ({mail.state})\n"
+        f"{_framing.quote(mail.text)}\n"
+    )
+
+
+@command("prune")
+@click.option("--days", type=click.FloatRange(0, 36500), default=30, show_default=True)
+async def prune_command(console: Console, days: float) -> None:
+    """Delete mail that was acknowledged over DAYS ago. Unacknowledged mail is never deleted."""
+    with Broker() as broker:
+        gone = broker.prune(timedelta(days=days))
+    console.report(gone, "Deleted {messages} messages and {sessions} gone sessions.".format(**gone))
+
+
+@command("limits")
+@click.option("--message-bytes", type=int, help="The size of a message.")
+@click.option("--unread", type=int, help="Unacknowledged messages in an inbox.")
+@click.option("--exchange", type=int, help="Messages in a row with no person speaking.")
+async def limits_command(console: Console, **given: int | None) -> None:
+    """Show the limits, or change them for every session."""
+    with Broker() as broker:
+        limits = broker.limits(**given)
+    lines = (f"{name.replace('_', '-'):<15}{value:,}" for name, value in limits.items())
+    console.report(limits, "\n".join(lines))
+
+
+COMMANDS = [
+    list_command,
+    send_command,
+    reply_command,
+    ask_command,
+    delegate_command,
+    inbox_command,
+    read_command,
+    ack_command,
+    log_command,
+    prune_command,
+    limits_command,
+]
