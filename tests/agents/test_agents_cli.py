@@ -1,0 +1,73 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
+
+from agents_support import OLANE, cli, until
+
+
+def test_a_conversation_on_the_command_line():
+    assert cli("inbox", "--as", "bob").stdout == "No mail for bob.\n"
+    sent = cli(
+        "send", "bob", "-", "--as", "ann", "--json", input=b"\xef\xbb\xbfPort?\r\nOf the API"
+    )
+    assert (sent["state"], sent["expect"]) == ("queued", "when_read")
+    assert "> Port?\n> Of the API\n" in cli("inbox", "--as", "bob").stdout
+    assert "to bob is shown" in cli("read", sent["id"], "--as", "ann").stdout
+    reply = cli("reply", sent["id"], "8042", "--as", "bob", "--json")
+    assert [mail["text"] for mail in cli("inbox", "--as", "ann", "--json")] == ["8042"]
+    cli("ack", reply["id"], "--as", "ann")
+    assert f"bob -> ann  {reply['id']}, in reply to {sent['id']}" in cli("log").stdout
+    assert cli("prune", "--days", "0", "--json")["messages"] == 2
+    assert "Did you mean bob?" in cli("send", "bobb", "Hi", status=1).stderr
+    assert cli("limits", "--unread", "5", "--json")["unread"] == 5
+
+
+def test_the_list_shows_what_each_session_is_doing_as_plain_text(session):
+    busy, gone = session(id="busy"), session("codex", "gone")
+    busy.fire("UserPromptSubmit", prompt="Fix \x1b[31mthe login")
+    gone.fire("SessionEnd")
+    table = cli("list").stdout
+    assert re.search(rf"{busy.view.name} +busy +0 +api +Fix \\x1b\[31mthe login", table)
+    assert re.search(rf"{gone.view.name} +gone", table)
+
+
+def test_in_an_agents_shell_the_sender_is_that_session(broker, session, monkeypatch):
+    agent = session("codex")
+    monkeypatch.setenv("CODEX_THREAD_ID", agent.id)
+    cli("send", "bob", "Hi")
+    assert broker.inbox("bob")[0].sender_name == agent.view.name
+
+
+def test_looking_into_a_sessions_inbox_does_not_take_its_mail(broker, session):
+    agent = session()
+    broker.send("ann", "s1", "For the model")
+    assert "For the model" in cli("inbox", "--as", agent.view.name).stdout
+    assert "For the model" in agent.fire("PostToolUse")
+
+
+def test_a_long_message_can_be_read_to_its_end(broker):
+    text = "".join(f"{number}é " for number in range(4000))
+    sent, offset, pieces = broker.send("ann", "bob", text).mail, "0", []
+    while offset:
+        page = cli("read", sent.id, "--offset", offset, "--as", "bob").stdout
+        pieces += re.findall("^> (.*)", page, re.MULTILINE)
+        offset = "".join(re.findall(r"offset (\d+)", page))
+    assert len(pieces) > 2
+    assert "".join(pieces) == text
+
+
+def test_ask_waits_for_the_reply_or_exits_with_3(broker):
+    assert "No reply yet" in cli("ask", "ann", "Hello?", "--seconds", "0", status=3).stdout
+    with ThreadPoolExecutor() as pool:
+        pool.submit(lambda: broker.reply("bob", until(lambda: broker.inbox("bob"))[0].id, "8042"))
+        assert cli("ask", "bob", "Port?", "--as", "ann", "--json")["text"] == "8042"
+
+
+def test_the_log_follows_new_mail(broker, start_process):
+    broker.send("ann", "bob", "Before")
+    log = start_process(OLANE, "agents", "log", "--follow", "--json", stdout=PIPE)
+    assert json.loads(log.stdout.readline())["text"] == "Before"
+    broker.send("bob", "ann", "After \x1b]0;title\a")
+    assert json.loads(log.stdout.readline())["fromName"] == "bob"
+    assert r"> After \x1b]0;title\x07" in cli("log").stdout
