@@ -1,18 +1,37 @@
 """What a tool or a capability knows of the call that it serves."""
 
+import json
 import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 
+from attrs import frozen
+
 from olane._address import HOST
 from olane._errors import ErrorCode, OlaneError
+from olane.records import Json
 
 if TYPE_CHECKING:
     from olane._lane import Lane
     from olane._options import LaneOptions
     from olane._router import Router
     from olane._runner import Runner
+
+
+@frozen(kw_only=True)
+class Origin:
+    """The lane behind a call, with what is left of its budgets. It can cross processes."""
+
+    lane: str
+    node: str
+    scope: Json
+    reach: tuple[str, ...]
+    capabilities: tuple[str, ...]
+    depth: int
+    max_cycles: int
+    tokens: int | None = None
+    milliseconds: int | None = None
 
 
 class Call:
@@ -38,7 +57,18 @@ class Call:
 
     @property
     def lane(self) -> "Lane | None":
+        """The lane that makes the call, if it runs in this process."""
         return None
+
+    @property
+    def origin(self) -> Origin | None:
+        """The lane that makes the call, in whichever process it runs."""
+        return None
+
+    @property
+    def scope(self) -> Any:
+        """That lane's scope. None outside a lane."""
+        return json.loads(origin.scope) if (origin := self.origin) else None
 
     @property
     def deps(self) -> Any:

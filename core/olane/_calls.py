@@ -9,7 +9,7 @@ from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe, 
 from olane._json import from_json, to_json
 from olane._lane_call import LaneCall, digest
 from olane._options import in_reach
-from olane._registry import Target
+from olane._registry import Target, prefixes
 from olane._services import ProposedCall
 from olane._state import CallState, value_of
 from olane.records import Attempt, Cycle, Json, Result, Wait
@@ -53,6 +53,8 @@ class Calls:
         if known and in_doubt and (resolved := self._resolution(known, why, can_wait)):
             return resolved
         try:
+            if self._router.transport:
+                await self._locate(address)
             target, values, keywords = self._prepare(key, address, method, arguments)
             if self._runner.policies or target.tool.requires_approval or self._state.waits:
                 await self._authorize(key, target, values, can_wait)
@@ -64,6 +66,15 @@ class Calls:
             if known and unsafe and isinstance(error, UnknownOutcomeError):
                 self._resolution(known, describe(error), can_wait)
             return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+
+    async def _locate(self, address: str) -> None:
+        if address != CAPABILITIES and self._is_near(address):
+            await self._router.locate(address)
+
+    def _is_near(self, address: str) -> bool:
+        """Whether the reach names this address, a node above it, or a tool under it."""
+        reach, names = self._runner.reach, list(prefixes(address))
+        return not reach.isdisjoint(names) or any(e.rpartition("/")[0] in names for e in reach)
 
     async def screen(self, key: str, address: str, method: str | None, arguments: Json) -> None:
         """Ask now for any approval that a later call will need, so that all are shown at once."""
@@ -85,7 +96,7 @@ class Calls:
             target = self._router.registry.resolve(address, method)
         except OlaneError:
             # What lies out of reach is not named, even as a near match.
-            if any(f"{Address(address)}/".startswith(f"{entry}/") for entry in reach):
+            if not reach.isdisjoint(prefixes(address)):
                 raise
         else:
             name = target.tool.name

@@ -49,6 +49,9 @@ class OlaneError(Exception):
         if code is not None:
             self.code = ErrorCode(code)
 
+    def as_json(self) -> dict[str, Any]:
+        return {"code": int(self.code), "message": self.message, "details": self.details}
+
 
 class UnknownOutcomeError(OlaneError):
     """A call started, and nobody knows whether it took effect."""

@@ -124,9 +124,21 @@ async def _deliver(
 
     if earlier:
         await asyncio.wait(earlier)
-    async with aclosing(runner.lane._feed.read(runner.first, more)) as events:
+    events = runner.lane._feed.read(runner.first, more)
+    await deliver(
+        events, name, listener, lambda position: runner.done.is_set() and position > runner.last
+    )
+
+
+async def deliver(
+    events: AsyncGenerator[Event, None],
+    name: str,
+    listener: Callable[[Event], Any],
+    is_past: Callable[[int], bool] = lambda _: False,
+) -> None:
+    async with aclosing(events):
         async for event in events:
-            if runner.done.is_set() and (event.position or 0) > runner.last:
+            if is_past(event.position or 0):
                 return
             try:
                 if inspect.isawaitable(outcome := listener(event)):

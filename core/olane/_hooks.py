@@ -13,6 +13,8 @@ from olane._node import Node
 from olane._prompts import PromptLoader
 from olane._services import Observer, Policy
 from olane._store import Store
+from olane._tracer import Tracer
+from olane._transport import Transport
 
 if TYPE_CHECKING:
     from olane._host import Host
@@ -40,6 +42,16 @@ def olane_stores(host: "Host") -> Mapping[str, Callable[[str], Store]]:
 @_hookspec
 def olane_models(host: "Host") -> Mapping[str, Callable[[str], Model]]:
     """By provider, a function from the text after `provider:` to a model."""
+
+
+@_hookspec
+def olane_transports(host: "Host") -> Mapping[str, Callable[[str], Transport]]:
+    """By URL scheme, a function from the whole URL to a transport."""
+
+
+@_hookspec
+def olane_tracer(host: "Host") -> Tracer | None:
+    """The host's one tracer."""
 
 
 @_hookspec

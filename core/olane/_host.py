@@ -1,6 +1,7 @@
 """The host: nodes, lanes, a store and plugins in one process."""
 
 import asyncio
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -21,6 +22,7 @@ from olane._prompts import PromptLoader
 from olane._router import Router
 from olane._services import Services
 from olane._store import Store
+from olane._transport import Transport
 
 N = TypeVar("N", bound=Node)
 _GRACE_SECONDS = 10
@@ -39,6 +41,7 @@ class Host:
         *,
         model: str | Model | None = None,
         store: str | Store | None = None,
+        transport: str | Transport | None = None,
         prompt_loader: PromptLoader | None = None,
         deps: Callable[[Any], Any] | None = None,
         plugins: Iterable[object] = (),
@@ -51,7 +54,7 @@ class Host:
         if type(max_lanes) is not int or max_lanes < 1:
             raise OlaneError(f"max_lanes must be a whole number above 0, got {max_lanes!r}.")
         self.router = Router(limits or Limits())
-        self._default_model, self._given_store = model, store
+        self._default_model, self._given_store, self._transport = model, store, transport
         self._prompt_loader, self._deps = prompt_loader, deps
         self._max_lanes, self._adopt = max_lanes, adopt
         self._plugins = Plugins(self, plugins, only, disable)
@@ -91,12 +94,13 @@ class Host:
         async with AsyncExitStack() as stack:
             await services.store.open()
             stack.push_async_callback(services.store.close)
+            await self._join(stack)
             stack.push_async_callback(self._stop_all)
             self._lanes = LaneManager(services, self._max_lanes)
             stack.push_async_callback(self._lanes._owner.close, _GRACE_SECONDS)
             system = self._plugins.collect("olane_nodes", lambda all: ((n.address, n) for n in all))
             for node in system.values():
-                await self.start(node)
+                await self.start(node, public=False)  # every host has its own
             stack.callback(asyncio.create_task(self._lanes._owner.watch(adopt=self._adopt)).cancel)
             self._exit = stack.pop_all()
         return self
@@ -107,9 +111,19 @@ class Host:
         if stack:
             await stack.aclose()
 
+    async def _join(self, stack: AsyncExitStack) -> None:
+        transport = self._transport
+        if isinstance(transport, str):
+            transport = self._factory("transport", transport)(transport)
+        if isinstance(transport, Transport):
+            stack.push_async_callback(transport.close)
+            await transport.open(self)
+            self.router.transport = transport
+
     def _gather_services(self) -> Services:
         collect = self._plugins.collect
         default = collect("olane_prompt_loader", lambda one: [("default", one)]).values()
+        self.router.tracer = collect("olane_tracer", lambda one: [("tracer", one)]).get("tracer")
         if self._default_model:
             self._model(None)  # a mistyped name is reported now, not at the first lane
         store = self._given_store or os.environ.get("OLANE_STORE") or "sqlite:"
@@ -123,7 +137,7 @@ class Host:
             capabilities=collect("olane_capabilities", lambda all: ((str(c.type), c) for c in all)),
             policies=list(collect("olane_policy", lambda one: [(one.name, one)]).values()),
             observers=list(collect("olane_observer", lambda one: [(str(id(one)), one)]).values()),
-            deps=self._deps,
+            deps=self.deps_for if self._deps else None,
         )
 
     def _factory(self, kind: str, text: str) -> Any:
@@ -132,7 +146,7 @@ class Host:
         if name not in factories:
             raise OlaneError(
                 f"No plugin has the {kind} {name!r:.100}.{did_you_mean(name, factories)} "
-                f"Write NAME:REST, with one of: {', '.join(factories)}.{self._plugins.failures()}",
+                f"There are: {', '.join(factories)}.{self._plugins.failures()}",
                 ErrorCode.NOT_CONFIGURED,
             )
         return factories[name]
@@ -158,8 +172,8 @@ class Host:
             for node in self.nodes.values():
                 stack.push_async_callback(self.stop, node)
 
-    async def start(self, node: N) -> N:
-        """Give a node its address in this host."""
+    async def start(self, node: N, *, public: bool = True) -> N:
+        """Give a node its address: in this host and, if it is `public`, on the transport."""
         if not isinstance(node, Node) or not hasattr(node, "_olane_tools"):
             raise TypeError("start() takes a Node, whose __init__ calls super().__init__(address).")
         self.lanes._owner.check_open()
@@ -173,6 +187,12 @@ class Host:
         except BaseException:
             node._olane_host = None
             raise
+        if public and self.router.transport:
+            try:
+                await self.router.transport.announce(str(node.address))
+            except BaseException:
+                await self.stop(node)
+                raise
         self.lanes._owner.refused.clear()
         for observer in self.lanes._services.observers:
             try:
@@ -185,6 +205,8 @@ class Host:
         """Release a node's lanes, and take its address back."""
         if self.nodes.get(node.address) is node:
             self.router.registry.remove(node)
+            if self.router.transport:
+                await self.router.transport.withdraw(str(node.address))
             await self.lanes._owner.release(node.address, _GRACE_SECONDS)
             try:
                 await node.on_stop()
@@ -192,16 +214,31 @@ class Host:
                 node._olane_host = None
 
     async def use(
-        self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
+        self,
+        address: str,
+        method: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Any:
         """Call a tool as the application, which needs no approval. Returns JSON data or raises."""
-        return await self.router.use(address, method, params, Call(self.router))
+        return await self.router.use(address, method, params, Call(self.router), timeout)
 
     async def request(
         self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """As `use`, but returns the JSON-RPC envelope, also for an error."""
-        return await self.router.request(address, method, params, Call(self.router))
+        return await self.router.request(self.use(address, method, params))
+
+    async def addresses(self) -> Sequence[str]:
+        """Those of this host's nodes, and of all that other processes have announced."""
+        remote = await self.router.transport.addresses() if self.router.transport else ()
+        return sorted({*self.nodes, *remote})
+
+    async def deps_for(self, scope: Any) -> Any:
+        """What the `deps` factory makes of a scope."""
+        made = self._deps(scope) if self._deps else None
+        return await made if inspect.isawaitable(made) else made
 
 
 def _available_model() -> str:

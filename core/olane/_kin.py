@@ -4,9 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 from attrs import evolve
 
+from olane._call import Origin
 from olane._errors import BudgetError, ErrorCode, OlaneError
 from olane._limits import Limits
 from olane._options import LaneOptions, in_reach
+from olane._services import Services
 from olane._state import value_of
 from olane.records import Start
 
@@ -51,20 +53,40 @@ def start_after(previous: "Lane", start: Start) -> Start:
     return evolve(start, previous=previous._journal.head, earlier_turns=previous.state.turns)
 
 
-def options_under(parent: "Lane", options: LaneOptions) -> LaneOptions:
-    start = parent.state.start
-    kept: Any = {"caller": start.node, "reach": start.reach, "max_cycles": start.max_cycles}
-    model = parent._options.get("model")
+def origin_of(lane: "Lane") -> Origin:
+    start, spent = lane.state.start, (lane._runner or lane.state).running_ms
+    return Origin(
+        lane=start.id,
+        node=start.node,
+        scope=start.scope,
+        reach=start.reach,
+        capabilities=start.capabilities,
+        depth=start.depth,
+        max_cycles=start.max_cycles,
+        tokens=start.token_budget and start.token_budget - lane.usage.total_tokens,
+        milliseconds=start.time_budget_ms and start.time_budget_ms - spent,
+    )
+
+
+def options_under(parent: Origin, options: LaneOptions, services: Services) -> LaneOptions:
+    # What the parent's model was not offered, the child's is not offered either.
+    enabled = [
+        name
+        for name, capability in services.capabilities.items()
+        if name in parent.capabilities or not capability.description
+    ]
+    kept: Any = {"caller": parent.node, "reach": parent.reach, "max_cycles": parent.max_cycles}
+    wanted = options.get("enabled_capability_types") or enabled
     given = {name: value for name, value in options.items() if value is not None}
-    return kept | {"model": model} | given | {"scope": value_of(start.scope)}  # type: ignore[no-any-return]
+    fixed = {
+        "scope": value_of(parent.scope),
+        "enabled_capability_types": [name for name in wanted if name in enabled],
+    }
+    return kept | given | fixed  # type: ignore[no-any-return]
 
 
-def start_under(parent: "Lane", start: Start, limits: Limits) -> Start:
+def start_under(above: Origin, start: Start, limits: Limits) -> Start:
     """A sub-lane has no more reach or budget than its parent."""
-    above = parent.state.start
-    running_ms = (parent._runner or parent.state).running_ms
-    if parent.status.ended:
-        raise OlaneError(f"Lane {above.id} is {parent.status}.", ErrorCode.INVALID_STATE)
     if above.depth >= limits.lane_depth:
         raise OlaneError(f"Sub-lanes go at most {limits.lane_depth} deep (Limits.lane_depth).")
     for address, method in ((start.node, "intent"), (start.stream_to, "receive_stream")):
@@ -77,18 +99,18 @@ def start_under(parent: "Lane", start: Start, limits: Limits) -> Start:
     ]
     return evolve(
         start,
-        parent=above.id,
+        parent=above.lane,
         depth=above.depth + 1,
         reach=tuple(dict.fromkeys(shared)),
         max_cycles=min(start.max_cycles, above.max_cycles),
-        token_budget=_left(start.token_budget, above.token_budget, parent.usage.total_tokens),
-        time_budget_ms=_left(start.time_budget_ms, above.time_budget_ms, running_ms),
+        token_budget=_left(start.token_budget, above.tokens),
+        time_budget_ms=_left(start.time_budget_ms, above.milliseconds),
     )
 
 
-def _left(own: int | None, parents: int | None, spent: int) -> int | None:
+def _left(own: int | None, parents: int | None) -> int | None:
     if parents is None:
         return own
-    if spent >= parents:
+    if parents <= 0:
         raise BudgetError("The lane has no budget left for a sub-lane.")
-    return min(own or parents, parents - spent)
+    return min(own or parents, parents)

@@ -1,7 +1,7 @@
 """A lane, as its user holds it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import asdict
@@ -11,6 +11,7 @@ from olane._capability import CapabilityResult
 from olane._errors import BudgetError, ErrorCode, LaneFailedError, MaxCyclesError, OlaneError
 from olane._events import Event, Feed
 from olane._journal import Journal
+from olane._model import Delta
 from olane._options import LaneOptions, output_shape
 from olane._places import lending_place
 from olane._runner import CANCELLED, Runner
@@ -28,6 +29,8 @@ _FAILURES = {"max_cycles": MaxCyclesError, "budget": BudgetError}
 
 class Lane(Answering):
     """One intent on its way to a result. All that it shows is read from its journal."""
+
+    _is_remote = False
 
     def __init__(self, manager: "LaneManager", journal: Journal, options: LaneOptions) -> None:
         self._manager = manager
@@ -167,6 +170,8 @@ class Lane(Answering):
         except asyncio.CancelledError:
             if self._runner and not self._runner.closing:
                 self._runner.stop(CANCELLED)
+            elif self._is_remote:
+                self.cancel()
             raise
 
     async def wait(self) -> "Lane":
@@ -179,7 +184,7 @@ class Lane(Answering):
                 await asyncio.wait(self._listening, timeout=1)
         return self
 
-    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncIterator[Event]:
+    def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
         """The events after a position, until the lane ends or (by default) needs an answer."""
         if type(after) is not int or after < 0:
             raise OlaneError(f"after must be a position, 0 or more, got {after!r:.80}.")
@@ -219,6 +224,13 @@ class Lane(Answering):
             )
         done = self._runner.calls.cycle_of(str(result.type), result)
         self._runner.record(Cycle(done.type, self.state.next, done.value, done.error))
+
+    async def relay(self, delta: Delta | None = None) -> None:
+        """For a transport: the lane has stored more in another process, or has typed this."""
+        if delta:
+            self._feed.emit(delta)
+        else:
+            await self._manager._owner.refresh(self)
 
     async def store(self) -> None:
         """Sync what is recorded so far. Lanes store themselves, so this is seldom needed."""

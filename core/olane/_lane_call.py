@@ -6,10 +6,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 from uuid import NAMESPACE_URL, uuid5
 
-from olane._call import Call
+from olane._call import Call, Origin
 from olane._errors import OlaneError
 from olane._journal import now_ms
 from olane._json import to_json
+from olane._kin import origin_of
 from olane._options import LaneOptions
 from olane._state import value_of
 from olane.records import Child, Wait
@@ -43,6 +44,10 @@ class LaneCall(Call):
     @property
     def lane(self) -> "Lane":
         return self._runner.lane
+
+    @property
+    def origin(self) -> Origin:
+        return origin_of(self._runner.lane)
 
     @property
     def deps(self) -> Any:
@@ -94,7 +99,7 @@ class LaneCall(Call):
                 await child.cancel()
             runner.calls.suspend(wait, self.can_wait)
         if child.id not in runner.state.children:
-            runner.record(Child(child.id, child._journal.head, child.usage))
+            runner.record(Child(child.id, child._journal.head, child.usage, key))
         return child
 
     async def ask(self, question: str, *, key: str | None = None) -> str:

@@ -38,7 +38,7 @@ class LaneNode(Node):
     ) -> dict[str, Any]:
         """Hand a task to this node, which works on it with its own tools."""
         options: LaneOptions = {"context": context, "stream_to": streamTo or stream_to}
-        if call.lane:
+        if call.origin:
             lane = await call.spawn(intent, self.address, **options)
             if lane.error:
                 raise OlaneError(f"The sub-lane is {lane.status}. {lane.error}", ErrorCode.UNKNOWN)
@@ -52,7 +52,7 @@ class LaneNode(Node):
     @tool(read_only=True)
     async def replay(self, cid: str, call: Call) -> dict[str, Any]:
         """What a stored lane recorded. Nothing runs again."""
-        scope = call.lane.scope if call.lane else ANY_SCOPE
+        scope = call.scope if call.origin else ANY_SCOPE
         return _outcome(await self._olane_started().lanes.replay(cid, scope=scope))
 
 

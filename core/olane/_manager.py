@@ -4,17 +4,25 @@ import asyncio
 from collections.abc import Awaitable, Collection, Sequence
 from typing import Any, Unpack
 
+from attrs import evolve
+
 from olane import _kin
 from olane._address import Address
+from olane._call import Origin
 from olane._errors import ErrorCode, OlaneError, OwnershipError
+from olane._events import deliver
 from olane._journal import Journal
+from olane._json import encodable
 from olane._lane import Lane
 from olane._node import Node
 from olane._options import LaneOptions, check_options, first_record, scope_text
 from olane._owner import Owner
+from olane._registry import no_node
+from olane._router import Router
 from olane._services import Services
 from olane._status import LaneStatus
-from olane._store import LaneInfo, LaneQuery
+from olane._store import LaneInfo, LaneQuery, Store
+from olane._transport import Transport
 from olane.records import Start
 
 ANY_SCOPE: Any = object()
@@ -66,9 +74,30 @@ class LaneManager:
         making = self._create(intent, current_node, options, held=True)
         return await asyncio.shield(self._owner.in_background(making))
 
-    async def submit(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
-        """Start a lane, and return as soon as its start is synced. It outlives its caller."""
-        making = self._owner.in_background(self._create(intent, node, options))
+    async def submit(
+        self,
+        intent: str,
+        node: Node | str,
+        origin: Origin | None = None,
+        **options: Unpack[LaneOptions],
+    ) -> Lane:
+        """Start a lane, and return as soon as its start is synced. It outlives its caller.
+
+        A transport passes the `origin` of a parent that is in another process.
+        """
+        if transport := self._transport_to(node):
+            check_options(options)
+            parent = await self._parent(options)
+            origin = _kin.origin_of(parent) if parent else None
+            lane = await transport.submit(intent, Address(str(node)), options, origin)
+            lane._is_remote = True
+            lane._options["output"] = options.get("output")
+            if listener := options.get("on_chunk"):
+                lane._listening = [
+                    self._owner.in_background(deliver(lane.events(), "on_chunk", listener))
+                ]
+            return lane
+        making = self._owner.in_background(self._create(intent, node, options, origin))
         try:
             lane = await asyncio.shield(making)
         except asyncio.CancelledError:
@@ -77,16 +106,27 @@ class LaneManager:
         self._owner.begin(lane)  # only now, so that the caller can read every delta
         return lane
 
+    def _transport_to(self, node: Node | str) -> Transport | None:
+        router = self._services.router
+        local = isinstance(node, Node) or not router.transport or router.registry.serves(node)
+        return None if local else router.transport
+
+    def elsewhere(self, store: Store) -> "LaneManager":
+        """A view of the lanes in another store. It can read and answer them, and runs none."""
+        router = Router(self._services.router.limits)
+        router.transport = self._services.router.transport
+        return LaneManager(evolve(self._services, store=store, router=router, observers=()), 1)
+
     def _begin_if_made(self, making: asyncio.Task[Lane]) -> None:
         if not (making.cancelled() or making.exception()):
             self._owner.begin(making.result())
 
     async def run(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
         """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
-        if options.get("id"):
+        if options.get("id") or self._transport_to(node):
             lane = await self.submit(intent, node, **options)
         else:
-            lane = self._owner.take_up(self._new(*await self._plan(intent, node, options)))
+            lane = self._owner.take_up(self._new(*await self._plan(intent, node, options, None)))
         await lane.execute()
         return lane
 
@@ -96,9 +136,15 @@ class LaneManager:
         return Lane(self, journal, options)
 
     async def _create(
-        self, intent: str, node: Node | str, options: LaneOptions, *, held: bool = False
+        self,
+        intent: str,
+        node: Node | str,
+        options: LaneOptions,
+        origin: Origin | None = None,
+        *,
+        held: bool = False,
     ) -> Lane:
-        start, options = await self._plan(intent, node, options)
+        start, options = await self._plan(intent, node, options, origin)
         async with self._owner.lock(start.id):
             lane = self._new(start, options)
             lane._journal.held = held
@@ -117,35 +163,51 @@ class LaneManager:
         lane._options = lane._options | options
         return lane
 
+    async def _parent(self, options: LaneOptions) -> Lane | None:
+        if not (parent_id := options.pop("parent_lane_id", None)):
+            return None
+        parent = await self.load(parent_id)
+        if parent.status.ended:
+            raise OlaneError(f"Lane {parent.id} is {parent.status}.", ErrorCode.INVALID_STATE)
+        if parent._runner:
+            parent._runner.has_children = True
+        return parent
+
     async def _plan(
-        self, intent: str, node: Node | str, options: LaneOptions
+        self, intent: str, node: Node | str, options: LaneOptions, origin: Origin | None
     ) -> tuple[Start, LaneOptions]:
         check_options(options)
+        router, before = self._services.router, None
         address = str(node.address if isinstance(node, Node) else Address(node))
-        before = parent = None
+        if address not in router.registry.nodes:
+            raise no_node(address, router.registry.nodes)
         if previous := options.pop("previous", None):
             before = await self.load(previous.id if isinstance(previous, Lane) else previous)
             await before.store()
             options = _kin.options_after(before, options)
-        if parent_id := options.get("parent_lane_id"):
-            parent = await self.load(parent_id)
-            options = _kin.options_under(parent, options)
+        if parent := await self._parent(options):
+            origin = _kin.origin_of(parent)
+            options["model"] = options.get("model") or parent._options.get("model")
+        if origin:
+            options = _kin.options_under(origin, options, self._services)
+        if receiver := options.get("stream_to"):
+            await router.locate(receiver)
+            router.registry.find(receiver)
         self._owner.check_open()
         start = first_record(intent, address, options, self._services)
         if before:
             start = _kin.start_after(before, start)
-        if parent:
-            start = _kin.start_under(parent, start, self._services.router.limits)
-        for needed in filter(None, (address, start.stream_to)):
-            self._services.router.registry.find(needed)
-        return start, options
+        return _kin.start_under(origin, start, router.limits) if origin else start, options
 
-    async def load(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
-        """A stored lane, with every block checked against its CID."""
+    async def load(self, ref: str, *, scope: Any = ANY_SCOPE, output: Any = None) -> Lane:
+        """A stored lane, with every block checked against its CID. `output` types its result."""
         if lane := self._owner.owned.get(ref):
             self._check_scope(ref, lane.state.start.scope, scope)
-            return lane
-        return await self._owner.handle(await self.info(ref, scope=scope))
+        else:
+            lane = await self._owner.handle(await self.info(ref, scope=scope))
+        if output is not None:
+            lane._options["output"] = output
+        return lane
 
     async def replay(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
         """As `load`, but read afresh from the store. No model or tool is called."""
@@ -178,12 +240,22 @@ class LaneManager:
         limit: int | None = 100,
     ) -> Sequence[LaneInfo]:
         """Stored lanes, newest first. For the next page, pass the last one's id as `before`."""
+        if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
+            raise OlaneError(
+                f"limit must be a whole number or None, got {limit!r:.80}.",
+                ErrorCode.INVALID_PARAMETERS,
+            )
+        if status is not None and status not in tuple(LaneStatus):
+            raise OlaneError(
+                f"{status!r:.80} is not one of: {', '.join(LaneStatus)}.",
+                ErrorCode.INVALID_PARAMETERS,
+            )
         query = LaneQuery(
             scope=None if scope is ANY_SCOPE else scope_text(scope),
             status=None if status is None else LaneStatus(status),
             node=node and str(Address(node)),
-            prefix=prefix,
-            before=before,
+            prefix=prefix and encodable(prefix),
+            before=before and encodable(before),
             limit=limit,
         )
         return await self._store.lanes(query)

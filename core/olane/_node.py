@@ -79,18 +79,22 @@ class Node:
         return path, {}
 
     async def use(
-        self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
+        self,
+        address: str,
+        method: str | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        timeout: float | None = None,
     ) -> Any:
         """Call a tool as the application, outside any journal. In a lane, prefer `call.use`."""
         router = self._olane_started().router
-        return await router.use(address, method, params, Call(router, self.address))
+        return await router.use(address, method, params, Call(router, self.address), timeout)
 
     async def request(
         self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """As `use`, but returns the JSON-RPC envelope, also for an error."""
-        router = self._olane_started().router
-        return await router.request(address, method, params, Call(router, self.address))
+        return await self._olane_started().router.request(self.use(address, method, params))
 
     def _olane_started(self) -> "Host":
         if self._olane_host is None:

@@ -1,6 +1,6 @@
 """Which node has which address."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from attrs import Factory, frozen
@@ -26,9 +26,23 @@ class Target:
         return arguments
 
 
+def prefixes(address: str) -> Iterator[str]:
+    """The names that could serve an address, longest first."""
+    name = str(Address(address))
+    while name != "o:/":
+        yield name
+        name = name.rpartition("/")[0]
+
+
+def no_node(address: str, known: Iterable[str]) -> OlaneError:
+    near = did_you_mean(address[4:], (name[4:] for name in known), "o://")
+    return OlaneError(f"No node at {address}.{near}", ErrorCode.NOT_FOUND)
+
+
 class Registry:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
+        self.remote: dict[str, Node] = {}  # stand-ins, as last located
         self._targets: dict[tuple[str, str | None], Target] = {}
 
     def check_free(self, node: Node) -> None:
@@ -50,16 +64,20 @@ class Registry:
         del self.nodes[node.address]
         self._targets.clear()
 
+    def get(self, address: str) -> Node | None:
+        return self.nodes.get(address) or self.remote.get(address)
+
+    def serves(self, address: str) -> bool:
+        """Whether a node of this host has this address, or the start of it."""
+        return address in self.nodes or any(name in self.nodes for name in prefixes(address))
+
     def find(self, address: str) -> tuple[Node, str]:
         """The node with the longest name that the address starts with, and the rest of the path."""
         address = Address(address)
-        name = str(address)
-        while name not in self.nodes:
-            name = name.rpartition("/")[0]
-            if name == "o:/":
-                near = did_you_mean(address.path, (known[4:] for known in self.nodes), "o://")
-                raise OlaneError(f"No node at {address}.{near}", ErrorCode.NOT_FOUND)
-        return self.nodes[name], address[len(name) + 1 :]
+        for name in prefixes(address):
+            if node := self.get(name):
+                return node, address[len(name) + 1 :]
+        raise no_node(address, self.nodes)
 
     def resolve(self, address: str, method: str | None) -> Target:
         if target := self._targets.get((address, method)):
@@ -77,6 +95,6 @@ class Registry:
                 f"{node.address} has no tool {name!r:.100}.{near}", ErrorCode.NOT_FOUND
             )
         target = Target(str(node.address), node._olane_tools[name], params)
-        if address == node.address:
+        if address == node.address and address in self.nodes:
             self._targets[address, method] = target
         return target

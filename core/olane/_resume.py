@@ -34,10 +34,15 @@ def _check(lane: "Lane", services: Services) -> None:
     for name in sorted(set(start.capabilities) - set(capabilities)):
         raise OlaneError(f"The capability {name!r} is missing.")
     for address in {spec.address for spec in state.tools.values()} - {"", CAPABILITIES}:
-        registry.find(address)
+        if not services.router.transport:
+            registry.find(address)
     for call in state.turn:
         spec = state.tools.get(call.name)
-        if spec and spec.address and not call.result:
+        if (
+            spec
+            and (spec.address == CAPABILITIES or registry.get(spec.address))
+            and not call.result
+        ):
             if spec.address == CAPABILITIES:
                 tool = capabilities[spec.method].tool
             else:

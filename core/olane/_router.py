@@ -4,17 +4,20 @@ import asyncio
 import contextvars
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from olane._address import CAPABILITIES, Address
 from olane._call import Call
 from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
 from olane._json import plain, to_json
 from olane._limits import Limits
-from olane._registry import Registry, Target
+from olane._registry import Registry, Target, prefixes
 from olane._state import value_of
 from olane._tool import Tool
+from olane._tracer import Tracer, traced
+from olane._transport import Transport
 from olane.records import Json
 
 
@@ -22,6 +25,8 @@ class Router:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.registry = Registry()
+        self.transport: Transport | None = None
+        self.tracer: Tracer | None = None
         self._ids = itertools.count(1)
         self._threads: ThreadPoolExecutor | None = None
 
@@ -30,26 +35,61 @@ class Router:
             self._threads.shutdown(wait=False, cancel_futures=True)
             self._threads = None
 
+    async def locate(self, address: str) -> None:
+        """Let the registry know of the remote node that serves an address, if one does."""
+        registry = self.registry
+        if self.transport is None or address in registry.nodes or address == CAPABILITIES:
+            return
+        if (address := Address(address)) in registry.nodes:
+            return
+        try:
+            node = await self.transport.locate(address)
+        except OlaneError:
+            for name in prefixes(address):
+                registry.remote.pop(name, None)
+            if not registry.serves(address):
+                raise
+        else:
+            registry.remote[str(node.address)] = node
+
     async def use(
-        self, address: str, method: str | None, params: Mapping[str, Any] | None, call: Call
+        self,
+        address: str,
+        method: str | None,
+        params: Mapping[str, Any] | None,
+        call: Call,
+        timeout: float | None = None,
     ) -> Any:
         """Values go through JSON both ways, so a call means the same in one process as in two."""
+        values = self.plain_params(method or address, params)
+        if self.transport and address not in self.registry.nodes:
+            if not self.registry.serves(address):
+                return await self.transport.use(address, method, values, call, timeout)
+            await self.locate(address)
         target = self.registry.resolve(address, method)
-        name = target.tool.name
-        values = target.complete(self.plain_params(name, params))
-        keywords = target.tool.signature.shape.parse(values, name)
-        return value_of(self.encode(name, await self.invoke(target, keywords, call)))
+        return value_of(await self.answer(target, values, call, timeout))
 
-    async def request(
-        self, address: str, method: str | None, params: Mapping[str, Any] | None, call: Call
-    ) -> dict[str, Any]:
+    async def answer(
+        self,
+        target: Target,
+        values: Any,
+        call: Call,
+        timeout: float | None = None,
+    ) -> Json:
+        """Check the arguments, run the tool, and encode its result."""
+        tool = target.tool
+        work = self.invoke(
+            target, tool.signature.shape.parse(target.complete(values), tool.name), call
+        )
+        return self.encode(tool.name, await (_within(timeout, tool, work) if timeout else work))
+
+    async def request(self, using: Awaitable[Any]) -> dict[str, Any]:
+        """The outcome of a `use` in its JSON-RPC envelope."""
         envelope = {"jsonrpc": "2.0", "id": str(next(self._ids))}
         try:
-            result = {"success": True, "data": await self.use(address, method, params, call)}
+            return envelope | {"result": {"success": True, "data": await using}}
         except OlaneError as error:
-            failure = {"code": int(error.code), "message": error.message, "details": error.details}
-            result = {"success": False, "error": failure}
-        return envelope | {"result": result}
+            return envelope | {"result": {"success": False, "error": error.as_json()}}
 
     def plain_params(self, name: str, params: Any) -> Any:
         try:
@@ -70,8 +110,14 @@ class Router:
             ) from error
         return text
 
-    async def invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Any:
+    def invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Awaitable[Any]:
         """Run the tool. Whatever it raises leaves as an `OlaneError`."""
+        work = self._invoke(target, keywords, call)
+        if self.tracer:
+            return traced(self.tracer.call(target.address, target.tool, keywords, call), work)
+        return work
+
+    async def _invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Any:
         tool = target.tool
         if tool.requires_approval and not call.approved:
             raise OlaneError(f"{tool.name}() needs an approval.", ErrorCode.NOT_AUTHORIZED)
@@ -79,7 +125,7 @@ class Router:
             keywords = keywords | {name: call}
         try:
             work = tool.function(**keywords) if tool.is_async else self._in_thread(tool, keywords)
-            return await (work if tool.timeout is None else _within_timeout(tool, work))
+            return await (work if tool.timeout is None else _within(tool.timeout, tool, work))
         except OlaneError:
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -109,14 +155,14 @@ def _call_sync(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
         raise OlaneError(describe(error), ErrorCode.UNKNOWN) from error
 
 
-async def _within_timeout(tool: Tool, work: Any) -> Any:
+async def _within(seconds: float, tool: Tool, work: Any) -> Any:
     try:
-        async with asyncio.timeout(tool.timeout) as deadline:
+        async with asyncio.timeout(seconds) as deadline:
             return await work
     except TimeoutError:
         if not deadline.expired():
             raise
-        message = f"{tool.name}() did not finish within {tool.timeout:g} s."
+        message = f"{tool.name}() did not finish within {seconds:g} s."
         if tool.read_only:
             raise OlaneError(message, ErrorCode.TIMEOUT) from None
         raise UnknownOutcomeError(f"{message} It may still have taken effect.") from None

@@ -1,10 +1,9 @@
 """One stretch of a lane under one owner: the loop, and the ways in which it stops."""
 
 import asyncio
-import inspect
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -47,7 +46,7 @@ class Runner:
         self.deps: Any = None
         self.history = History(self.state)
         self.calls: Calls = Calls(self)
-        self.started = self.closing = self.stopped = False
+        self.started = self.closing = self.stopped = self.has_children = False
         self.done = asyncio.Event()
         self._journal = lane._journal
         self._resumed = resumed or self._journal.held
@@ -87,9 +86,12 @@ class Runner:
 
     def tools(self) -> Iterator[tuple[str, Tool]]:
         """The tools that may be offered to the model, with their addresses."""
-        nodes, own = self.router.registry.nodes, self.state.start.node
-        for address, node in nodes.items():
-            for name, tool in node._olane_tools.items():
+        registry, own = self.router.registry, self.state.start.node
+        names = {name for entry in self.reach for name in (entry, entry.rpartition("/")[0])}
+        # Sorted, so that the prompt cache does not depend on the order in which nodes started.
+        for address in sorted(names):
+            node = registry.get(address)
+            for name, tool in node._olane_tools.items() if node else ():
                 # A specialist's `intent` is offered only to a lane that was given it by name.
                 named = name == "intent" and f"{address}/intent" in self.reach and address != own
                 if named or (name not in PROTOCOL and in_reach(self.reach, address, name)):
@@ -129,6 +131,10 @@ class Runner:
         self._work = asyncio.create_task(self._drive())
 
     async def _drive(self) -> None:
+        with self.router.tracer.lane(self.lane) if self.router.tracer else nullcontext():
+            await self._run()
+
+    async def _run(self) -> None:
         try:
             try:
                 await self._preflight()
@@ -159,11 +165,13 @@ class Runner:
             self.fail("crashes", f"The lane's host died {state.crashes} times at the same step.")
         await self._place.take()
         self.record(Status(LaneStatus.PREFLIGHT))
-        if state.crashes:
-            await self.commit()  # so that the next crash is counted, however soon it comes
+        if self._resumed:
+            await self.commit()  # so that a crash is counted, however soon it comes
         if factory := self.manager._services.deps:
-            made = factory(value_of(start.scope))
-            self.deps = await made if inspect.isawaitable(made) else made
+            self.deps = await factory(value_of(start.scope))
+        for address in start.reach if self.router.transport else ():
+            with suppress(OlaneError):  # the model can still reach it later, through `use`
+                await self.router.locate(address)
         if start.previous:
             await self.history.load(self.manager)
         self.record(Status(LaneStatus.RUNNING))
@@ -242,7 +250,7 @@ class Runner:
             self._deadline.cancel()
         if self._work:
             self._work.cancel()
-        if self.state.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):
+        if self.has_children and self.state.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):
             for child in self.manager.active_lanes:
                 if child.state.start.parent == self.lane.id and child._runner:
                     child._runner.stop(CANCELLED)

@@ -1,7 +1,7 @@
 """What plugins supply to lanes, and the bundle in which a host hands it over."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from attrs import frozen
@@ -61,4 +61,4 @@ class Services:
     capabilities: Mapping[str, Capability]
     policies: Sequence[Policy]
     observers: Sequence[Observer]
-    deps: Callable[[Any], Any] | None
+    deps: Callable[[Any], Awaitable[Any]] | None

@@ -21,7 +21,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class ToolOptions(TypedDict, total=False):
     name: str
     description: str
-    schema: Mapping[str, Any]
+    schema: Mapping[str, Any] | Shape
     read_only: bool
     idempotent: bool
     requires_approval: bool

@@ -202,11 +202,12 @@ class Signal:
 
 @frozen
 class Child:
-    """A sub-lane ended."""
+    """The sub-lane that this call spawned has ended."""
 
     id: str
     cid: bytes
     usage: Usage = NO_USAGE
+    call: str = ""
 
 
 Record: TypeAlias = (

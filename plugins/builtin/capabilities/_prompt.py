@@ -15,16 +15,14 @@ from olane.records import Prompt, Setup, ToolSpec
 
 
 async def first_prompt(runner: Runner) -> Prompt:
-    start, prompts, nodes = runner.state.start, runner.prompts, runner.router.registry.nodes
+    start, prompts = runner.state.start, runner.prompts
     tools = await _tools(runner)
-    used = dict.fromkeys(spec.address for spec in tools if spec.address in nodes)
+    used = map(runner.router.registry.get, dict.fromkeys(spec.address for spec in tools))
     given = {"intent": start.intent, "context": start.context, "chat_history": start.chat_history}
     system = await prompts.message(
         "system",
         instructions=await prompts.for_type("evaluate", node=start.node, **given),
-        nodes=[
-            (address, nodes[address].description) for address in used if nodes[address].description
-        ],
+        nodes=[(node.address, node.description) for node in used if node and node.description],
         answer_tool=runner.output and FINAL_ANSWER,
         extra_instructions=start.extra_instructions,
     )
@@ -32,14 +30,13 @@ async def first_prompt(runner: Runner) -> Prompt:
 
 
 async def _tools(runner: Runner) -> tuple[ToolSpec, ...]:
-    nodes, own = runner.router.registry.nodes, {}
+    node_at, own = runner.router.registry.get, {}
     acts = CapabilityType.EXECUTE in runner.capabilities
-    # Sorted, so that the prompt cache does not depend on the order in which nodes started.
-    found = sorted(runner.tools(), key=lambda each: each[0]) if acts else []
+    found = list(runner.tools()) if acts else []
     absent = [
         entry
         for entry in runner.state.start.reach
-        if entry not in nodes and entry.rpartition("/")[0] not in nodes
+        if not (node_at(entry) or node_at(entry.rpartition("/")[0]))
     ]
     if acts and absent:
         own[USE] = Shape.of(Use)

@@ -16,7 +16,7 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import LaneState, Runner, from_json, text_of, to_json
+from olane.kit import LaneState, Runner, from_json, text_of, to_json, traced
 from olane.plugins.capabilities._excerpts import allowance, excerpt
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_shape
 from olane.plugins.capabilities._prompt import first_prompt
@@ -80,7 +80,11 @@ async def _report(runner: Runner, step: Step) -> str:
 async def _ask(runner: Runner) -> Reply:
     for attempt in itertools.count():
         try:
-            reply = await runner.model.reply(runner.history.conversation, runner.emit)
+            asking, tracer = (
+                runner.model.reply(runner.history.conversation, runner.emit),
+                runner.router.tracer,
+            )
+            reply = await (traced(tracer.model(runner.lane), asking) if tracer else asking)
             break
         except ModelError as error:
             if error.retry_after is None:

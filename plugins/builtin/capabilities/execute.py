@@ -94,9 +94,10 @@ async def _answer_all(runner: Runner, turn: list[CallState]) -> None:
 def _is_read_only(runner: Runner, call: CallState) -> bool:
     try:
         address, method, _ = _target(runner, call)
-        return runner.calls.resolve(call.key, address, method).tool.read_only
-    except OlaneError:
-        return True  # it reads a page, or only gets an error
+        return bool(runner.calls.resolve(call.key, address, method).tool.read_only)
+    except OlaneError as error:
+        # A page is only read. A target that is not known yet may turn out to have side effects.
+        return isinstance(error, _NotARoutedCall)
 
 
 def _target(runner: Runner, call: CallState) -> tuple[str, str, Json]:

@@ -23,6 +23,7 @@ from olane.plugins.cli.support import (
     find_id,
     reading_host,
     store_option,
+    transport_option,
 )
 from olane.plugins.cli.toolbox import host_with, tools_option
 from olane.plugins.prompts import JinjaPromptLoader
@@ -30,6 +31,12 @@ from olane.plugins.prompts import JinjaPromptLoader
 _CANCEL_SECONDS = 10
 _prompts_option = click.option(
     "--prompts", metavar="FOLDER", help="Templates that override the built-in ones."
+)
+_reach_option = click.option(
+    "--reach",
+    multiple=True,
+    metavar="ADDRESS",
+    help="Let the lane use a node of another process, or a system node. May be repeated.",
 )
 
 
@@ -46,6 +53,8 @@ _prompts_option = click.option(
     "--context", multiple=True, metavar="TEXT", help="Background for the intent. May be repeated."
 )
 @click.option("--max-cycles", type=int, metavar="N", help="Default: MAX_CYCLES, or 20.")
+@_reach_option
+@transport_option
 @click.option("--previous", metavar="REF", help="Carry on that lane's conversation.")
 @_prompts_option
 async def run_command(
@@ -55,15 +64,23 @@ async def run_command(
     model: str | None,
     store: str | None,
     prompts: str | None,
+    reach: Sequence[str],
+    transport: str,
     **given: Any,
 ) -> int:
     """Turn an intent into tool calls, and print the answer."""
     options = {name: value for name, value in given.items() if value not in (None, ())}
     loader = JinjaPromptLoader(prompts) if prompts else None
-    async with host_with(files, model=model, store=store, prompt_loader=loader) as (host, agent):
+    joins = transport if reach else None
+    async with host_with(
+        files, model=model, store=store, transport=joins, prompt_loader=loader
+    ) as (host, agent):
+        own = [address for address, node in host.nodes.items() if not node.system_node]
+        options["reach"] = [*own, *reach]
+        for address in reach:
+            await host.router.locate(address)
         if "previous" in options:
             options["previous"] = await find_id(host, options["previous"])
-            options["reach"] = None  # the tools of this command, not those of the last
         lane = await host.lanes.submit(intent, agent, **options)
         return await _attend(console, lane, 0, files, store)
 
@@ -72,14 +89,24 @@ async def run_command(
 @click.argument("ref")
 @tools_option
 @store_option
+@transport_option
 @_prompts_option
 async def resume_command(
-    console: Console, ref: str, files: Sequence[Path], store: str | None, prompts: str | None
+    console: Console,
+    ref: str,
+    files: Sequence[Path],
+    store: str | None,
+    transport: str,
+    prompts: str | None,
 ) -> int:
     """Go on with a lane that waits, or whose process stopped."""
     loader = JinjaPromptLoader(prompts) if prompts else None
-    async with host_with(files, store=store, prompt_loader=loader) as (host, _):
+    async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
+    async with host_with(
+        files, address=lane.state.start.node, store=store, transport=transport, prompt_loader=loader
+    ) as (host, _):
+        lane = await host.lanes.load(lane.id)
         position = lane.position
         await host.lanes.take_over(lane.id)
         return await _attend(console, lane, position, files, store)

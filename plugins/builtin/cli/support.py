@@ -22,6 +22,13 @@ FAILED, WAITING, INTERRUPTED = 1, 3, 130
 store_option = click.option(
     "--store", metavar="URL", help="Default: OLANE_STORE, or SQLite in OLANE_HOME."
 )
+transport_option = click.option(
+    "--transport",
+    default="ipc",
+    envvar="OLANE_TRANSPORT",
+    metavar="URL",
+    help="Such as tcp://HOST:PORT. Default: OLANE_TRANSPORT, or ipc.",
+)
 
 
 @define
@@ -110,6 +117,17 @@ def command(
         return made
 
     return decorate
+
+
+async def until_stopped(on_ready: Callable[[], object]) -> None:
+    """Serve until Ctrl-C or SIGTERM, either of which is a clean end."""
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+    on_ready()
+    await stop.wait()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)  # a second one does not wait for running calls
 
 
 def reading_host(store: str | None) -> Host:

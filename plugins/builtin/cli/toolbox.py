@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from olane import Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
+from olane import Address, Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
 from olane.kit import Tool, describe
 
 AGENT = "o://agent"
@@ -67,25 +67,37 @@ def _has_hooks(module: ModuleType) -> bool:
     )
 
 
+def _node_of(address: str, tools: list[Tool]) -> Node:
+    try:
+        return LaneNode(address, tools=tools)
+    except TypeError as error:
+        raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
+
+
 @asynccontextmanager
 async def host_with(
-    files: Sequence[Path], *, plugins: Iterable[object] = (), **options: Any
+    files: Sequence[Path],
+    *,
+    address: str = AGENT,
+    public: bool = False,
+    plugins: Iterable[object] = (),
+    **options: Any,
 ) -> AsyncIterator[tuple[Host, Node]]:
     """An open host with the files' nodes, and the node that takes the intent.
 
-    That is the files' one lane node if they have no loose tools, and otherwise `o://agent`.
+    That is the node at `address`. If the files have none, it is their one lane node, or else a
+    new one with their loose tools.
     """
     modules = [_load(path) for path in dict.fromkeys(files)]
     tools, nodes = _members(modules, Tool), _members(modules, Node)
-    takers = [node for node in nodes if isinstance(node, LaneNode)]
-    agent = next((node for node in nodes if node.address == AGENT and not tools), None)
-    if len(takers) == 1 and not tools:
-        agent = takers[0]
-    if agent is None:
-        try:
-            nodes.append(agent := LaneNode(AGENT, tools=tools))
-        except TypeError as error:
-            raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
+    if not any(node.address == address for node in nodes):
+        takers = [node for node in nodes if isinstance(node, LaneNode)]
+        if not tools and (len(takers) == 1 or (public and nodes)):
+            address = (takers or nodes)[0].address
+        else:
+            nodes.append(_node_of(address, tools))
+    elif tools:
+        nodes.append(_node_of(AGENT, tools))
     own = [*filter(_has_hooks, modules), *_members(modules, (Capability, Policy, Observer))]
     deps = next(
         (module.deps for module in modules if callable(getattr(module, "deps", None))), None
@@ -93,5 +105,5 @@ async def host_with(
     options.setdefault("adopt", False)
     async with Host(**options, plugins=[*own, *plugins], deps=deps) as host:
         for node in nodes:
-            await host.start(node)
-        yield host, agent
+            await host.start(node, public=public)
+        yield host, host.nodes[Address(address)]

@@ -1,0 +1,3 @@
+from olane.plugins.cli.main import main
+
+main()

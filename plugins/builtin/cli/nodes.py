@@ -1,0 +1,111 @@
+"""Serving, listing and calling nodes across processes."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from olane import Host, OlaneError
+from olane.kit import PROTOCOL, one_line
+from olane.plugins.cli.answering import parse_json
+from olane.plugins.cli.inspecting import table
+from olane.plugins.cli.support import (
+    Console,
+    command,
+    store_option,
+    transport_option,
+    until_stopped,
+)
+from olane.plugins.cli.toolbox import host_with
+
+_FLAGS = {"readOnly": "read-only", "idempotent": "idempotent", "requiresApproval": "needs approval"}
+
+
+@command("serve")
+@click.argument(
+    "files", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="FILE.py..."
+)
+@click.option(
+    "--address",
+    metavar="o://NAME",
+    help="For the files' loose tools. Default: the first file's name.",
+)
+@click.option("--model", metavar="M", help="For the lanes that the nodes run.")
+@store_option
+@transport_option
+async def serve_command(
+    console: Console, files: Sequence[Path], address: str | None, **options: Any
+) -> None:
+    """Offer a file's nodes and tools to other processes, and resume their lanes."""
+    address = address or f"o://{'-'.join(files[0].stem.split())}"
+    async with host_with(files, address=address, adopt=True, public=True, **options) as (host, _):
+        served = [name for name, node in host.nodes.items() if not node.system_node]
+        await until_stopped(
+            lambda: console.report({"serving": served}, f"Serving {', '.join(served)}")
+        )
+
+
+@command("use")
+@click.argument("address")
+@click.argument("method", required=False)
+@click.argument("params", required=False, metavar="[PARAMS_JSON]")
+@click.option("--timeout", type=click.FloatRange(0, 2**31, min_open=True), metavar="SECONDS")
+@store_option
+@transport_option
+async def use_command(
+    console: Console,
+    address: str,
+    method: str | None,
+    params: str | None,
+    timeout: float | None,
+    **options: Any,
+) -> None:
+    """Call a node's tool, and print its result. With no method, the node says what it is."""
+    if params is None and method and method.lstrip().startswith("{"):
+        method, params = None, method  # the address has the method as its sub-path
+    values = None if params is None else parse_json("PARAMS_JSON", params)
+    async with Host(adopt=False, **options) as host:
+        data = await host.use(address, method, values, timeout=timeout)
+    console.report(
+        data, data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)
+    )
+
+
+@command("nodes")
+@transport_option
+async def nodes_command(console: Console, transport: str) -> None:
+    """List the nodes that other processes serve, and their tools."""
+    async with Host(store="memory:", transport=transport, adopt=False) as host:
+        addresses = [address for address in await host.addresses() if address not in host.nodes]
+        nodes = await asyncio.gather(*(_describe(host, address) for address in addresses))
+    console.report(
+        nodes,
+        "\n\n".join(map(_as_text, nodes)) or "No nodes. Serve some with `olane serve FILE.py`.",
+    )
+
+
+async def _describe(host: Host, address: str) -> dict[str, Any]:
+    try:
+        return {"address": address, **await host.use(address, "handshake", timeout=5)}
+    except OlaneError as error:
+        return {"address": address, "error": error.message, "methods": {}}
+
+
+def _as_text(node: dict[str, Any]) -> str:
+    rows = [
+        (
+            "  " + one_line(f"{name}({', '.join(method['parameters'].get('properties', ()))})", 70),
+            ", ".join(word for flag, word in _FLAGS.items() if method[flag]),
+            one_line(method["description"], 70),
+        )
+        for name, method in node["methods"].items()
+        if name not in PROTOCOL
+    ]
+    takes_intents = "  (takes intents)" * ("intent" in node["methods"])
+    heading = (
+        f"{node['address']}  {one_line(node.get('error') or node['description'], 100)}".rstrip()
+    )
+    return f"{heading}{takes_intents}\n{table(rows)}".rstrip()

@@ -1,0 +1,105 @@
+"""Another host's lanes: as much of its store as it takes to follow and answer them."""
+
+import asyncio
+import tempfile
+from base64 import b64decode, b64encode
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn, cast
+
+from attrs import asdict
+
+from olane import ErrorCode, Host, OlaneError
+from olane.kit import Block, LaneInfo, Shape, Store
+from olane.records import Signal
+
+
+class RemoteStore:
+    def __init__(self, request: Callable[[dict[str, Any]], Awaitable[Any]]) -> None:
+        self._request = request
+        self._moved = asyncio.Event()
+
+    def as_store(self) -> Store:
+        return cast("Store", self)
+
+    def _ask(self, *values: Any) -> Awaitable[Any]:
+        return self._request({"method": "rpc.store", "params": values})
+
+    async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
+        blocks: list[Block] = []
+        more = True
+        while more:
+            page, more = await self._ask("read", lane, position + len(blocks))
+            blocks += [(b64decode(cid), b64decode(data)) for cid, data in page]
+        return blocks
+
+    async def read_shared(self, cid: bytes) -> bytes | None:
+        found = await self._ask("shared", _text(cid))
+        return None if found is None else b64decode(found)
+
+    async def info(self, ref: str) -> LaneInfo | None:
+        info: LaneInfo | None = Shape.of(LaneInfo | None).parse(
+            await self._ask("info", ref), "info"
+        )
+        return info
+
+    async def signal(self, lane: str, signal: Signal) -> Signal:
+        return Signal(signal.id, await self._ask("signal", lane, signal.id, signal.value))
+
+    async def claim(self, lane: str) -> bool:
+        return False
+
+    def wake(self) -> None:
+        self._moved.set()
+        self._moved = asyncio.Event()
+
+    async def changed(self) -> None:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._moved.wait(), 0.1)
+
+    async def copy_to(self, host: Host, lane: str) -> None:
+        """Import an ended lane, so that its parent's journal links to something that is there."""
+        from olane.plugins.archive import import_lanes
+
+        data = b64decode(await self._ask("export", lane))
+        with tempfile.TemporaryDirectory() as folder:
+            await asyncio.to_thread((path := Path(folder, "lane.car")).write_bytes, data)
+            await import_lanes(host, path)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise OlaneError(
+            f"The store of another host does not offer {name}().", ErrorCode.NOT_IMPLEMENTED
+        )
+
+
+async def serve_store(host: Host, params: Any, max_bytes: int) -> Any:
+    store = host.store
+    match params:
+        case ["read", str(lane), int(position)] if position >= 0:
+            blocks, page, size = await store.read(lane, position), list[list[str]](), 0
+            for cid, data in blocks:
+                size += len(data) + 64
+                if page and size > max_bytes // 2:
+                    break
+                page.append([_text(cid), _text(data)])
+            return [page, len(page) < len(blocks)]
+        case ["shared", str(cid)]:
+            return (
+                None if (found := await store.read_shared(b64decode(cid))) is None else _text(found)
+            )
+        case ["info", str(ref)]:
+            return asdict(info) if (info := await store.info(ref)) else None
+        case ["signal", str(lane), str(signal_id), str(value)]:
+            return (await store.signal(lane, Signal(signal_id, value))).value
+        case ["export", str(lane)]:
+            from olane.plugins.archive import export_lane
+
+            with tempfile.TemporaryDirectory() as folder:
+                await export_lane(host, lane, path := Path(folder, "lane.car"))
+                return _text(await asyncio.to_thread(path.read_bytes))
+    raise OlaneError("rpc.store has no such request.", ErrorCode.INVALID_PARAMETERS)
+
+
+def _text(data: bytes) -> str:
+    return b64encode(data).decode()

@@ -1,0 +1,148 @@
+"""Answering other processes."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import aclosing
+from typing import Any
+
+from attrs import asdict
+
+from olane import Address, Call, ErrorCode, Host, Node, OlaneError
+from olane.kit import no_node, prefixes, to_json, traced
+from olane.plugins.transports.wire._link import Link, Request
+from olane.plugins.transports.wire._remote_call import RemoteCall, origin_from_json
+from olane.plugins.transports.wire._remote_lanes import serve_store
+
+MOVED = {"notServed": True}
+_AT_ONCE = 4096
+_GRACE_SECONDS = 10
+
+
+def flags_of(described: dict[str, Any]) -> list[bool]:
+    return [described["readOnly"], described["idempotent"], described["requiresApproval"]]
+
+
+class Server:
+    def __init__(self, host: Host) -> None:
+        self.announced: set[str] = set()
+        self._host, self._router = host, host.router
+        self._running = 0
+        self._effects: dict[asyncio.Task[Any], str] = {}
+
+    def handle(self, link: Link, request: Request) -> Awaitable[str]:
+        if request.get("method") == "rpc.inner" and "address" not in request:
+            return self._inner(link, request)
+        if self._running >= _AT_ONCE:
+            message = f"The host is already answering {_AT_ONCE:,} calls. This one did not run."
+            raise OlaneError(message, ErrorCode.CONNECTION_LIMIT_REACHED)
+        if not isinstance(request.get("meta", {}), dict) or not isinstance(
+            request.get("method", ""), str | None
+        ):
+            raise OlaneError('"meta" must be an object, and "method" a string.')
+        self._running += 1
+        work, tracer = self._answer(link, request), self._router.tracer
+        headers = tracer and request.get("meta", {}).get("headers")
+        return (
+            traced(tracer.serving(headers), work) if tracer and isinstance(headers, dict) else work
+        )
+
+    def _inner(self, link: Link, request: Request) -> Awaitable[str]:
+        params = request.get("params")
+        number = params.get("for") if isinstance(params, dict) else None
+        if type(number) is not int or number not in link.listeners:
+            raise OlaneError("The call that this one is inside is over.", ErrorCode.INVALID_STATE)
+        return link.listeners[number](request)  # type: ignore[no-any-return]
+
+    async def _answer(self, link: Link, request: Request) -> str:
+        try:
+            if "address" in request:
+                return await self._call(link, request)
+            params = request.get("params")
+            match request.get("method"), params:
+                case "rpc.describe", {"address": str(address)}:
+                    return to_json(await self._describe(address))
+                case "rpc.submit", {"address": str(address), "intent": str(), "options": dict()}:
+                    return to_json(
+                        await self._submit(link, request["id"], self._node(address), params)
+                    )
+                case "rpc.store", _:
+                    return to_json(await serve_store(self._host, params, link.max_bytes))
+            raise OlaneError(
+                'A request needs an "address", or one of the rpc. methods with its params.'
+            )
+        finally:
+            self._running -= 1
+
+    def _node(self, address: Any) -> Node:
+        known = type(address) is str and address in self.announced
+        for name in (address,) if known else prefixes(address):
+            if node := self._router.registry.nodes.get(name):
+                if name in self.announced:
+                    return node
+                break
+        error = no_node(Address(address), self.announced)
+        error.details = MOVED
+        raise error
+
+    async def _call(self, link: Link, request: Request) -> str:
+        self._node(request["address"])
+        meta, params = request.get("meta") or {}, request.get("params")
+        target = self._router.registry.resolve(request["address"], request.get("method"))
+        tool, timeout = target.tool, meta.get("timeout")
+        if timeout is not None and not (type(timeout) in (int, float) and 0 < timeout < 2**32):
+            raise OlaneError('"timeout" must be a number of seconds above 0.')
+        if "flags" in meta and meta["flags"] != flags_of(tool.describe()):
+            message = (
+                f"The flags of {tool.name}() have changed since they were read. It did not run."
+            )
+            raise OlaneError(message, ErrorCode.INVALID_STATE, MOVED)
+        if "origin" in meta:
+            call: Call = RemoteCall(self._host, link, request)
+            if tool.signature.call_parameter and isinstance(call, RemoteCall):
+                call.built_deps = await self._host.deps_for(call.scope)
+        else:
+            call = Call(self._router, link.caller, approved=meta.get("approved", True) is True)
+        work = self._router.answer(target, {} if params is None else params, call, timeout)
+        if tool.repeatable:
+            return await work
+        task = asyncio.current_task()
+        assert task
+        self._effects[task] = target.address
+        try:
+            return await work
+        finally:
+            del self._effects[task]
+
+    async def _describe(self, address: str) -> dict[str, Any]:
+        node = self._node(address)
+        path = Address(address)[len(node.address) + 1 :]
+        described = {
+            "address": node.address,
+            "path": [path, *node.resolve_path(path)] if path else None,
+        }
+        return described | await node.handshake()
+
+    async def _submit(self, link: Link, request_id: Any, node: Node, params: Any) -> dict[str, Any]:
+        """Start a lane, tell the caller how it goes, and answer when it ends or waits."""
+        origin = params.get("origin") and origin_from_json(params["origin"])
+        options = params["options"] | {"caller": link.caller}
+        lane = await self._host.lanes.submit(params["intent"], node, origin, **options)
+        link.notify("rpc.note", {"for": request_id, "lane": lane.id})
+        async with aclosing(lane.events()) as events:
+            async for event in events:
+                if link.gone:
+                    break
+                if not (origin or link.congested):
+                    news = (
+                        {"position": event.position}
+                        if event.position
+                        else {"delta": asdict(event.data)}
+                    )
+                    link.notify("rpc.note", {"for": request_id} | news)
+        return {"lane": lane.id, "ended": lane.status.ended}
+
+    async def withdraw(self, address: str) -> None:
+        """Take no more calls for a node, and give its running side effects time to end."""
+        self.announced.discard(address)
+        if running := [task for task, node in self._effects.items() if node == address]:
+            await asyncio.wait(running, timeout=_GRACE_SECONDS)

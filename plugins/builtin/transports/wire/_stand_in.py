@@ -1,0 +1,46 @@
+"""A remote node as a local one, so that reach, policy and the journal treat both alike."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from olane import Call, ErrorCode, Node, OlaneError, tool
+from olane.kit import Shape
+from olane.plugins.transports.wire._server import flags_of
+
+Forward = Callable[[str, str, Any, Call, list[bool]], Awaitable[Any]]
+
+
+class StandIn(Node):
+    # The remote node's own take their place.
+    ping = whoami = handshake = None  # type: ignore[assignment]
+
+    def __init__(self, described: dict[str, Any], forward: Forward) -> None:
+        address = described["address"]
+        tools = [_tool(address, name, each, forward) for name, each in described["methods"].items()]
+        super().__init__(address, tools=tools, description=described["description"])
+        self.paths: dict[str, tuple[str, Mapping[str, Any]]] = {}
+
+    def learn(self, path: str, method: str, params: Mapping[str, Any]) -> None:
+        if len(self.paths) >= 1024:
+            del self.paths[next(iter(self.paths))]
+        self.paths[path] = method, params
+
+    def resolve_path(self, path: str) -> tuple[str, Mapping[str, Any]]:
+        if path not in self.paths:
+            raise OlaneError(f"{self.address}/{path} has not been located.", ErrorCode.NOT_FOUND)
+        return self.paths[path]
+
+
+def _tool(address: str, name: str, described: dict[str, Any], forward: Forward) -> Any:
+    async def remote(arguments: Any, call: Call) -> Any:
+        return await forward(address, name, arguments, call, flags_of(described))
+
+    return tool(
+        remote,
+        name=name,
+        description=described["description"],
+        schema=Shape(described["parameters"], lambda values: {"arguments": values}),
+        read_only=described["readOnly"],
+        idempotent=described["idempotent"],
+        requires_approval=described["requiresApproval"],
+    )

@@ -1,0 +1,254 @@
+"""Calling other processes."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
+from olane.kit import LaneOptions, Origin, Transport, describe, logger, prefixes
+from olane.plugins.transports.wire._link import Link, Request
+from olane.plugins.transports.wire._remote_call import InnerCalls, options_as_json, origin_as_json
+from olane.plugins.transports.wire._remote_lanes import RemoteStore
+from olane.plugins.transports.wire._server import MOVED, Server
+from olane.plugins.transports.wire._stand_in import StandIn
+from olane.records import Signal
+
+_LATE_SECONDS = 0.5  # the serving host applies a deadline itself, and knows more about the call
+
+
+class WireTransport(Transport):
+    """A subclass keeps the directory and makes the links, giving each `self.server.handle`."""
+
+    host: Host
+    server: Server
+
+    def __init__(self) -> None:
+        self._routes: dict[str, Link] = {}
+        self._stand_ins: dict[str, StandIn] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @abstractmethod
+    async def register(self, address: str) -> None:
+        """Enter an address in the directory, or raise if it has another live owner."""
+
+    @abstractmethod
+    async def unregister(self, address: str) -> None: ...
+
+    @abstractmethod
+    async def look_up(self, address: str) -> tuple[str, Link]:
+        """The longest registered name that the address starts with, and a link to its host."""
+
+    async def open(self, host: Host) -> None:
+        self.host, self.server = host, Server(host)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._routes.clear()
+        self._stand_ins.clear()
+
+    def in_background(self, work: Any) -> asyncio.Task[Any]:
+        """A task that ends with the transport."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def announce(self, address: str) -> None:
+        self.server.announced.add(address)
+        try:
+            await self.register(address)
+        except BaseException:
+            self.server.announced.discard(address)
+            raise
+
+    async def withdraw(self, address: str) -> None:
+        if address in self.server.announced:
+            await self.server.withdraw(address)
+            await self.unregister(address)
+
+    async def _route(self, address: str) -> tuple[str, Link]:
+        if (link := self._routes.get(address)) and not link.gone:
+            return address, link
+        if (address := str(Address(address))) in self._routes and not self._routes[address].gone:
+            return address, self._routes[address]
+        for name in [name for name, link in self._routes.items() if link.gone]:
+            self._forget(name)
+        known = next((name for name in prefixes(address) if name in self._routes), None)
+        if known and not self.directory_is_up():
+            return known, self._routes[known]
+        name, link = await self.look_up(address)
+        if self._routes.get(name) is not link:
+            self._forget(name)
+        self._routes[name] = link
+        return name, link
+
+    def directory_is_up(self) -> bool:
+        """While it is not, a sub-path goes to the node that is known to serve its start."""
+        return True
+
+    def _forget(self, name: str) -> None:
+        self._routes.pop(name, None)
+        self._stand_ins.pop(name, None)
+
+    async def _via(self, address: str, send: Callable[[Link], Awaitable[Any]]) -> Any:
+        """Send to the host of an address. Only a request that it refused unread is sent again."""
+        for last in (False, True):
+            name, link = await self._route(address)
+            try:
+                return await send(link)
+            except OlaneError as error:
+                if error.details != MOVED:
+                    raise
+                self._forget(name)
+                error.details = (
+                    None  # or a host that relays it would be taken for the one that moved
+                )
+                if last or error.code is not ErrorCode.NOT_FOUND:
+                    raise
+        raise AssertionError
+
+    def _request(self, address: str, message: Request, listener: Any = None) -> Awaitable[Any]:
+        return self._via(address, lambda link: link.request(message, listener))
+
+    def _meta(self) -> dict[str, Any]:
+        tracer = self.host.router.tracer
+        return {"headers": dict(tracer.headers())} if tracer else {}
+
+    async def use(
+        self, address: str, method: str | None, params: Any, call: Call, timeout: float | None
+    ) -> Any:
+        return await self._call(address, method, params, call, None, timeout)
+
+    async def _call(
+        self,
+        address: str,
+        method: str | None,
+        params: Any,
+        call: Call,
+        flags: list[bool] | None,
+        timeout: float | None = None,
+    ) -> Any:
+        message, meta = {"address": address, "method": method, "params": params}, self._meta()
+        if origin := call.origin:
+            meta |= {
+                "origin": origin_as_json(origin),
+                "key": call.idempotency_key,
+                "approved": call.approved,
+            }
+        elif not call.approved:
+            meta["approved"] = False
+        if flags:
+            meta["flags"] = flags
+        if meta or timeout:
+            message["meta"] = meta
+        if not timeout:
+            return await self._via(address, partial(_send, message, call, None))
+        try:
+            async with asyncio.timeout(timeout) as deadline:
+                return await self._via(address, partial(_send, message, call, deadline))
+        except TimeoutError:
+            late = f"{method or address} did not answer within {timeout:g} s."
+            if "timeout" not in meta:
+                raise OlaneError(f"{late} The call was not sent.", ErrorCode.TIMEOUT) from None
+            raise UnknownOutcomeError(f"{late} It may still have taken effect.") from None
+
+    async def locate(self, address: str) -> Node:
+        name, _ = await self._route(address)
+        known = self._stand_ins.get(name)
+        if known and (address == name or address[len(name) + 1 :] in known.paths):
+            return known
+        described = await self._request(
+            address, {"method": "rpc.describe", "params": {"address": address}}
+        )
+        name = described["address"]
+        if name not in self._stand_ins:
+            self._stand_ins[name] = StandIn(described, self._call)
+        if described["path"]:
+            self._stand_ins[name].learn(*described["path"])
+        return self._stand_ins[name]
+
+    async def submit(
+        self, intent: str, address: str, options: LaneOptions, origin: Origin | None
+    ) -> Lane:
+        params = {"address": address, "intent": intent, "options": options_as_json(options)}
+        message = {"method": "rpc.submit", "params": params, "meta": self._meta()}
+        store = RemoteStore(partial(self._request, address))
+        if origin:
+            params["origin"] = origin_as_json(origin)
+            return await self._sub_lane(address, message, store, str(options.get("id")), origin)
+        notes: asyncio.Queue[Any] = asyncio.Queue()
+        asking = self.in_background(
+            _noting(self._request(address, message, notes.put_nowait), notes)
+        )
+        if isinstance(first := await notes.get(), Exception):
+            raise first
+        lane = await self.host.lanes.elsewhere(store.as_store()).load(first["params"]["lane"])
+        self.in_background(_relay(lane, store, notes, asking))
+        return lane
+
+    async def _sub_lane(
+        self, address: str, message: Request, store: RemoteStore, lane_id: str, parent: Origin
+    ) -> Lane:
+        """On one store, the child is followed there. Otherwise its parent stays up for it."""
+        host = self.host
+        try:
+            while not await host.store.info(lane_id):
+                outcome = await self._request(address, message)
+                lane_id = outcome["lane"]
+                if not await host.store.info(lane_id):
+                    await (store.copy_to(host, lane_id) if outcome["ended"] else asyncio.sleep(0.5))
+        except asyncio.CancelledError:
+            if (await host.lanes.load(parent.lane)).status.ended:
+                with suppress(OlaneError):
+                    await store.signal(lane_id, Signal("cancel", "true"))
+            raise
+        return await host.lanes.load(lane_id)
+
+
+async def _send(message: Request, call: Call, deadline: asyncio.Timeout | None, link: Link) -> Any:
+    await link.enter_window()
+    inner = InnerCalls(link, call) if call.origin else None
+    try:
+        if deadline and (when := deadline.when()):
+            message["meta"]["timeout"] = max(when - asyncio.get_running_loop().time(), 0.001)
+            deadline.reschedule(when + _LATE_SECONDS)
+        return await link.request(message, inner)
+    except asyncio.CancelledError:
+        if inner:
+            inner.cancel()
+        raise
+    finally:
+        link.leave_window()
+
+
+async def _noting(asking: Awaitable[Any], notes: asyncio.Queue[Any]) -> None:
+    try:
+        await asking
+        notes.put_nowait(None)
+    except OlaneError as error:
+        notes.put_nowait(error)
+
+
+async def _relay(
+    lane: Lane, store: RemoteStore, notes: asyncio.Queue[Any], asking: asyncio.Task[None]
+) -> None:
+    """Keep a remote lane's handle up to date as it runs, with its deltas among its records."""
+    position = 0
+    try:
+        while isinstance(note := await notes.get(), dict):
+            position = note["params"].get("position", position)
+            if position > lane.position:
+                await lane.relay()
+            elif position == lane.position and (delta := note["params"].get("delta")):
+                await lane.relay(Delta(**delta))  # unless its whole reply is already here
+            store.wake()
+    except OlaneError as error:
+        logger.debug("Lane %s is no longer relayed: %s", lane.id, describe(error))
+    finally:
+        asking.cancel()
+        store.wake()
