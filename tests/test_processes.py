@@ -377,7 +377,8 @@ async def main():
         async def caller():
             for number in numbers:
                 try:
-                    outcomes[str(await host.use("o://slow", "echo", {"value": number}) == number)] += 1
+                    echoed = await host.use("o://slow", "echo", {"value": number})
+                    outcomes[str(echoed == number)] += 1
                 except olane.OlaneError as error:
                     outcomes[error.code.name] += 1
         await asyncio.gather(*(caller() for _ in range(1000)))

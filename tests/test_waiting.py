@@ -287,6 +287,16 @@ async def test_a_lane_that_was_never_started_is_not_taken_up(hosts):
         assert (await host.lanes.resume(idle.id)).result == "Done."
 
 
+async def test_an_enqueued_lane_is_run_by_whichever_host_takes_it_up(hosts):
+    async with hosts(adopt=False) as client, hosts() as worker:
+        node = await client.start(LaneNode("o://agent"))
+        lanes = [await client.lanes.enqueue("Go.", node, id="job") for _ in range(2)]
+        assert (lanes[0], lanes[0].status, client.lanes.active_lanes) == (lanes[1], "pending", [])
+        await worker.start(LaneNode("o://agent"))
+        await until(lambda: worker.lanes.stale_lanes)
+        assert (await lanes[0].wait()).result == "Done."
+
+
 async def test_one_id_gives_one_lane_and_is_refused_for_another_request(hosts):
     done = []
     async with hosts([("mail", {})]) as first, hosts([("mail", {})]) as second:

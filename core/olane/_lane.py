@@ -246,6 +246,10 @@ class Lane(Answering):
         lane = await self._manager.replay(cid, scope=self.scope)
         return CapabilityResult(lane.state.next, lane._answer(), error=lane.error)
 
+    def _repr_html_(self) -> str | None:
+        pages = (observer.as_html(self) for observer in self._manager._services.observers)
+        return next(filter(None, pages), None)
+
     def __repr__(self) -> str:
         intent = _trace.one_line(self.intent, 60)
         return f"<Lane {self.id} {self.status}, {self.cycles} cycles: {intent!r}>"

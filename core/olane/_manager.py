@@ -106,6 +106,11 @@ class LaneManager:
         self._owner.begin(lane)  # only now, so that the caller can read every delta
         return lane
 
+    async def enqueue(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+        """Store a lane with no owner, for any host that has its node to take up."""
+        making = self._create(intent, node, options, release=True)
+        return await asyncio.shield(self._owner.in_background(making))
+
     def _transport_to(self, node: Node | str) -> Transport | None:
         router = self._services.router
         local = isinstance(node, Node) or not router.transport or router.registry.serves(node)
@@ -143,17 +148,19 @@ class LaneManager:
         origin: Origin | None = None,
         *,
         held: bool = False,
+        release: bool = False,
     ) -> Lane:
         start, options = await self._plan(intent, node, options, origin)
         async with self._owner.lock(start.id):
             lane = self._new(start, options)
             lane._journal.held = held
             try:
-                await lane._journal.commit(sync=True)
+                await lane._journal.commit(sync=True, release=release)
             except OwnershipError:
                 pass  # the id is taken, so this start repeats an earlier one
             else:
-                return self._owner.take_up(lane)
+                if not release:
+                    return self._owner.take_up(lane)
         lane = await self.load(start.id)
         if _request(lane.state.start) != _request(start):
             raise OlaneError(

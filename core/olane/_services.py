@@ -51,6 +51,10 @@ class Observer:
     async def on_node_started(self, node: "Node") -> None:
         """`host.start` waits for this."""
 
+    def as_html(self, lane: "Lane") -> str | None:
+        """How a notebook shows a lane. The first observer that answers is used."""
+        return None
+
 
 @frozen(kw_only=True)
 class Services:

@@ -20,6 +20,7 @@ from olane.plugins.cli.support import (
     WAITING,
     Console,
     command,
+    count,
     find_id,
     reading_host,
     store_option,
@@ -174,7 +175,7 @@ async def _sum_up(console: Console, lane: Lane, files: Sequence[Path], store: st
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")
     console.note(
-        f"{lane.status}, {lane.cycles} cycles, {lane.usage.total_tokens:,} tokens: "
+        f"{lane.status}, {count(lane.cycles, 'cycle')}, {count(lane.usage.total_tokens, 'token')}: "
         f"olane show {shlex.join([lane.cid, *where])}",
         dim=True,
     )

@@ -110,6 +110,10 @@ def command(
             # A synchronous tool may still be running. Python waits for it, and Ctrl-C must not.
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if status == INTERRUPTED and _tool_still_runs():
+                console.note(
+                    "Waiting for a tool that cannot be stopped. Ctrl-C again quits at once."
+                )
             sys.exit(status or 0)
 
         made: click.Command = group.command(name)(run)
@@ -117,6 +121,17 @@ def command(
         return made
 
     return decorate
+
+
+def _tool_still_runs() -> bool:
+    tools = [thread for thread in threading.enumerate() if thread.name.startswith("olane-tool")]
+    for thread in tools[:5]:
+        thread.join(0.1)
+    return any(thread.is_alive() for thread in tools)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 async def until_stopped(on_ready: Callable[[], object]) -> None:
