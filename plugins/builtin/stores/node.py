@@ -57,13 +57,16 @@ class LaneStoreNode(Node):
         return [*keys, *(info.cid for info in lanes if info.cid.startswith(prefix))]
 
     @tool(read_only=True)
-    async def usage(self) -> dict[str, int]:
-        """How many lanes, values and bytes the whole store holds."""
-        return dict(await self._host.store.usage())
+    async def usage(self, call: Call) -> dict[str, int]:
+        """How many lanes, values and bytes the store holds. A lane gets its scope's two counts."""
+        if call.origin is None:
+            return dict(await self._host.store.usage())
+        lanes = await self._host.lanes.list(limit=None, **_confined(call))
+        return {"lanes": len(lanes), "values": len(await self._host.store.keys(_scope(call), ""))}
 
     async def _is_lane(self, key: str, call: Call) -> bool:
         info = await self._host.store.info(key)
-        return info is not None and (call.lane is None or info.scope == _scope(call))
+        return info is not None and (call.origin is None or info.scope == _scope(call))
 
 
 def _checked(key: str) -> str:
@@ -74,11 +77,11 @@ def _checked(key: str) -> str:
 
 
 def _scope(call: Call) -> str:
-    return scope_text(call.lane.scope if call.lane else None)
+    return scope_text(call.scope)
 
 
 def _confined(call: Call) -> dict[str, Any]:
-    return {"scope": call.lane.scope} if call.lane else {}
+    return {"scope": call.scope} if call.origin else {}
 
 
 @hookimpl

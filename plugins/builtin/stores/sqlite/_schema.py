@@ -2,6 +2,8 @@
 
 import os
 import sqlite3
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from olane import ErrorCode, StoreError
@@ -39,10 +41,12 @@ CREATE TABLE named_values (scope TEXT, key TEXT, value TEXT NOT NULL, UNIQUE (sc
 
 
 def connect(path: Path) -> sqlite3.Connection:
+    if not path.exists():
+        _create_file(path)
     return sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
 
 
-def create_file(path: Path) -> None:
+def _create_file(path: Path) -> None:
     """Make the file owner-only. SQLite gives its side files the same mode."""
     if not path.parent.is_dir():
         raise StoreError(
@@ -50,16 +54,20 @@ def create_file(path: Path) -> None:
             "sqlite:///NAME is relative, and sqlite:////NAME is absolute.",
             ErrorCode.NOT_CONFIGURED,
         )
-    # Closing a descriptor would drop the locks that this process holds on an existing file.
-    if not path.exists():
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+    # It is closed before it gets its name: closing drops every lock that this process has on it.
+    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".olane-")
+    os.close(descriptor)
+    try:
+        with suppress(FileExistsError):
+            path.hardlink_to(draft)
+    finally:
+        Path(draft).unlink()
 
 
 def prepare(db: sqlite3.Connection, path: Path) -> None:
     """Check the file's version before changing anything, and lay out a new file."""
     if _is_new(db, path):
         db.execute("PRAGMA page_size = 2048")
-        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
         db.execute("PRAGMA journal_mode = WAL")
         db.execute("BEGIN IMMEDIATE")
         if _is_new(db, path):

@@ -16,7 +16,7 @@ from olane.kit import describe
 from olane.plugins.stores.sqlite._schema import connect
 
 T = TypeVar("T")
-_PATIENCE_SECONDS = 120
+PATIENCE_SECONDS = 120
 
 
 class Mode(IntEnum):
@@ -93,7 +93,7 @@ class Worker:
 
     def _patiently(self, group: list[_Job]) -> list[Any]:
         """SQLite's own timeout backs off unfairly, and does not cover every lock."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             db = self._db = self._db or connect(self._path)
             try:
@@ -122,7 +122,7 @@ class Worker:
     def _explained(self, error: Exception) -> Exception:
         if isinstance(error, OlaneError):
             return error
-        held = f"another process has held it for {_PATIENCE_SECONDS} s"
+        held = f"another process has held it for {PATIENCE_SECONDS} s"
         return StoreError(
             f"The store {self._path} failed: {held if _is_busy(error) else describe(error)}"
         )

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from olane import ErrorCode, LaneStatus, OwnershipError, StoreError
 from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
 from olane.plugins.stores.sqlite import _schema
 from olane.plugins.stores.sqlite._liveness import Liveness
-from olane.plugins.stores.sqlite._worker import Mode, Worker
+from olane.plugins.stores.sqlite._worker import PATIENCE_SECONDS, Mode, Worker
 from olane.records import Json, Signal
 
 T = TypeVar("T")
@@ -48,12 +49,9 @@ class SqliteStore(Store):
         # Reads have their own thread, so that they go on while a write waits for the lock.
         self._workers = Worker(self.path), Worker(self.path)
         try:
-            _schema.create_file(self.path)
             await self._write(partial(_schema.prepare, path=self.path), Mode.BARE)
-        except BaseException as error:
+        except BaseException:
             await self.close()
-            if isinstance(error, OSError):
-                raise StoreError(f"The store cannot be opened: {error}") from error
             raise
 
     async def close(self) -> None:
@@ -122,8 +120,11 @@ class SqliteStore(Store):
         return rows[0][0] if rows else None
 
     async def info(self, ref: str) -> LaneInfo | None:
-        rows = await self._rows(f"{_SELECT} WHERE id = ? OR cid = ?", ref, ref)
-        return _info(rows[0]) if rows else None
+        found = await self._infos(f"{_SELECT} WHERE id = :ref OR cid = :ref", {"ref": ref})
+        return found[0] if found else None
+
+    def _infos(self, sql: str, values: Mapping[str, Any]) -> asyncio.Future[list[LaneInfo]]:
+        return self._read(lambda db: [_info(row) for row in db.execute(sql, values)])
 
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
         wanted = query.equalities()
@@ -137,7 +138,7 @@ class SqliteStore(Store):
             terms.append("number < (SELECT number FROM lanes WHERE id = :before)")
         values |= {"before": query.before, "limit": -1 if query.limit is None else query.limit}
         sql = f"{_SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT :limit"
-        return await self._read(lambda db: [_info(row) for row in db.execute(sql, values)])
+        return await self._infos(sql, values)
 
     async def claim(self, lane: str) -> bool:
         def is_free(db: Db) -> bool:
@@ -226,7 +227,22 @@ class SqliteStore(Store):
                 _erase(db, number)
 
         await self._write(work)
-        await self._write(_scrub, Mode.BARE)
+        try:
+            await self._scrub()
+        except StoreError as error:
+            raise StoreError(
+                f"The lanes are deleted, but their text may stay until the next delete. {error}"
+            ) from error
+
+    async def _scrub(self) -> None:
+        # secure_delete is not enough: moving rows between pages leaves copies in unused space.
+        await self._write(lambda db: db.executescript("VACUUM") and None, Mode.BARE)
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        # The wait for readers of the old pages is here, so that other writes go on meanwhile.
+        while await self._write(_log_is_in_use, Mode.BARE):
+            if time.monotonic() > deadline:
+                raise StoreError(f"Another program keeps reading {self.path}.")
+            await asyncio.sleep(0.05)
 
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
         def work(db: Db) -> None:
@@ -290,10 +306,6 @@ def _erase(db: Db, number: int) -> None:
     db.execute("DELETE FROM lanes WHERE number = ?", (number,))
 
 
-def _scrub(db: Db) -> None:
-    """Give freed pages back to the disk, and empty the log, which still has the old ones."""
-    db.executescript("PRAGMA incremental_vacuum")
-    if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-        busy = sqlite3.OperationalError("a reader is still on the old pages")
-        busy.sqlite_errorcode = sqlite3.SQLITE_BUSY
-        raise busy
+def _log_is_in_use(db: Db) -> bool:
+    """Empty the write-ahead log, unless a reader still needs it."""
+    return bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
