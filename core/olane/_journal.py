@@ -45,14 +45,17 @@ class Journal:
     async def read(cls, store: Store, info: LaneInfo) -> "Journal":
         journal = cls(info.id, store)
         journal.held = info.held
-        await journal.refresh()
-        journal.check_head(info)
+        blocks = await store.read(info.id)
+        await journal.take(blocks, 0, store.read_shared)
+        journal.check_index(info, blocks)
         return journal
 
-    def check_head(self, info: LaneInfo) -> None:
-        """A chain cannot show by itself that its last blocks are gone."""
-        if not self.entries or (info.status.ended and _codec.cid_text(self.head) != info.cid):
+    def check_index(self, info: LaneInfo, blocks: Sequence[Block]) -> None:
+        """A chain cannot show that its last blocks are gone, and no hash covers the index."""
+        if not any(_codec.cid_text(cid) == info.cid for cid, _ in reversed(blocks)):
             raise StoreError(f"Lane {info.id} is damaged: its journal stops short of {info.cid}.")
+        if info.scope != self.state.start.scope:
+            raise StoreError(f"Lane {info.id} is damaged: the index has it under another scope.")
 
     def append(self, record: Record) -> None:
         if self.failure:
@@ -187,6 +190,8 @@ class Journal:
     ) -> None:
         """Check stored blocks and fold them in. Raises `StoreError` that names a bad one."""
         for number, (cid, data) in enumerate(blocks, position + 1):
+            if not number % 256:
+                await asyncio.sleep(0)  # a long journal must not hold up the host's other lanes
             try:
                 if _codec.cid_of(data) != cid:
                     raise ValueError("its bytes do not match its CID")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _RETRY_SECONDS = 30
+_SUSPECT_CRASHES = 2
 _UNSTORABLE = ("capabilities", "on_chunk", "model", "prompt_loader")
 
 
@@ -39,6 +40,7 @@ class Owner:
         self._known: WeakValueDictionary[str, Lane] = WeakValueDictionary()
         self._kept: dict[str, Lane] = {}  # waiting lanes whose options exist only here
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._unreleased: set[str] = set()  # lanes put down while the store was failing
         self._tasks: set[asyncio.Task[Any]] = set()
         self._closed = False
 
@@ -135,8 +137,10 @@ class Owner:
             logger.error("Lane %s stopped, since it could not be stored: %s", lane.id, error)
             lane._lost, self.refused[lane.id] = error, time.monotonic() + _RETRY_SECONDS
             lane._journal.rewind()
-            with suppress(StoreError):
+            try:
                 await self._store.release(lane.id)
+            except StoreError:
+                self._unreleased.add(lane.id)
         finally:
             del self.owned[lane.id]
             self.recent.append(lane)
@@ -181,7 +185,7 @@ class Owner:
             self.begin(lane)
             await (moved or runner.done).wait()
             return True
-        if lane._lost:
+        if lane._lost and not lane.status.ended:
             raise lane._lost
         if lane.status.ended or (self._closed and lane.status is LaneStatus.WAITING):
             return False
@@ -208,11 +212,20 @@ class Owner:
                 for lane_id in await self._store.owned_with(CANCEL) if self.owned else ():
                     if (lane := self.owned.get(lane_id)) and lane._runner:
                         lane._runner.stop(CANCELLED)
+                await self._release_again()
                 if adopt and not self.places.locked():
                     await self._adopt()
             except Exception as error:
                 logger.warning("The store could not be watched: %s", describe(error))
                 await asyncio.sleep(1)
+
+    async def _release_again(self) -> None:
+        """No host takes up a lane whose owner lives, so it must not stay ours by mistake."""
+        for lane_id in list(self._unreleased):
+            async with self.lock(lane_id):
+                if lane_id not in self.owned:
+                    await self._store.release(lane_id)
+                self._unreleased.remove(lane_id)
 
     async def _adopt(self) -> None:
         nodes, now = self._services.router.registry.nodes, time.monotonic()
@@ -220,11 +233,21 @@ class Owner:
         ready = await self._store.claimable(list(nodes), room + len(self.refused))
         self.refused = {each: self.refused[each] for each in ready if each in self.refused}
         due = [each for each in ready if self.refused.get(each, now) <= now]
-        await asyncio.gather(*map(self._adopt_one, due[:room]))
+        suspects = asyncio.Lock()
+        await asyncio.gather(*(self._adopt_one(each, suspects) for each in due[:room]))
 
-    async def _adopt_one(self, lane_id: str) -> None:
+    async def _adopt_one(self, lane_id: str, suspects: asyncio.Lock) -> None:
         try:
-            await self.take_over(await self._manager.load(lane_id))
+            lane = await self._manager.load(lane_id)
+            if lane.state.crashes < _SUSPECT_CRASHES:
+                await self.take_over(lane)
+                return
+            # One at a time, or a lane that kills its host would get its neighbours failed too.
+            async with suspects:
+                if any(each.state.crashes > _SUSPECT_CRASHES for each in self.owned.values()):
+                    self.refused[lane_id] = time.monotonic() + 1
+                else:
+                    await self.take_over(lane)
         except OlaneError as error:
             if lane_id not in self.refused:
                 logger.warning("%s", error)

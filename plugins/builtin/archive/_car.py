@@ -21,6 +21,10 @@ def refusal(cause: str) -> OlaneError:
     return OlaneError(cause, ErrorCode.INVALID_PARAMETERS)
 
 
+def is_cid(data: bytes) -> bool:
+    return len(data) == _CID_BYTES and data.startswith(_CID_START)
+
+
 def check_block(cid: bytes, data: bytes) -> None:
     if _CID_START[:2] + _SHA_256.digest(data) != cid:
         raise refusal(f"Block {cid_text(cid)} was altered: its bytes do not match its CID.")
@@ -57,7 +61,7 @@ def read(path: Path, max_bytes: int) -> tuple[list[bytes], dict[bytes, bytes]]:
         roots, blocks = _roots(file, size), dict[bytes, bytes]()
         for section in _sections(file, size):
             cid, data = section[:_CID_BYTES], section[_CID_BYTES:]
-            if not (data and cid.startswith(_CID_START)):
+            if not (data and is_cid(cid)):
                 raise refusal(
                     f"Block {len(blocks) + 1} was altered, or is not DAG-CBOR under SHA-256."
                 )
@@ -71,7 +75,7 @@ def _roots(file: BinaryIO, size: int) -> list[bytes]:
     file.seek(0)
     if b"roots" not in start and b"version" not in start and (len(start) == 16 or not start):
         raise refusal("It is not a CAR file." if start else "It is empty.")
-    section = next(_sections(file, size))
+    section = next(_sections(file, size), b"")
     try:
         header: Any = dag_cbor.decode(section)
         version = header["version"]

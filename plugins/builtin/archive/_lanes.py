@@ -81,11 +81,12 @@ async def _gather(host: Host, ref: str, scope: Any) -> _Bundle:
     queue = [await host.lanes.info(ref, scope=scope)]
     seen = {queue[0].id}
     for info in queue:
-        journal = await bundle.add(store, info.id, await store.read(info.id), store.read_shared)
-        journal.check_head(info)
+        blocks = await store.read(info.id)
+        journal = await bundle.add(store, info.id, blocks, store.read_shared)
+        journal.check_index(info, blocks)
         related = list(reversed(await store.lanes(LaneQuery(parent=info.id, scope=info.scope))))
         for link in map(cid_text, _links(journal)):
-            if not (linked := await store.info(link)):
+            if not (linked := await store.info(link)) or linked.scope != info.scope:
                 raise StoreError(f"Lane {info.id} links to {link}, which is not in the store.")
             related.append(linked)
         for other in related:
@@ -185,12 +186,13 @@ def _chain(head: bytes, blocks: dict[bytes, bytes]) -> tuple[str, list[Block]]:
         chain.append((link, blocks[link]))
         try:
             fields = libipld.decode_dag_cbor(blocks[link])
+            if not all(_car.is_cid(value) for value in fields.values() if type(value) is bytes):
+                raise ValueError("it has bytes that are no link")
             if fields["prev"] is None and LANE_ID.fullmatch(fields["id"]):
                 return fields["id"], chain[::-1]
-            cid_text(fields["prev"] + b"")
-        except (LookupError, TypeError, ValueError, RecursionError) as error:
+            link = fields["prev"] + b""
+        except (AttributeError, LookupError, TypeError, ValueError, RecursionError) as error:
             raise _car.refusal(f"Block {cid_text(link)} is not a record of a lane.") from error
-        link = fields["prev"]
 
 
 def _check_payloads(journal: Journal) -> None:
@@ -210,6 +212,8 @@ def _check_payloads(journal: Journal) -> None:
             for number in (info.created, info.updated, info.tokens, info.due or 0)
         ):
             raise ValueError("a time or a count is out of range")
+        if not isinstance(state.start.request_id, str | int | None):
+            raise ValueError("its request_id is neither text nor a number")
         if state.status == "completed" and not state.steps:
             raise ValueError("it is completed without a step")
     except ValueError as error:
