@@ -1,8 +1,8 @@
 """A policy of patterns, given in code or in `OLANE_HOME/policy.toml`."""
 
-import fnmatch
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, Self
 
@@ -26,7 +26,11 @@ class PatternPolicy(Policy):
         name: str = "patterns",
     ) -> None:
         self.name = name
-        self._rules = {"allow": _compile(allow), "ask": _compile(ask), "deny": _compile(deny)}
+        self._rules = {
+            "allow": _rules(allow, broadly=False),
+            "ask": _rules(ask, broadly=True),
+            "deny": _rules(deny, broadly=True),
+        }
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
@@ -51,27 +55,33 @@ class PatternPolicy(Policy):
             raise OlaneError(f"{path}: {error}", ErrorCode.NOT_CONFIGURED) from error
 
     async def check(self, call: ProposedCall) -> Literal["allow", "ask", "deny"] | None:
-        path = f"{call.address}/{call.method}"
+        address, method = call.address.lower(), call.method.lower()
         for decision in _DECISIONS:
-            if self._rules[decision].match(path) or self._rules[decision].match(call.address):
-                return decision
+            for nodes, methods in self._rules[decision]:
+                if fnmatchcase(method, methods) and fnmatchcase(address, nodes):
+                    return decision
         return None
 
 
-def _compile(patterns: Iterable[str]) -> re.Pattern[str]:
-    parts = []
+def _rules(patterns: Iterable[str], *, broadly: bool) -> list[tuple[str, str]]:
+    """Pairs of patterns for an address and a method, so that no `*` reaches from one to the other.
+
+    `o://shop/get*` may mean some tools of one node, or some nodes. Only `broadly` is it both.
+    """
+    rules = []
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
-        if not (
-            isinstance(pattern, str)
-            and re.fullmatch(r"(o://|\*)\S*", pattern.strip(), re.IGNORECASE)
-        ):
-            message = (
-                f"{pattern!r} would match nothing. Write o://node/method, or */method for any node."
-            )
+        text = pattern.strip().lower().rstrip("/") if isinstance(pattern, str) else ""
+        if not re.fullmatch(r"\*|(o://|\*/)\S+", text):
+            message = f"{pattern!r} is not a pattern. Write o://node/method, or */method."
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
-        short = re.sub("^o://(leader/)+", "o://", pattern.strip().rstrip("/"), flags=re.IGNORECASE)
-        parts.append(fnmatch.translate(short))
-    return re.compile("|".join(parts) or "(?!)", re.IGNORECASE)
+        text = re.sub("^o://(leader/)+", "o://", text)
+        nodes, _, methods = text.rpartition("/")
+        names_tools = nodes not in ("", "o:/")
+        if names_tools:
+            rules.append((nodes, methods))
+        if not names_tools or (nodes != "*" and (broadly or not re.search(r"[*?[]", text))):
+            rules.append((text, "*"))
+    return rules
 
 
 @hookimpl
