@@ -1,5 +1,7 @@
 """Making a lane's recorded calls again, without a model."""
 
+import itertools
+import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from olane import (
     CapabilityResult,
     Conversation,
     Delta,
+    ErrorCode,
     Host,
     Lane,
     LaneStatus,
@@ -21,23 +24,30 @@ from olane import (
     OlaneError,
     hookimpl,
 )
-from olane.kit import ANY_SCOPE, CAPABILITIES, LaneQuery, describe, logger, value_of
-from olane.records import Attempt, Reply
+from olane.kit import ANY_SCOPE, CAPABILITIES, LaneInfo, LaneQuery, describe, logger, value_of
+from olane.records import Attempt, Reply, Wait
 
-__all__ = ["Difference", "Rerun", "rerun"]
+__all__ = ["Difference", "Rerun", "is_rerun", "rerun"]
 
 Confirm = Callable[[Attempt], Awaitable[bool]]
 
 
 @frozen
 class Difference:
+    """`recorded` and `now` are each `{"result": ...}` or `{"error": ...}`."""
+
     call: Attempt
-    recorded: Any
-    now: Any
+    recorded: dict[str, Any]
+    now: dict[str, Any]
 
     def __str__(self) -> str:
         call = f"Call {self.call.call}, {self.call.method}() at {self.call.address},"
-        return f"{call} gave {self.now!r:.300}, not {self.recorded!r:.300}."
+        return f"{call} gave {_shown(self.now)}, not {_shown(self.recorded)}."
+
+
+def _shown(outcome: dict[str, Any]) -> str:
+    ((kind, value),) = outcome.items()
+    return f"{'the error ' * (kind == 'error')}{json.dumps(value, ensure_ascii=False):.300}"
 
 
 @define
@@ -50,6 +60,11 @@ class Rerun:
     difference: Difference | None = None
 
 
+def is_rerun(info: LaneInfo) -> bool:
+    """Whether this lane is the record of a rerun of the lane that it follows."""
+    return info.intent == f"Rerun {info.previous}"
+
+
 class _NoModel(Model):
     name = "rerun"
 
@@ -60,7 +75,7 @@ class _NoModel(Model):
 @frozen
 class _Recorded:
     call: Attempt
-    outcome: Any
+    outcome: dict[str, Any]
 
 
 class _Repeat(Capability):
@@ -75,65 +90,76 @@ class _Repeat(Capability):
         self.report = Rerun()
         self._calls, self._confirm, self._stop_early = calls, confirm, stop_early
         self._done = 0
-        self._agreed: dict[int, bool] = {}
+        self._agreed: dict[str, bool] = {}  # of the current call, and of those inside it
 
-    async def agrees(self) -> bool:
-        """Whether a person wants the current call made. They are asked once."""
-        if self._done not in self._agreed:
-            wanted = self._confirm and await self._confirm(self._calls[self._done].call)
-            self._agreed[self._done] = wanted is True
-        return self._agreed[self._done]
+    async def _agrees(self, key: str, call: Attempt) -> bool:
+        if key not in self._agreed:
+            self._agreed[key] = bool(self._confirm) and await self._confirm(call) is True  # type: ignore[misc]
+        return self._agreed[key]
+
+    async def approves(self, wait: Wait) -> bool:
+        """A yes to a call is not a yes to a gated call that it makes."""
+        current = self._calls[self._done].call
+        if wait.call.endswith(f".[{self._done}]") and wait.call.count(".") == 1:
+            return await self._agrees("", current)
+        inner = Attempt(current.call, wait.address, wait.method, wait.arguments)
+        return await self._agrees(wait.id, inner)
 
     async def run(self, call: Call) -> CapabilityResult:
         report = self.report
         while self._done < len(self._calls) and not (report.difference and self._stop_early):
             recorded = self._calls[self._done]
             now = await self._again(call, recorded.call)
-            if self._agreed.get(self._done) is False:
+            if not all(self._agreed.values()):
                 report.skipped.append(recorded.call)
-            elif now == recorded.outcome:
+            # As text, since Python takes true for 1.
+            elif json.dumps(now, sort_keys=True) == json.dumps(recorded.outcome, sort_keys=True):
                 report.matched.append(recorded.call)
-            else:
-                report.difference = report.difference or Difference(
-                    recorded.call, recorded.outcome, now
-                )
+            elif not report.difference:
+                report.difference = Difference(recorded.call, recorded.outcome, now)
             self._done += 1
+            self._agreed.clear()
         return CapabilityResult(
             "stop", str(report.difference or "Every call that ran gave the same result.")
         )
 
-    async def _again(self, call: Call, made: Attempt) -> Any:
+    async def _again(self, call: Call, made: Attempt) -> dict[str, Any]:
         try:
             tool = call.runner.calls.resolve("a.call", made.address, made.method).tool
-            if tool.repeatable or await self.agrees():
-                return await call.use(
-                    made.address, made.method, value_of(made.arguments), key=str(self._done)
-                )
+            if not (tool.repeatable or await self._agrees("", made)):
+                return {}
+            arguments, key = value_of(made.arguments), str(self._done)
+            return {"result": await call.use(made.address, made.method, arguments, key=key)}
         except OlaneError as error:
             return {"error": error.message}
-        return None
+
+
+def _callers(key: str) -> list[str]:
+    """The keys that the calls around this one can have."""
+    return list(itertools.accumulate(key.split("."), "{}.{}".format))[:-1]
 
 
 async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
-    """The outermost calls to tools, in order, with those of sub-lanes in their place."""
-    calls, covered = lane.state.calls, set[str]()
-    outer = {key.rpartition(".")[0] for key, call in calls.items() if not call.request}
-    async for event in lane.events():
+    """The outermost calls to tools, in order. A call that ran a sub-lane gives way to its calls."""
+    calls, events = lane.state.calls, [event async for event in lane.events()]
+    spawners = {key for e in events if e.type == "child" for key in _callers(e.data.call)}
+    outer = {key for inner in calls for key in _callers(inner)}
+    repeated = set[str]()
+    for event in events:
+        made = event.data
         if event.type == "child":
-            async for inner in _recorded(host, await host.lanes.load(event.data.id)):
+            async for inner in _recorded(host, await host.lanes.load(made.id, scope=lane.scope)):
                 yield inner
-        if event.type != "attempt" or (made := event.data).call in covered:
+        if event.type != "attempt" or not repeated.isdisjoint([made.call, *_callers(made.call)]):
             continue
-        inside = not calls[made.call].request and made.call.rpartition(".")[0] in covered
-        container = made.method == "intent" or (
-            made.address == CAPABILITIES and (made.call in outer or "." not in made.call)
-        )
-        if not container:
-            covered.add(made.call)
-        if (result := calls[made.call].result) and not (inside or container):
-            yield _Recorded(
-                made, {"error": result.error} if result.error else value_of(result.value)
-            )
+        drives = made.address == CAPABILITIES and (made.call in outer or "." not in made.call)
+        if drives or made.call in spawners or made.method == "intent":
+            continue
+        repeated.add(made.call)
+        if (result := calls[made.call].result) and result.error is not None:
+            yield _Recorded(made, {"error": result.error})
+        elif result:
+            yield _Recorded(made, {"result": value_of(result.value)})
 
 
 async def rerun(
@@ -145,32 +171,36 @@ async def rerun(
     """
     lane = await host.lanes.load(ref, scope=scope)
     if not lane.status.ended:
-        raise OlaneError(f"Lane {lane.id} is {lane.status}. Only a lane that ended can be rerun.")
+        message = f"Lane {lane.id} is {lane.status}. Only a lane that ended can be rerun."
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
     calls = [each async for each in _recorded(host, lane)]
     return await _repeat(host, lane, _Repeat(calls, confirm, stop_early=True))
 
 
 async def _repeat(host: Host, original: Lane, repeat: _Repeat) -> Rerun:
-    start = original.state.start
     others = [each for each in host.capabilities.values() if each.description]
-    lane = repeat.report.lane = await host.lanes.run(
+    # As a follow-up it has the original's reach and scope, and is deleted with it.
+    lane = repeat.report.lane = await original.follow_up(
         f"Rerun {original.cid}",
-        start.node,
         model=_NoModel(),
         capabilities=[repeat, *others],
-        reach=start.reach,
-        scope=original.scope,
+        output=None,
+        time_budget=None,
     )
-    while lane.waiting_on and all(wait.kind == "approval" for wait in lane.waiting_on):
-        wait = lane.waiting_on[0]
-        await (lane.approve(wait.id) if await repeat.agrees() else lane.deny(wait.id))
-        await lane.execute()
-    if lane.waiting_on:
-        wait = lane.waiting_on[0]
-        await lane.cancel()
-        raise OlaneError(
-            f"The rerun stopped, since a call waits for its {wait.kind}. See lane {lane.id}."
-        )
+    try:
+        while lane.waiting_on:
+            if (wait := lane.waiting_on[0]).kind != "approval":
+                raise OlaneError(
+                    f"The rerun stopped, since a call waits for its {wait.kind}. "
+                    f"See lane {lane.id}."
+                )
+            await (lane.approve(wait.id) if await repeat.approves(wait) else lane.deny(wait.id))
+            await lane.execute()
+    finally:
+        if not lane.status.ended:
+            await lane.cancel()  # nothing else could go on with it
+    if lane.status is LaneStatus.CANCELLED:
+        raise OlaneError(f"The rerun was cancelled. See lane {lane.id}.", ErrorCode.INVALID_STATE)
     return repeat.report
 
 
@@ -183,14 +213,13 @@ class _RerunOnStart(Observer):
         host = self._host
         query = LaneQuery(rerun_on_start=True, status=LaneStatus.COMPLETED)
         for info in reversed(await host.store.lanes(query)):
-            if info.held or info.parent or info.node not in host.nodes:
+            if info.held or info.parent or info.node not in host.nodes or is_rerun(info):
                 continue
             try:
                 lane = await host.lanes.load(info.id)
                 calls = [each async for each in _recorded(host, lane)]
                 needed = {info.node, *(each.call.address for each in calls)} - {CAPABILITIES}
-                is_rerun = lane.state.start.model == _NoModel.name
-                if node.address in needed and needed <= host.nodes.keys() and not is_rerun:
+                if node.address in needed and needed <= host.nodes.keys():
                     await _repeat(host, lane, _Repeat(calls, None, stop_early=False))
             except OlaneError as error:
                 logger.warning("Lane %s was not rerun: %s", info.id, describe(error))

@@ -6,6 +6,7 @@ from typing import Any
 
 from olane import ErrorCode, Host, OlaneError
 from olane.kit import ANY_SCOPE, LaneInfo, LaneQuery, now_ms, scope_text
+from olane.plugins.rerun import is_rerun
 
 __all__ = ["delete", "prune"]
 
@@ -13,24 +14,31 @@ __all__ = ["delete", "prune"]
 async def delete(
     host: Host, ref: str, *, cascade: bool = False, scope: Any = ANY_SCOPE
 ) -> Sequence[str]:
-    """Erase a lane with its sub-lanes and, with `cascade`, its follow-ups. Returns their ids."""
-    lanes = [await host.lanes.info(ref, scope=scope)]
-    for info in lanes:
+    """Erase a lane, its sub-lanes, its reruns and, with `cascade`, its follow-ups.
+
+    Returns their ids.
+    """
+    first = await host.lanes.info(ref, scope=scope)
+    doomed, queue, continued = {first.id: first}, [first], {}
+    for info in queue:
         if _is_live(info):
             raise _refusal(f"Lane {info.id} is {info.status}. Cancel it first.")
-        followers = await host.store.lanes(LaneQuery(previous=info.cid))
-        children = await host.store.lanes(LaneQuery(parent=info.id))
-        if followers and not cascade:
-            raise _refusal(
-                f"Lane {followers[0].id} continues {info.id}. To delete both, use --cascade."
-            )
-        lanes += [*children, *followers]
-    ids = list(dict.fromkeys(info.id for info in lanes))
-    for info in lanes:
-        if info.parent and info.parent not in ids and await host.store.info(info.parent):
-            raise _refusal(f"Lane {info.id} is a part of {info.parent}. Delete that one.")
-    await host.lanes.erase(ids)
-    return ids
+        related = [*await host.store.lanes(LaneQuery(parent=info.id, scope=info.scope))]
+        for follower in await host.store.lanes(LaneQuery(previous=info.cid)):
+            if cascade or is_rerun(follower):
+                related.append(follower)
+            else:
+                continued[follower.id] = info.id
+        queue += [doomed.setdefault(each.id, each) for each in related if each.id not in doomed]
+    for info in doomed.values():
+        parent = info.parent and info.parent not in doomed and await host.store.info(info.parent)
+        if parent and parent.scope == info.scope:
+            raise _refusal(f"Lane {info.id} is a part of {parent.id}. Delete that one.")
+    for later, earlier in continued.items():
+        if later not in doomed:
+            raise _refusal(f"Lane {later} continues {earlier}. To delete both, use --cascade.")
+    await host.lanes.erase(doomed)
+    return list(doomed)
 
 
 async def prune(
@@ -40,22 +48,27 @@ async def prune(
 
     It keeps lanes marked `rerun_on_start`, and all that a kept lane links to or is a part of.
     """
+    if older_than < timedelta(0):
+        raise OlaneError("older_than must not be negative.", ErrorCode.INVALID_PARAMETERS)
     cutoff = now_ms() - older_than.total_seconds() * 1000
     lanes = await host.store.lanes(
         LaneQuery(scope=None if scope is ANY_SCOPE else scope_text(scope))
     )
     by_cid = {info.cid: info.id for info in lanes}
+    scopes = {info.id: info.scope for info in lanes}
     needs: dict[str, list[str]] = {info.id: [] for info in lanes}
     for info in lanes:
         if info.previous in by_cid:
             needs[info.id].append(by_cid[info.previous])
-        if info.parent in needs:
+        if info.parent and scopes.get(info.parent) == info.scope:
             needs[info.id].append(info.parent)
             needs[info.parent].append(info.id)
     kept = [
         info.id
         for info in lanes
-        if info.updated > cutoff or not info.status.ended or info.rerun_on_start
+        if info.updated > cutoff
+        or not info.status.ended
+        or (info.rerun_on_start and not is_rerun(info))
     ]
     while kept:
         kept += needs.pop(kept.pop(), ())

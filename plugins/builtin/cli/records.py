@@ -1,5 +1,6 @@
 """Verifying, moving, rerunning and deleting lanes."""
 
+import os
 import re
 from collections.abc import Sequence
 from datetime import timedelta
@@ -37,11 +38,12 @@ async def verify_command(console: Console, ref: str, max_bytes: int, store: str 
     """Check every hash and link of a stored lane, or of a FILE.car."""
     from olane.plugins import archive
 
-    if ref.lower().endswith(".car"):
-        done = await archive.verify_file(ref, max_bytes=max_bytes)
-    else:
+    done = None
+    if not ref.lower().endswith(".car"):
         async with reading_host(store) as host:
-            done = await archive.verify(host, await find_id(host, ref))
+            if not os.path.isfile(ref) or await host.store.info(ref):  # noqa: ASYNC240, PTH113
+                done = await archive.verify(host, await find_id(host, ref))
+    done = done or await archive.verify_file(ref, max_bytes=max_bytes)
     console.report(
         asdict(done),
         f"Verified {done.cid}: {count(len(done.lanes), 'lane')}, {count(done.blocks, 'block')}.",
@@ -119,7 +121,7 @@ async def rerun_command(
 @click.option("--cascade", is_flag=True, help="Delete the lanes that continue it, too.")
 @store_option
 async def delete_command(console: Console, ref: str, cascade: bool, store: str | None) -> None:
-    """Erase a lane and its sub-lanes."""
+    """Erase a lane, with its sub-lanes and its reruns."""
     async with reading_host(store) as host:
         ids = await retention.delete(host, await find_id(host, ref), cascade=cascade)
     console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
