@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from olane.testing._models import FunctionModel, ScriptedModel
+from olane.testing._recordings import check_recording
 
 if TYPE_CHECKING:
     from olane.testing._stores import StoreConformance as StoreConformance
 
-__all__ = ["FunctionModel", "ScriptedModel"]
+__all__ = ["FunctionModel", "ScriptedModel", "check_recording"]
 
 # These need pytest, so they load on first use.
 _SUITES = {"StoreConformance": "olane.testing._stores"}

@@ -1,0 +1,226 @@
+"""An exported lane as a regression test."""
+
+import json
+import os
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from types import SimpleNamespace
+from typing import Any, Unpack
+
+from attrs import evolve
+
+from olane import (
+    Conversation,
+    Host,
+    Lane,
+    LaneNode,
+    LaneStatus,
+    ModelError,
+    Node,
+    OlaneError,
+    Step,
+    hookimpl,
+)
+from olane.kit import CallState, LaneOptions, cid_text, value_of
+from olane.records import Reply, Signal, Wait
+from olane.testing._models import FunctionModel
+
+
+async def check_recording(
+    path: str | os.PathLike[str],
+    *,
+    tools: Iterable[Callable[..., Any] | Node] = (),
+    deps: Callable[[Any], Any] | None = None,
+    plugins: Iterable[object] = (),
+    normalise: Callable[[Any], Any] = lambda value: value,
+    **options: Unpack[LaneOptions],
+) -> Lane:
+    """Run today's tools against the model turns of an export, and return the new lane.
+
+    Raises `AssertionError` for the first step that differs, and runs no turn after it. The tools
+    really run. `normalise` gets each value before it is compared, to drop times and the like.
+    """
+    from olane.plugins.archive import import_lanes
+
+    __tracebackhide__ = True
+    async with Host(store="memory:", adopt=False, only=["store.memory"]) as archive:
+        ids = (await import_lanes(archive, path)).lanes
+        recorded = {each: await archive.lanes.load(each) for each in ids}
+    by_cid, line = {lane.cid: lane for lane in recorded.values()}, [recorded[ids[0]]]
+    while link := line[0].state.start.previous:
+        line.insert(0, by_cid[cid_text(link)])
+
+    playback = _Playback(recorded, normalise)
+    # Whichever model a tool names for a sub-lane, it gets the recording.
+    names = {lane.state.start.model.partition(":")[0].lower() for lane in recorded.values()}
+    models = hookimpl(lambda: dict.fromkeys(names, lambda _: playback.model))
+    real_models = [info.name for info in Host().plugins if "olane_models" in info.hooks]
+    async with Host(
+        store="memory:",
+        model=playback.model,
+        deps=deps,
+        plugins=[*plugins, SimpleNamespace(olane_models=models)],
+        disable=real_models,
+        adopt=False,
+    ) as playback.host:
+        await _start_nodes(playback.host, list(tools), line)
+        lane = None
+        for original in line:
+            lane = await playback.play(original, {"previous": lane} | options)
+            if playback.difference:
+                raise AssertionError(playback.difference)
+    assert lane
+    return lane
+
+
+async def _start_nodes(host: Host, given: list[Any], line: list[Lane]) -> None:
+    loose = [each for each in given if not isinstance(each, Node)]
+    for node in given:
+        if isinstance(node, Node):
+            await host.start(node)
+    missing = {lane.state.start.node for lane in line} - host.nodes.keys()
+    if loose and not missing:
+        raise OlaneError("Functions go on the lane's own node, and that was given as a node too.")
+    for address in sorted(missing):
+        await host.start(LaneNode(address, tools=loose))
+
+
+class _Playback:
+    """The new lanes have the ids of the recorded ones, and so their sub-lanes do too."""
+
+    host: Host
+
+    def __init__(self, recorded: dict[str, Lane], normalise: Callable[[Any], Any]) -> None:
+        self.model = FunctionModel(self._next_turn, name="recording")
+        self.difference = ""
+        self._recorded, self._normalise = recorded, normalise
+        self._replies = {
+            key: [step.reply for step in lane.sequence if step.reply]
+            for key, lane in recorded.items()
+        }
+        self._compared = dict.fromkeys(recorded, 0)
+        self._skipping: list[Lane] = []  # held, so that they keep the times that were changed
+
+    async def play(self, original: Lane, options: Any) -> Lane:
+        start = original.state.start
+        kept = ("id", "caller", "context", "chat_history", "extra_instructions", "reach")
+        rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
+        rules |= {"scope": original.scope, "output": value_of(start.output)}
+        rules |= {"enabled_capability_types": start.capabilities}
+        lane = await self.host.lanes.create_lane(start.intent, start.node, **rules | options)
+        for name in sorted(set(start.policies) - set(lane.state.start.policies)):
+            raise OlaneError(f"The lane ran under the policy {name!r}. Give that in plugins=.")
+        await lane.wait()
+        while lane.waiting_on and not self.difference and await self._answer_waits(lane):
+            await lane.wait()
+        for each in await self.host.lanes.list(limit=None):
+            self._compare(await self.host.lanes.load(each.id), finished=True)
+        await lane.cancel()
+        return lane
+
+    def _next_turn(self, conversation: Conversation) -> Reply:
+        lane = next(
+            lane
+            for lane in self.host.lanes.active_lanes
+            if (own := lane.state.conversation) and own.messages[-1] is conversation.messages[-1]
+        )
+        self._compare(lane)
+        played = lane.state.turns - lane.state.start.earlier_turns
+        if self.difference or played >= len(self._replies[lane.id]):
+            raise ModelError(self.difference or self._recorded[lane.id].error or "No more turns.")
+        return self._replies[lane.id][played]
+
+    async def _answer_waits(self, root: Lane) -> bool:
+        """Give the recorded answers. False if there is none to give."""
+        answered = False
+        for lane, wait in await root.open_waits():
+            then = self._recorded[lane.id]
+            if wait.kind == "time":
+                lane.state.waits[wait.id] = evolve(wait, until=0)
+                self._skipping.append(lane)
+                answer: str | None = "null"
+            elif same := self._same_wait(then, wait):
+                answer = then.state.signals.get(same.id)
+            else:
+                what = f"call {wait.call} waits for its {wait.kind}, {self._subject(wait):.500},"
+                self._differs(lane, lane.cycles + 1, f"{what} and did not before.")
+                return False
+            if answer is not None:
+                await self.host.store.signal(lane.id, Signal(wait.id, answer))
+                answered = True
+        return answered
+
+    def _same_wait(self, lane: Lane, wait: Wait) -> Wait | None:
+        # An id covers the exact arguments, which `normalise` may make light of.
+        alike = (
+            other
+            for other in lane.state.waits.values()
+            if (other.kind, other.call) == (wait.kind, wait.call) and wait.kind != "outcome"
+            if self._subject(other) == self._subject(wait)
+        )
+        return lane.state.waits.get(wait.id) or next(alike, None)
+
+    def _subject(self, wait: Wait) -> str:
+        if wait.kind == "answer":
+            return self._text(wait.question)
+        return f"{wait.method}({self._text(value_of(wait.arguments))})"
+
+    def _compare(self, lane: Lane, *, finished: bool = False) -> None:
+        then = self._recorded.get(lane.id)
+        if then is None or self._text(then.intent) != self._text(lane.intent):
+            self._differs(lane, 1, "the recording has no such sub-lane.")
+            return
+        done = self._compared[lane.id]
+        for old, new in zip(then.state.steps[done:], lane.state.steps[done:], strict=False):
+            self._compared[lane.id] += 1
+            if what := self._change(then, lane, old, new):
+                self._differs(lane, old.cycle, what)
+        completed = then.status is LaneStatus.COMPLETED
+        if finished and (lane.cycles < then.cycles or (completed and lane.status != then.status)):
+            what = f"the lane is {lane.status}, and it went on before. {lane.error or ''}"
+            self._differs(lane, lane.cycles + 1, what.rstrip())
+
+    def _change(self, then: Lane, now: Lane, old: Step, new: Step) -> str | None:
+        for before, after in zip_longest(old.calls, new.calls):
+            if what := self._call_change(then, now, before, after):
+                return what
+        if old.type != new.type:
+            return f"it is {new.type}, not {old.type}."
+        before, after = (self._outcome(step.record.value, step.error) for step in (old, new))
+        return None if before == after else f"it gave {after:.500}, not {before:.500}."
+
+    def _call_change(
+        self, then: Lane, now: Lane, old: CallState | None, new: CallState | None
+    ) -> str | None:
+        before, after = (
+            f"{call.name}({self._text(call.as_json()['arguments'])})" if call else "nothing"
+            for call in (old, new)
+        )
+        if not (old and new and old.result and new.result) or before != after:
+            return f"it called {after:.500}, not {before:.500}."
+        for wait in then.state.waits.values():
+            asked = wait.call == old.key or wait.call.startswith(f"{old.key}.")
+            if asked and wait.kind in ("approval", "answer") and not self._same_wait(now, wait):
+                return f"call {wait.call}, {old.name}(), no longer waits for its {wait.kind}."
+            if wait.call == old.key and wait.kind == "outcome" and old.starts == new.starts:
+                return None  # its result is what a person said, not what the tool returned
+        if not (old.attempt or new.attempt or old.result.error or new.result.error):
+            return None  # a page of a result, whose size depends on the model
+        before, after = (self._outcome(r.value, r.error) for r in (old.result, new.result))
+        if before == after:
+            return None
+        return f"call {old.key}, {old.name}(), gave {after:.500}, not {before:.500}."
+
+    def _outcome(self, value: str | None, error: str | None) -> str:
+        return self._text(value_of(value)) if error is None else f"the error {self._text(error)}"
+
+    def _text(self, value: Any) -> str:
+        """Values are compared as text, since Python takes true for 1."""
+        if isinstance(value, dict) and "cid" in value and str(value.get("id")) in self._recorded:
+            value = value | {"cid": None}  # a sub-lane's covers its times
+        return json.dumps(self._normalise(value), sort_keys=True, ensure_ascii=False, default=repr)
+
+    def _differs(self, lane: Lane, step: int, what: str) -> None:
+        kind = "sub-lane" if lane.state.start.parent else "lane"
+        where = f"Step {step} of the {kind} {lane.intent!r:.200}"
+        self.difference = self.difference or f"{where} differs: {what}"
