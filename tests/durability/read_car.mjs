@@ -1,0 +1,36 @@
+// Reads an export with the JavaScript IPLD libraries alone, as docs/journal.md describes it.
+import { readFile } from 'node:fs/promises'
+import { CarReader } from '@ipld/car'
+import * as dagCbor from '@ipld/dag-cbor'
+import { CID } from 'multiformats/cid'
+import { sha256 } from 'multiformats/hashes/sha2'
+
+const car = await CarReader.fromBytes(await readFile(process.argv[2]))
+const blocks = {}
+for await (const { cid, bytes } of car.blocks()) {
+  const encodedAgain = dagCbor.encode(dagCbor.decode(bytes))
+  blocks[cid] = CID.createV1(dagCbor.code, await sha256.digest(encodedAgain)).toString()
+}
+
+const roots = await car.getRoots()
+const heads = [...roots]
+const reached = new Set()
+const lanes = {}
+
+async function follow (link) {
+  if (!CID.asCID(link)) throw new Error(`not a link: ${link}`)
+  reached.add(link.toString())
+  return dagCbor.decode((await car.get(link)).bytes)
+}
+
+for (const head of heads) {
+  const records = [await follow(head)]
+  while (records[0].prev) records.unshift(await follow(records[0].prev))
+  for (const record of records) {
+    if (record.record === 'prompt') await follow(record.setup)
+    if (record.record === 'child') heads.push(record.cid)
+    if (record.previous) heads.push(record.previous)
+  }
+  lanes[records[0].id] = { cid: head.toString(), records: records.map(each => each.record) }
+}
+console.log(JSON.stringify({ roots: roots.map(String), blocks, lanes, reached: [...reached] }))

@@ -1,0 +1,229 @@
+"""Processes are killed at the worst moments. Nothing happens twice, and nothing is lost."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+
+import pytest
+from victims import KILLED, Site, die
+
+from olane import Call, ErrorCode, OlaneError, StoreError, tool
+from olane.kit import Runner
+from olane.plugins.archive import verify
+from olane.plugins.stores.sqlite.store import SqliteStore
+from olane.records import Reply
+from olane.testing import FunctionModel
+
+TURNS = {
+    "Refund it.": [
+        [("look", {}), ("look", {})],
+        [("mail", {})],
+        [("look", {}), ("refund", {}), ("mail", {})],
+        [("delegate", {})],
+        "Done.",
+    ],
+    "Tell the warehouse.": [[("mail", {})], "Told."],
+}
+EFFECTS = {"Refund it.": ["2.1", "3.2", "3.3"], "Tell the warehouse.": ["1.1"]}
+
+
+def next_turn(conversation):
+    (turns,) = (turns for intent, turns in TURNS.items() if intent in conversation.messages[0].text)
+    return turns[sum(isinstance(message, Reply) for message in conversation.messages)]
+
+
+def shop_tools(site, tick=lambda: None, pause=0):
+    async def act(call):
+        tick()
+        await asyncio.sleep(pause)
+        site.note("effect", call.lane.id, call.key)
+        await asyncio.sleep(pause)
+        tick()
+        return "done"
+
+    @tool(read_only=True)
+    async def look() -> str:
+        tick()
+        return "a teapot"
+
+    @tool
+    async def mail(call: Call) -> str:
+        return await act(call)
+
+    @tool(requires_approval=True)
+    async def refund(call: Call) -> str:
+        assert call.lane.id in site.noted("approving")
+        return await act(call)
+
+    @tool(idempotent=True)
+    async def delegate(call: Call) -> str:
+        return (await call.spawn("Tell the warehouse.")).result
+
+    return [look, mail, refund, delegate]
+
+
+async def answer(site, lane):
+    """Approve, and settle an unknown outcome as a person would: by looking at what happened."""
+    for owner, wait in await lane.open_waits():
+        if wait.kind == "approval":
+            site.note("approving", owner.id)
+            await owner.approve(wait.id)
+            site.note("approved", owner.id)
+        elif f"{owner.id} {wait.call}" in site.noted("effect"):
+            await owner.resolve(wait.id, result="done")
+            site.note("resolved", "worked")
+        else:
+            await owner.resolve(wait.id, retry=True)
+            site.note("resolved", "retry")
+
+
+class TickingStore(SqliteStore):
+    """Ticks before each write, inside its transaction, and after its commit."""
+
+    def __init__(self, path, tick):
+        super().__init__(path)
+        self._tick = tick
+
+    def _write(self, work, *mode):
+        def ticking(db):
+            outcome = work(db)
+            self._tick()
+            return outcome
+
+        self._tick()
+        written = super()._write(ticking, *mode)
+        written.add_done_callback(lambda _: self._tick())
+        return written
+
+
+async def see_it_through(site, fatal_tick=None, write_before_call=True):
+    ticks = itertools.count(1)
+
+    def tick():
+        if next(ticks) == fatal_tick:
+            die()
+
+    if not write_before_call:
+        commit = Runner.commit
+        Runner.commit = lambda self, sync=False: asyncio.sleep(0) if sync else commit(self)
+    store, model = TickingStore(site.path, tick), FunctionModel(next_turn)
+    async with site.host(tools=shop_tools(site, tick), store=store, model=model) as host:
+        lane = await host.lanes.submit("Refund it.", "o://shop", id="refund")
+        site.note("started", lane.id)
+        while not (await lane.wait()).status.ended:
+            await answer(site, lane)
+        site.note("finished", lane.id, lane.cid)
+
+
+async def check_nothing_acknowledged_is_lost(site):
+    async with site.host() as host:
+        stored = {info.id: info for info in await host.lanes.list(limit=None)}
+        assert set(site.noted("started")) <= set(stored)
+        assert set(site.noted("finished")) <= {f"{info.id} {info.cid}" for info in stored.values()}
+        for lane in set(site.noted("approved")):
+            rows = await host.store._rows(
+                "SELECT signals.id FROM signals JOIN lanes ON lane = number WHERE lanes.id = ?",
+                lane,
+            )
+            assert any(signal.startswith("approval:") for (signal,) in rows)
+
+
+async def check_each_effect_happened_once(site):
+    """Returns the lanes that were given up because they seemed to kill their hosts."""
+    effects, given_up = Counter(site.noted("effect")), []
+    assert [effect for effect, count in effects.items() if count > 1] == [], "an effect repeated"
+    assert site.noted("logged") == site.noted("raised") == []
+    async with site.host() as host:
+        for info in await host.lanes.list(limit=None):
+            await verify(host, info.id)
+            lane = await host.lanes.load(info.id)
+            if lane.state.last_status.reason == "crashes" or lane.status == "cancelled":
+                given_up.append(lane.id)
+                continue
+            assert lane.result == TURNS[lane.intent][-1]
+            assert [
+                call.result.error for call in lane.state.calls.values() if call.result.error
+            ] == []
+            assert all(effects[f"{lane.id} {call}"] for call in EFFECTS[lane.intent])
+    return given_up
+
+
+async def kill_at_every_tick(folder, **options):
+    """Returns how many ticks there were, and how the unknown outcomes were settled."""
+    resolved = set()
+    for tick in itertools.count(1):
+        with Site(folder / str(tick)) as site:
+            status = await site.run(see_it_through, tick, *options.values())
+            await check_nothing_acknowledged_is_lost(site)
+            await see_it_through(site)
+            assert await check_each_effect_happened_once(site) == []
+            assert len(site.noted("effect")) == 4
+            resolved.update(site.noted("resolved"))
+        if status != KILLED:
+            assert status == 0
+            return tick - 1, resolved
+    return None
+
+
+@pytest.mark.outside
+async def test_a_kill_at_any_write_repeats_no_effect_and_loses_nothing(tmp_path):
+    ticks, resolved = await kill_at_every_tick(tmp_path)
+    assert ticks > 60
+    assert resolved == {"worked", "retry"}
+
+
+@pytest.mark.outside
+async def test_the_kills_find_a_repeat_if_the_write_before_the_call_is_taken_out(tmp_path):
+    with pytest.raises(AssertionError, match="an effect repeated"):
+        await kill_at_every_tick(tmp_path, write_before_call=False)
+
+
+async def work_for_ever(site, seed):
+    """Start lanes, under ids that the other processes race for, and answer whatever waits."""
+    chance, model = random.Random(seed), FunctionModel(next_turn)
+    async with site.host(tools=shop_tools(site, pause=0.01), model=model, adopt=True) as host:
+        while True:
+            newest = await host.lanes.list(limit=200)
+            unfinished = [info for info in newest if not (info.status.ended or info.parent)]
+            if len(unfinished) < 8 and not site.noted("enough"):
+                lane_id = f"refund-{len(set(site.noted('started')))}"
+                await host.lanes.submit("Refund it.", "o://shop", id=lane_id)
+                site.note("started", lane_id)
+            for info in await host.lanes.list(status="waiting"):
+                try:
+                    await answer(site, await host.lanes.load(info.id))
+                except OlaneError as error:  # another process may have answered first
+                    if isinstance(error, StoreError) or error.code != ErrorCode.INVALID_STATE:
+                        raise
+            await asyncio.sleep(chance.uniform(0, 0.05))
+
+
+@pytest.mark.parametrize(
+    "kills",
+    [pytest.param(50, marks=pytest.mark.outside), pytest.param(1000, marks=pytest.mark.soak)],
+)
+async def test_random_kills_of_four_processes_on_one_file(site, kills):
+    chance, seeds = random.Random(kills), itertools.count()
+    workers = [site.start(work_for_ever, next(seeds)) for _ in range(4)]
+    for kill in range(kills):
+        # On a slow machine too, the kills must fall among work.
+        while len(site.noted("effect")) < kill // 2 and not site.noted("raised"):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+        await asyncio.sleep(chance.uniform(0, 0.4))
+        assert site.kill(workers.pop(chance.randrange(4))) == KILLED, site.noted("raised")
+        workers.append(site.start(work_for_ever, next(seeds)))
+    site.note("enough", "now")
+    await asyncio.sleep(1)
+    async with site.host() as host:
+        deadline = time.monotonic() + 120
+        while left := [i for i in await host.lanes.list(limit=None) if not i.status.ended]:
+            assert time.monotonic() < deadline, left
+            await asyncio.sleep(0.2)
+    assert [site.kill(worker) for worker in workers] == [KILLED] * 4
+    await check_nothing_acknowledged_is_lost(site)
+    given_up = await check_each_effect_happened_once(site)
+    started, resolved = set(site.noted("started")), site.noted("resolved")
+    print(f"{len(started)} lanes, {len(site.noted('effect'))} effects, {Counter(resolved)}")
+    assert given_up == []

@@ -1,0 +1,55 @@
+"""Files that earlier versions wrote. Add to them when a format changes; never replace them."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import attrs
+from family import Shop, next_turn
+
+from olane import records
+from olane._codec import TAGS
+from olane.plugins.archive import import_lanes, verify
+from olane.testing import FunctionModel
+
+FIXTURES = Path(__file__).parent / "fixtures"
+EXPECTED = json.loads((FIXTURES / "expected-1.json").read_text())
+
+
+async def check_lanes(host, ids):
+    for each in ids:
+        lane, expected = await host.lanes.replay(each), EXPECTED["lanes"][each]
+        found = lane.as_json() | {"records": [entry[0] for entry in lane._journal.entries]}
+        assert {key: found[key] for key in expected} == expected
+        await verify(host, each)
+
+
+async def test_an_export_of_journal_version_1_opens_whole(host):
+    imported = await import_lanes(host, FIXTURES / "journal-1.car")
+    assert (imported.cid, len(imported.lanes)) == (EXPECTED["export"], 3)
+    await check_lanes(host, imported.lanes)
+
+
+async def test_a_store_of_format_1_opens_whole_and_its_approved_lane_goes_on(site):
+    shutil.copy(FIXTURES / "store-1.sqlite", site.path)
+    async with site.host(model=FunctionModel(next_turn)) as host:
+        assert [info.id for info in await host.lanes.list()] == list(EXPECTED["lanes"])
+        await check_lanes(host, EXPECTED["lanes"])
+        assert await host.use("o://lane", "get", {"key": "greeting"}) == {"text": "héllo"}
+        shop = await host.start(Shop())
+        assert (await host.lanes.resume("approved")).result == "Told."
+        assert shop.done == ["notify"]
+
+
+def test_the_fixtures_hold_every_record_of_version_1():
+    held = {record for lane in EXPECTED["lanes"].values() for record in lane["records"]}
+    assert len(held) == 10
+
+
+def test_the_format_page_names_every_record_and_field():
+    page = (Path(__file__).parents[2] / "docs" / "journal.md").read_text()
+    parts = dict(re.findall(r"^### `?(\w+)`?\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL))
+    for cls in filter(attrs.has, filter(callable, vars(records).values())):
+        documented = re.findall(r"^\| `(\w+)` \|", parts[TAGS.get(cls, cls.__name__)], re.MULTILINE)
+        assert documented == [field.name for field in attrs.fields(cls)], cls
