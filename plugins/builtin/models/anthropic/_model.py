@@ -1,12 +1,18 @@
 """Claude, through the official SDK."""
 
-import asyncio
 import re
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from olane import Conversation, Delta, ErrorCode, Model, ModelError
+from olane import Conversation, Delta, ErrorCode, ModelError
 from olane.kit import describe
+from olane.plugins.models._shared import (
+    SdkModel,
+    check_key,
+    check_settings,
+    pause_after,
+    without_keys,
+)
 from olane.plugins.models.anthropic._reply import Gatherer
 from olane.plugins.models.anthropic._request import Request
 from olane.records import Reply
@@ -19,7 +25,7 @@ _NO_KEY = "Anthropic needs a key. Set ANTHROPIC_API_KEY."
 _PASSING_FAULTS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
 
 
-class AnthropicModel(Model):
+class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
     """`settings` go into each request as they are: `thinking`, `output_config`, `max_tokens`.
 
     Without a `client`, the SDK makes one from `ANTHROPIC_API_KEY` and `ANTHROPIC_BASE_URL`.
@@ -33,29 +39,19 @@ class AnthropicModel(Model):
         context_tokens: int = 200_000,
         **settings: Any,
     ) -> None:
-        for name in sorted(
-            settings.keys() & {"api_key", "base_url", "messages", "system", "tools"}
-        ):
-            raise TypeError(
-                f"{name} is not a setting. A key or a URL goes in client=AsyncAnthropic(...)."
-            )
+        check_settings(settings, "AsyncAnthropic")
+        super().__init__(client and client.with_options(max_retries=0))
         self._settings = {"model": model or DEFAULT_MODEL, "max_tokens": 32_000, **settings}
         self.name = f"anthropic:{self._settings['model']}"
         self.context_tokens = context_tokens
-        self._given = client and client.with_options(max_retries=0)
-        self._making: asyncio.Future[anthropic.AsyncAnthropic] | None = None
 
-    async def _client(self) -> "anthropic.AsyncAnthropic":
-        if self._given:
-            return self._given
-        # Importing the SDK takes over a second, which other lanes should not wait for.
-        self._making = self._making or asyncio.ensure_future(asyncio.to_thread(_new_client))
-        return self._making.result() if self._making.done() else await asyncio.shield(self._making)
+    def _new_client(self) -> "anthropic.AsyncAnthropic":
+        import anthropic
 
-    async def close(self) -> None:
-        making, self._making = self._making, None
-        if making and making.done() and not making.cancelled() and not making.exception():
-            await making.result().close()
+        try:
+            return anthropic.AsyncAnthropic(max_retries=0)
+        except anthropic.AnthropicError as error:
+            raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
@@ -94,25 +90,11 @@ class AnthropicModel(Model):
         return gatherer.reply()
 
 
-def _new_client() -> "anthropic.AsyncAnthropic":
-    import anthropic
-
-    # The lane retries, since the SDK neither retries a broken stream nor caps Retry-After.
-    try:
-        return anthropic.AsyncAnthropic(max_retries=0)
-    except anthropic.AnthropicError as error:
-        raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
-
-
 def _check_key(client: "anthropic.AsyncAnthropic") -> None:
     key = (client.api_key or client.auth_token or "").strip()
     if not (key or client.credentials):
-        problem = _NO_KEY
-    elif not (key.isascii() and key.isprintable()):
-        problem = "The API key has a line break or a character outside ASCII. Copy it again."
-    else:
-        return
-    raise ModelError(problem, ErrorCode.INVALID_CREDENTIALS)
+        raise ModelError(_NO_KEY, ErrorCode.INVALID_CREDENTIALS)
+    check_key(key)
 
 
 def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic") -> ModelError:
@@ -125,16 +107,10 @@ def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropi
     if status in (401, 403):
         message = f"Anthropic refused the API key ({status}: {said}). Check ANTHROPIC_API_KEY."
         return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
-    passing = status in (408, 409, 429) or status >= 500 or details.get("type") in _PASSING_FAULTS
-    retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
-    asked = headers.get("retry-after", "")
-    pause = float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0
+    pause = pause_after(status, headers, passing=details.get("type") in _PASSING_FAULTS)
     message = f"Anthropic answered {details.get('type', 'with an error')} ({status}): {said}."
-    return ModelError(message, retry_after=pause if retry else None)
+    return ModelError(message, retry_after=pause)
 
 
 def _without_keys(text: str, client: "anthropic.AsyncAnthropic") -> str:
-    for secret in (client.api_key, client.auth_token):
-        for part in (secret or "").split():
-            text = text.replace(part, "[key]") if len(part) >= 8 else text
-    return text
+    return without_keys(text, client.api_key, client.auth_token)

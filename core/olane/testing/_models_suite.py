@@ -1,0 +1,140 @@
+"""The tests that every model must pass."""
+
+import asyncio
+import json
+import threading
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from typing import Any, TypeAlias
+
+import pytest
+import pytest_asyncio
+
+from olane import Answer, Conversation, Delta, Host, LaneNode, LaneStatus, Model, tool
+from olane.records import Notice, Reply, ToolCall, ToolSpec
+from olane.testing._models import Turn
+
+MakeModel: TypeAlias = Callable[[Sequence[Turn]], Model]
+
+_CAPITAL = "What is the capital of France? Answer in one short sentence."
+_PARIS = "The capital of France is Paris."
+_PRICE = "What is the price of a teapot? Use the tool get_price."
+_PRICING: Sequence[Turn] = [[("get_price", {"item": "teapot"})], "A teapot costs 47 euros."]
+_SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
+_SPEC = ToolSpec("get_price", "Get the price of an item.", json.dumps(_SCHEMA))
+
+
+def _asking(text: str, *tools: ToolSpec) -> Conversation:
+    return Conversation("Be brief.", tools, [Notice(text)])
+
+
+async def _reply(model: Model, conversation: Conversation) -> Reply:
+    """One turn, with the checks that hold for all."""
+    pieces: list[str] = []
+    threads, before = {threading.get_ident()}, list(conversation.messages)
+
+    def emit(delta: Delta) -> None:
+        threads.add(threading.get_ident())
+        pieces[:] = [] if delta.reset else [*pieces, delta.text]
+
+    reply = await model.reply(conversation, emit)
+    assert reply.stop == "end"
+    assert "".join(pieces) == reply.text, "the deltas must add up to the text"
+    assert len(threads) == 1, "emit must be called on the event loop's thread"
+    assert conversation.messages == before, "only the lane adds messages"
+    assert len({call.id for call in reply.calls}) == len(reply.calls)
+    usage = reply.usage
+    assert 0 <= usage.cache_read_tokens + usage.cache_write_tokens <= usage.input_tokens
+    json.loads(reply.native or "null")
+    return reply
+
+
+class ModelConformance:
+    """Subclass it, with a fixture `make_model` that gives a function from turns to a model.
+
+    The turns are those that a good model would take, in `ScriptedModel`'s form, and the last one
+    stands for all later ones. A real model ignores them; a stand-in for an API plays them.
+    """
+
+    pytestmark = pytest.mark.asyncio
+
+    @pytest_asyncio.fixture
+    async def model_for(self, make_model: MakeModel) -> AsyncIterator[MakeModel]:
+        async with AsyncExitStack() as stack:
+
+            def model_for(turns: Sequence[Turn]) -> Model:
+                model = make_model(turns)
+                stack.push_async_callback(model.close)
+                return model
+
+            yield model_for
+
+    async def test_it_streams_an_answer_and_works_again_after_close(
+        self, model_for: MakeModel
+    ) -> None:
+        model = model_for([_PARIS])
+        assert model.name
+        assert model.context_tokens > 0
+        for _ in range(2):
+            reply = await _reply(model, _asking(_CAPITAL))
+            assert "Paris" in reply.text
+            assert not reply.calls
+            await model.close()
+
+    async def test_it_calls_a_tool_and_reads_the_answer(self, model_for: MakeModel) -> None:
+        model, conversation = model_for(_PRICING), _asking(_PRICE, _SPEC)
+        reply = await _reply(model, conversation)
+        (call,) = reply.calls
+        assert call.name == "get_price"
+        assert "teapot" in json.loads(call.arguments)["item"].lower()
+        conversation.messages += [reply, (Answer(call, "47 euros", False),)]
+        assert "47" in (await _reply(model, conversation)).text
+
+    async def test_it_takes_up_what_another_model_left(self, model_for: MakeModel) -> None:
+        """Odd and repeated ids, arguments cut short, an error, an empty turn, a lone surrogate."""
+        cut = ToolCall("call:1/é", "get_price", '{"item": "tea')
+        whole = ToolCall("call:1/é", "get_price", '{"item": "teapot"}')
+        conversation = _asking(_PRICE, _SPEC)
+        conversation.messages += [
+            *(Reply(" ", (cut,), "cut"), (Answer(cut, "The call was cut off.", True),)),
+            *(Reply("", (whole,)), (Answer(whole, "47 euros \ud83d", False),)),
+            *(Reply(""), Notice("Now tell me the price. Call no tool.")),
+        ]
+        assert "47" in (await _reply(model_for(_PRICING[1:]), conversation)).text
+
+    async def test_it_serves_several_lanes_and_outlives_a_cancelled_one(
+        self, model_for: MakeModel
+    ) -> None:
+        model, began = model_for([_PARIS]), asyncio.Event()
+        doomed = asyncio.create_task(model.reply(_asking(_CAPITAL), lambda _: began.set()))
+        doomed.add_done_callback(lambda _: began.set())
+        others = asyncio.gather(*(_reply(model, _asking(_CAPITAL)) for _ in range(2)))
+        await began.wait()
+        doomed.cancel()
+        with suppress(asyncio.CancelledError):
+            await doomed
+        assert all("Paris" in reply.text for reply in await others)
+
+    async def test_a_lane_goes_on_from_its_journal(
+        self, model_for: MakeModel, tmp_path: Any
+    ) -> None:
+        """The second host has nothing but the records: no cache, and `native` as it was stored."""
+        asked = []
+
+        @tool(requires_approval=True)
+        def get_price(item: str) -> str:
+            """Get the price of an item."""
+            asked.append(item)
+            return "47 euros"
+
+        model, store = model_for(_PRICING), f"sqlite:///{tmp_path / 'lanes.db'}"
+        async with Host(model=model, store=store) as host:
+            shop = await host.start(LaneNode("o://shop", tools=[get_price]))
+            lane = await shop.run(_PRICE)
+            assert lane.status is LaneStatus.WAITING
+        async with Host(model=model, store=store, adopt=False) as host:
+            await host.start(LaneNode("o://shop", tools=[get_price]))
+            await (await host.lanes.load(lane.id)).approve()
+            lane = await host.lanes.resume(lane.id)
+        assert "47" in lane.result
+        assert len(asked) == 1

@@ -1,0 +1,148 @@
+"""What the models behind a vendor's SDK have in common."""
+
+import asyncio
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Protocol, TypeVar
+
+from olane import Answer, Conversation, ErrorCode, Model, ModelError
+from olane.kit import encodable, from_json
+from olane.records import Notice, Reply, ToolCall
+
+_LEGAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class _Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+Client = TypeVar("Client", bound=_Closable)
+
+
+class SdkModel(Model, Generic[Client]):
+    """Uses the client that it was given, or makes one on first use.
+
+    Neither may retry. The lane does, since an SDK neither retries a broken stream nor caps
+    Retry-After.
+    """
+
+    def __init__(self, given: Client | None) -> None:
+        self._given = given
+        self._making: asyncio.Future[Client] | None = None
+
+    @abstractmethod
+    def _new_client(self) -> Client: ...
+
+    async def _client(self) -> Client:
+        if self._given:
+            return self._given
+        # Importing an SDK takes about a second, which other lanes should not wait for.
+        self._making = self._making or asyncio.ensure_future(asyncio.to_thread(self._new_client))
+        return self._making.result() if self._making.done() else await asyncio.shield(self._making)
+
+    async def close(self) -> None:
+        making, self._making = self._making, None
+        if making and making.done() and not making.cancelled() and not making.exception():
+            await making.result().close()
+
+
+class GrowingRequest(ABC):
+    """A conversation as a request's body. Each message is encoded once, however long the lane."""
+
+    def __init__(self, conversation: Conversation, head: Mapping[str, Any]) -> None:
+        self._body = bytearray(_bytes(head)[:-1] + b',"messages":[')
+        self._messages = conversation.messages
+        self._encoded = 0
+        self._ids: set[str] = set()
+        self._open_ids: list[str] = []
+
+    @abstractmethod
+    def user(self, text: str) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def assistant(self, reply: Reply, ids: list[str]) -> list[dict[str, Any]]: ...
+
+    @abstractmethod
+    def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]: ...
+
+    def body(self) -> bytes:
+        for message in self._messages[self._encoded :]:
+            if isinstance(message, Notice):
+                self.add(self.user(message.text) if message.text.strip() else ())
+            elif isinstance(message, Reply):
+                self._open_ids = [self._unique(call.id) for call in message.calls]
+                self.add(self.assistant(message, self._open_ids))
+            else:
+                self.add(self.answers(message, self._open_ids))
+            self._encoded += 1
+        return b"".join((self._body, b"]}"))
+
+    def add(self, messages: Iterable[dict[str, Any]]) -> None:
+        for message in messages:
+            self._body += b"" if self._body.endswith(b"[") else b","
+            self._body += _bytes(message)
+
+    def _unique(self, given: str) -> str:
+        """Another provider's ids, in a lane that this one follows, may be illegal or repeated."""
+        number = len(self._ids)
+        while given in self._ids or not _LEGAL_ID.fullmatch(given):
+            given, number = f"olane_{number}", number + 1
+        self._ids.add(given)
+        return given
+
+
+def _bytes(value: Any) -> bytes:
+    text = _encode(value)
+    if not text.isascii() and encodable(text) != text:
+        # APIs refuse a lone surrogate even as a JSON escape, so it goes as plain text.
+        text = re.sub("[\ud800-\udfff]", lambda match: f"\\\\u{ord(match[0]):04x}", text)
+    return text.encode()
+
+
+def arguments_of(call: ToolCall) -> dict[str, Any]:
+    try:
+        arguments = from_json(call.arguments)
+    except ValueError:
+        arguments = None  # it was cut short; its answer says so
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def object_schema(text: str) -> dict[str, Any]:
+    """APIs refuse a combinator at the top of a schema, so it is said another way."""
+    schema: dict[str, Any] = json.loads(text) | {"type": "object"}
+    if combined := {key: schema.pop(key) for key in ("anyOf", "oneOf", "allOf") if key in schema}:
+        schema |= {"if": True, "then": combined} if "if" not in schema else {}
+    return schema
+
+
+def check_settings(settings: Mapping[str, Any], client_class: str) -> None:
+    for name in sorted(settings.keys() & {"api_key", "base_url", "messages", "system", "tools"}):
+        raise TypeError(
+            f"{name} is not a setting. A key or a URL goes in client={client_class}(...)."
+        )
+
+
+def check_key(key: str) -> None:
+    """Before the HTTP library does, since its error would quote the key."""
+    if not (key.isascii() and key.isprintable()):
+        problem = "The API key has a line break or a character outside ASCII. Copy it again."
+        raise ModelError(problem, ErrorCode.INVALID_CREDENTIALS)
+
+
+def without_keys(text: str, *secrets: str | None) -> str:
+    for secret in secrets:
+        for part in (secret or "").split():
+            text = text.replace(part, "[key]") if len(part) >= 8 else text
+    return text
+
+
+def pause_after(status: int, headers: Mapping[str, str], *, passing: bool = False) -> float | None:
+    """The `retry_after` for an error. `passing` says that its body calls the fault temporary."""
+    passing = passing or status in (408, 409, 429) or status >= 500
+    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
+        return None
+    asked = headers.get("retry-after", "")
+    return float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0

@@ -1,0 +1,158 @@
+"""Spans under the GenAI conventions."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from opentelemetry import context, propagate, trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from olane import Call, CapabilityResult, Host, Lane, LaneStatus, OlaneError
+from olane.kit import CAPABILITIES, Tool, Tracer, describe, encodable, value_of
+from olane.plugins.otel import _content
+from olane.records import Reply, Usage
+
+Finish: TypeAlias = Callable[[Any], object]
+
+
+class GenAiTracer(Tracer):
+    def __init__(self, host: Host, provider: trace.TracerProvider, *, content: bool) -> None:
+        self._host, self._content = host, content
+        self._tracer = provider.get_tracer("olane")
+
+    @contextmanager
+    def _span(
+        self, operation: str, subject: str, kind: SpanKind, attributes: dict[str, Any]
+    ) -> Iterator[Span]:
+        with self._tracer.start_as_current_span(
+            f"{operation} {subject}",
+            kind=kind,
+            attributes={"gen_ai.operation.name": operation, **attributes},
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except Exception as error:  # a wait and a cancellation are not of this class
+                cause = error.__cause__ or error
+                name = cause.code.name if isinstance(cause, OlaneError) else type(cause).__name__
+                self._fail(span, name, describe(error))
+                raise
+
+    def _fail(self, span: Span, kind: str, text: str) -> None:
+        span.set_attribute("error.type", kind)
+        # An error's text often quotes arguments, so it counts as content.
+        span.set_status(StatusCode.ERROR, _content.clipped(text) if self._content else kind)
+
+    def _shows_content(self, span: Span) -> bool:
+        return self._content and span.is_recording()
+
+    @contextmanager
+    def lane(self, lane: Lane) -> Iterator[Finish]:
+        start, before = lane.state.start, lane.usage
+        attributes = _of_model(lane) | {"gen_ai.agent.name": start.node}
+        attributes |= {"olane.lane.parent": start.parent} if start.parent else {}
+        with self._span("invoke_agent", start.node, SpanKind.INTERNAL, attributes) as span:
+            try:
+                yield _ignore
+            finally:
+                span.set_attributes(_of_usage(lane.usage, before))
+                span.set_attribute("olane.lane.status", lane.status.value)
+                span.set_attribute("olane.lane.cycles", lane.cycles)
+                span.set_attribute("olane.lane.cid", lane.cid)
+                if lane.status is LaneStatus.FAILED:
+                    self._fail(span, lane.state.last_status.reason or "error", lane.error or "")
+                if self._shows_content(span):
+                    done = lane.status is LaneStatus.COMPLETED
+                    answer = value_of(lane.state.steps[-1].record.value) if done else None
+                    span.set_attributes(_content.exchange(lane.intent, answer))
+
+    @contextmanager
+    def model(self, lane: Lane) -> Iterator[Finish]:
+        def finish(reply: Any) -> None:
+            if isinstance(reply, Reply):
+                span.set_attributes(_of_usage(reply.usage, Usage()))
+                reasons = [_content.finish_reason(reply)]
+                span.set_attribute("gen_ai.response.finish_reasons", reasons)
+                if self._shows_content(span):
+                    span.set_attributes(_content.response(reply))
+
+        attributes = _of_model(lane)
+        name = attributes["gen_ai.request.model"]
+        with self._span("chat", name, SpanKind.CLIENT, attributes) as span:
+            if self._shows_content(span) and lane.state.conversation:
+                span.set_attributes(_content.request(lane.state.conversation))
+            yield finish
+
+    @contextmanager
+    def call(
+        self, address: str, tool: Tool, arguments: Mapping[str, Any], call: Call
+    ) -> Iterator[Finish]:
+        def finish(outcome: Any) -> None:
+            if isinstance(outcome, CapabilityResult):
+                if outcome.error is not None:
+                    self._fail(span, "error", describe(outcome.error))
+                outcome = outcome.result
+            if self._shows_content(span):
+                span.set_attribute("gen_ai.tool.call.result", _content.value(outcome))
+
+        remote = address != CAPABILITIES and address not in self._host.nodes
+        name, kind = encodable(tool.name), SpanKind.CLIENT if remote else SpanKind.INTERNAL
+        attributes = {"gen_ai.tool.name": name, "gen_ai.tool.type": "function"}
+        attributes |= {"olane.address": address, **_of_call(call)}
+        with self._span("execute_tool", name, kind, attributes) as span:
+            if self._shows_content(span):
+                given = arguments.get("arguments") if remote else arguments
+                span.set_attribute("gen_ai.tool.call.arguments", _content.value(given))
+            yield finish
+
+    def headers(self) -> Mapping[str, str]:
+        headers: dict[str, str] = {}
+        propagate.inject(headers)
+        return headers
+
+    @contextmanager
+    def serving(self, headers: Mapping[str, str]) -> Iterator[Finish]:
+        texts = {name: value for name, value in headers.items() if isinstance(value, str)}
+        token = context.attach(propagate.extract(texts, context.Context()))
+        try:
+            yield _ignore
+        finally:
+            context.detach(token)
+
+
+def _ignore(_: Any) -> None:
+    pass
+
+
+def _of_model(lane: Lane) -> dict[str, Any]:
+    provider, _, model = lane.state.start.model.partition(":")
+    return {
+        "gen_ai.provider.name": provider,
+        "gen_ai.request.model": re.split("@https?://", model)[0] or provider,
+        "gen_ai.conversation.id": lane.id,
+    }
+
+
+def _of_call(call: Call) -> dict[str, str]:
+    if not (lane := call.lane):
+        return {"gen_ai.conversation.id": origin.lane} if (origin := call.origin) else {}
+    key = getattr(call, "key", "")
+    found = {"gen_ai.conversation.id": lane.id, "olane.call": encodable(key)}
+    if (known := lane.state.calls.get(key)) and known.request:
+        found["gen_ai.tool.call.id"] = known.request.id
+    return found
+
+
+def _of_usage(now: Usage, before: Usage) -> dict[str, int]:
+    names = {
+        "input_tokens": "input_tokens",
+        "output_tokens": "output_tokens",
+        "cache_read.input_tokens": "cache_read_tokens",
+        "cache_creation.input_tokens": "cache_write_tokens",
+    }
+    return {
+        f"gen_ai.usage.{theirs}": getattr(now, ours) - getattr(before, ours)
+        for theirs, ours in names.items()
+    }
