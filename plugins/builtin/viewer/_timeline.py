@@ -1,0 +1,271 @@
+"""A lane's records, laid out as cycles on one clock, with its sub-lanes among them."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any
+
+from attrs import Factory, define, frozen
+
+from olane import Answer, ErrorCode, LaneStatus, OlaneError, Step, StoreError
+from olane.kit import CallState, Journal, LaneInfo, LaneQuery, Store, cid_text, text_of, value_of
+from olane.records import Attempt, Child, Notice, Prompt, Reply, Result, Signal, Status, Wait
+
+_EVENTS = {"crash": "Its host died, and another took it up.", "released": "Its host let it go."}
+
+
+@frozen
+class Turn:
+    """A reply, and what the model had been shown since its last one. Times are wall times."""
+
+    shown: list[Prompt | Notice | Answer]
+    reply: Reply
+    start: int
+    end: int
+    afresh: bool
+
+
+@define
+class Run:
+    """A call, from its first attempt to its result."""
+
+    call: CallState
+    start: int | None = None
+    end: int | None = None
+    approval: Any = None  # the answer to its last request for one
+
+
+@define
+class Cycle:
+    number: int
+    start: int
+    type: str
+    step: Step | None = None
+    end: int | None = None
+    turns: list[Turn] = Factory(list)
+    runs: list[Run] = Factory(list)
+    summaries: list[Prompt] = Factory(list)
+    events: list[tuple[int, str, Wait | None, Any]] = Factory(list)  # time, text, wait, answer
+    children: list["Timeline"] = Factory(list)
+
+    def parts(self) -> list[tuple[int, "Run | Timeline"]]:
+        """Calls and sub-lanes with their depths, each under the call that it is part of."""
+        keyed: list[tuple[str, Run | Timeline]] = [(run.call.key, run) for run in self.runs]
+        keys = {key for key, _ in keyed}
+        keyed += [(child.spawned_by or "z" * 9, child) for child in self.children]
+        keyed.sort(key=lambda each: [(len(part), part) for part in each[0].split(".")])
+        return [(sum(above in keys for above in _above(key)), part) for key, part in keyed]
+
+
+def _above(key: str) -> Iterator[str]:
+    while key := key.rpartition(".")[0]:
+        yield key
+
+
+class Timeline:
+    """One lane. Until it is `read`, there is only its line in the index."""
+
+    def __init__(self, store: Store, info: LaneInfo) -> None:
+        self.info = info
+        self.journal = Journal(info.id, store)
+        self.damage: str | None = None
+        self.cycles: list[Cycle] = []
+        self.children: dict[str, Timeline] = {}
+        self.spawned_by = ""
+        self._taken = self._turns = 0
+        self._last = info.created
+        self._runs: dict[str, Run] = {}
+        self._spawns: dict[str, str] = {}
+        self._shown: list[Prompt | Notice | Answer] = []
+        self._asked: list[str] = []  # the calls of the last reply
+        self._afresh = False
+        self._marks = [(info.created, 0, False)]  # a time, the clock then, and whether it runs
+
+    @property
+    def state(self) -> Any:
+        return self.journal.state if self.journal.entries else None
+
+    @property
+    def status(self) -> LaneStatus:
+        return self.journal.state.status if self.state and not self.damage else self.info.status
+
+    @property
+    def end(self) -> int:
+        return max(self._last, self.info.updated)
+
+    def clock(self, time: int) -> int:
+        """How long the lane had run by then. A night's wait would dwarf everything else."""
+        index = max(1, bisect_right(self._marks, time, key=lambda mark: mark[0]))
+        since, reading, runs = self._marks[index - 1]
+        return reading + max(0, time - since) * runs
+
+    async def read(self) -> None:
+        """Take in the new blocks, each checked against its CID, up to any that is damaged."""
+        journal, store = self.journal, self.journal.store
+        if self.damage or (self.state and self.status.ended):
+            return
+        position = len(journal.entries)
+        try:
+            blocks = await store.read(journal.id, position)
+            await journal.take(blocks, position, store.read_shared)
+            if not position:
+                journal.check_index(self.info, blocks)
+        except StoreError as error:
+            self.damage = error.message
+        for _, record, time in journal.entries[self._taken :]:
+            self._take(record, time)
+            self._last = time
+        self._taken = len(journal.entries)
+
+    def _open_cycle(self) -> Cycle:
+        last = self.cycles[-1] if self.cycles else None
+        if last and not last.step:
+            return last
+        name = last.step.record.next if last and last.step else "evaluate"
+        self.cycles.append(Cycle(len(self.cycles) + 1, self._last, name))
+        return self.cycles[-1]
+
+    def _run(self, key: str) -> Run:
+        if key not in self._runs:
+            self._runs[key] = Run(self.journal.state.calls.get(key) or CallState(key))
+            self._open_cycle().runs.append(self._runs[key])
+        return self._runs[key]
+
+    def _take(self, record: Any, time: int) -> None:
+        match record:
+            case Step():
+                cycle = self._open_cycle()
+                cycle.step, cycle.end, cycle.type = record, time, record.record.type
+            case Reply():
+                self._reply(record, time)
+            case Attempt():
+                run = self._run(record.call)
+                run.start = run.start or time
+            case Result():
+                self._run(record.call).end = time
+            case Notice():
+                self._shown += [*self._answers(), record]
+            case Prompt():
+                self._afresh = bool(self._turns or self._shown)
+                self._shown, self._asked = [record], []
+                if self._afresh:
+                    self._open_cycle().summaries.append(record)
+            case Status():
+                self._status(record, time)
+            case Signal():
+                self._signal(record, time)
+            case Child():
+                self._spawns[record.id] = record.call
+
+    def _reply(self, reply: Reply, time: int) -> None:
+        turn = Turn([*self._shown, *self._answers()], reply, self._last, time, self._afresh)
+        self._open_cycle().turns.append(turn)
+        self._shown, self._afresh, self._turns = [], False, self._turns + 1
+        number = self.journal.state.start.earlier_turns + self._turns
+        self._asked = [f"{number}.{index}" for index in range(1, len(reply.calls) + 1)]
+
+    def _answers(self) -> list[Answer]:
+        calls, self._asked = [self.journal.state.calls[key] for key in self._asked], []
+        return [
+            Answer(call.request, done.shown or text_of(done), done.error is not None)
+            for call in calls
+            if call.request and (done := call.result)
+        ]
+
+    def _status(self, record: Status, time: int) -> None:
+        at = self._last if record.reason == "crash" else time
+        runs = record.status not in (LaneStatus.WAITING, LaneStatus.PENDING)
+        self._marks.append((at, self.clock(at), runs))
+        if record.reason in _EVENTS:
+            self._open_cycle().events.append((time, _EVENTS[record.reason], None, None))
+        for wait in record.waits:
+            if wait.lane:
+                self._spawns[wait.lane] = wait.call
+            elif wait.kind == "approval" and wait.call in self.journal.state.calls:
+                self._run(wait.call)
+
+    def _signal(self, signal: Signal, time: int) -> None:
+        if wait := self.journal.state.waits.get(signal.id):
+            answer = value_of(signal.value)
+            self._open_cycle().events.append((time, "", wait, answer))
+            if wait.kind == "approval" and wait.call in self._runs:
+                self._runs[wait.call].approval = answer
+
+    def adopt(self, info: LaneInfo) -> "Timeline":
+        """Place a sub-lane in the cycle of the call that spawned it, or else by its time."""
+        if not (child := self.children.get(info.id)):
+            child = self.children[info.id] = Timeline(self.journal.store, info)
+            if not self.cycles or not self.status.ended:
+                self._open_cycle()
+            index = bisect_right(self.cycles, info.created, key=lambda cycle: cycle.start)
+            self.cycles[max(0, index - 1)].children.append(child)
+        child.info, child.spawned_by = info, self._spawns.get(info.id, "")
+        return child
+
+    def check_children(self) -> None:
+        for lane_id, cid in self.state.children.items() if self.state else ():
+            if lane_id not in self.children or self.children[lane_id].info.cid != cid_text(cid):
+                self.damage = f"The sub-lane {lane_id} is missing, or is not the one recorded."
+
+    def settled(self) -> int:
+        """How many of the first cycles will not change again."""
+        for index, cycle in enumerate(self.cycles):
+            if not cycle.step or not all(child.status.ended for child in cycle.children):
+                return index
+        return len(self.cycles)
+
+    def open_waits(self) -> list[Wait]:
+        waits = self.state.last_status.waits if self.state and not self.damage else ()
+        return [wait for wait in waits if not wait.lane]
+
+
+class Family:
+    """A lane and those under it. Past `most` lanes, sub-lanes are listed and not read."""
+
+    def __init__(self, store: Store, info: LaneInfo, most: int | None = None) -> None:
+        self.root = Timeline(store, info)
+        self.lanes = {info.id: self.root}
+        self.listed = 0
+        self._store, self._most = store, most
+        self._done: set[str] = set()
+
+    async def refresh(self) -> None:
+        if not (info := await self._store.info(self.root.info.id)):
+            raise OlaneError(f"Lane {self.root.info.id} was deleted.", ErrorCode.NOT_FOUND)
+        self.root.info = info
+        await self._refresh(self.root, set())
+        self.listed = sum(len(lane.children) for lane in self.lanes.values()) + 1 - len(self.lanes)
+
+    async def _refresh(self, lane: Timeline, above: set[str]) -> None:
+        if lane.info.id in self._done or lane.info.id in above:
+            return
+        await lane.read()
+        for info in reversed(await self._store.lanes(LaneQuery(parent=lane.info.id))):
+            child = lane.adopt(info)
+            if info.id in self.lanes or self._most is None or len(self.lanes) < self._most:
+                self.lanes.setdefault(info.id, child)
+                await self._refresh(child, above | {lane.info.id})
+        lane.check_children()
+        if lane.status is LaneStatus.RUNNING and lane.state and lane.state.next != "stop":
+            lane._open_cycle()
+        if lane.status.ended and all(child.status.ended for child in lane.children.values()):
+            self._done.add(lane.info.id)
+
+    @property
+    def ended(self) -> bool:
+        return self.root.info.id in self._done or bool(self.root.damage)
+
+    @property
+    def damage(self) -> list[str]:
+        return [lane.damage for lane in self.lanes.values() if lane.damage]
+
+    @property
+    def blocks(self) -> int:
+        return sum(len(lane.journal.entries) for lane in self.lanes.values())
+
+    @property
+    def length(self) -> int:
+        """On the root's clock."""
+        return self.root.clock(max(lane.end for lane in self.lanes.values()))
+
+    def open_waits(self) -> list[tuple[Timeline, Wait]]:
+        return [(lane, wait) for lane in self.lanes.values() for wait in lane.open_waits()]
