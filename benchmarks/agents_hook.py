@@ -3,12 +3,14 @@
 import json
 import os
 import platform
+import sqlite3
 import statistics
 import subprocess
 import sys
 import sysconfig
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 from olane.plugins.agents import AgentCard, Broker
@@ -54,16 +56,22 @@ def measure(title: str, home: str) -> bool:
 
 
 def fill(home: str) -> None:
-    """Half of the old mail is the measured session's own."""
+    """Half of the old mail is to the measured session. Most is copied, to spare 200,000 syncs."""
     with Broker(home) as broker:
         me = broker.session("me").address
         cards = (AgentCard.for_session("codex", str(number)) for number in range(SESSIONS - 1))
         peers = [broker.register(card).address for card in cards]
-        for number in range(MESSAGES):
-            peer = peers[number % len(peers)]
+        for number, peer in enumerate([me, *peers]):
             sender, to = (peer, me) if number % 2 else (me, peer)
-            sent = broker.send(sender, to, f"Old message {number}. " * 10).mail
-            broker.acknowledge(to, [sent.id])
+            broker.acknowledge(to, [broker.send(sender, to, "An old message. " * 12).mail.id])
+    same = "sender, recipient, hops, sent_at, shown, acknowledged, body"
+    copy = (
+        f"INSERT INTO messages (id, thread, {same}) SELECT id || ?1, id || ?1, {same}"
+        f" FROM messages WHERE position <= {SESSIONS}"
+    )
+    with closing(sqlite3.connect(Path(home, "agents.db"))) as db, db:
+        db.executemany(copy, [(f".{number}",) for number in range(1, MESSAGES // SESSIONS)])
+        assert db.execute("SELECT count(*) FROM messages").fetchone() == (MESSAGES,)
 
 
 def main() -> int:

@@ -77,15 +77,18 @@ class Program:
             while data := os.read(self._terminal, 2**16):
                 self.screen += data.decode(errors="replace")
 
-    def shows(self, text):
-        """Without spaces, since a terminal program may move the cursor in their place."""
-        plain = re.sub(r"\x1b\[[0-9;?<>]*[a-zA-Z]|\s", "", self.screen)
-        return text.replace(" ", "") in plain
+    @property
+    def words(self):
+        return " ".join(re.sub(r"\x1b\[[0-9;?<>]*[a-zA-Z]|[^ -~]", " ", self.screen).split())
 
-    def type(self, text):
+    def shows(self, text):
+        """Without spaces, since a terminal program may move the cursor in mid-word."""
+        return text.replace(" ", "") in self.words.replace(" ", "")
+
+    def type(self, text, ending="\r"):
         os.write(self._terminal, text.encode())
         time.sleep(1.5)  # an Enter that follows at once counts as pasted text
-        os.write(self._terminal, b"\r")
+        os.write(self._terminal, ending.encode())
 
     def prompt(self, text):
         self.type(text)
@@ -139,9 +142,10 @@ class Codex(Program):
     def start(self):
         self.open("codex")
         until(lambda: self.shows("Trust all and continue"))
-        self.screen = ""
+        time.sleep(1.5)  # keys that come as the question appears are dropped
         self.type("2")
-        until(lambda: self.shows("scripted default"))
+        until(lambda: "trusted_hash" in (HOME / ".codex/config.toml").read_text())
+        time.sleep(1.5)
 
 
 def mail_reaches_a_working_and_a_stopping_session(program):
@@ -179,6 +183,19 @@ def mail_wakes_an_idle_session(program):
     assert program.view.doing == "Fix the parser"
 
 
+def an_interrupted_session_is_idle_and_gets_mail_as_promised(program):
+    program.prompt("Fix the parser")
+    program.type("", ending="\x1b")
+    until(lambda: program.view.status == "idle")
+    if isinstance(program, Codex):
+        assert program.mail("AFTER-ESCAPE").expect == "next_prompt"
+        assert "> AFTER-ESCAPE" in program.prompt("Go on")
+    else:
+        assert "> AFTER-ESCAPE" in wake(program, "AFTER-ESCAPE")
+    program.finish()
+    program.type("", ending="\x15")  # Claude Code has put the prompt back in the input line
+
+
 def a_long_message_fits_what_the_program_takes(program):
     request = wake(program, "".join(f"row{number:05} " for number in range(9000)))
     cut = int(re.search(r"Cut at character (\d+)", request)[1])
@@ -189,17 +206,14 @@ def a_long_message_fits_what_the_program_takes(program):
 def a_subagent_does_not_take_the_mail(program):
     program.prompt("Get help")
     program.respond(program.subagent_call)
-    held = []
-    while "Get help" in program.next_request():  # the parent may go on first
-        held.append(program._answer)
+    both = [program.requests.get(timeout=60) for _ in range(2)]
+    helper, parent = sorted(both, key=lambda held: "Get help" in held[0])
     sent = program.mail("FOR-PARENT").mail
-    program.respond(program.shell_call)
-    while "Get help" in (request := program.next_request()):
-        held.append(program._answer)
-    assert "FOR-PARENT" not in request
+    helper[1].put(program.shell_call)
+    assert "FOR-PARENT" not in program.next_request()
     assert broker.message(sent.id).state == "queued"
-    for answer in [program._answer, *held]:
-        answer.put("Done.")
+    program.respond("Done.")
+    parent[1].put("Done.")
     while "FOR-PARENT" not in (request := program.next_request()):
         program.respond("Done.")
     assert "Get help" in request
@@ -255,7 +269,7 @@ def check(scene, *programs):
         scene(*programs)
     except BaseException:
         for program in programs:
-            print(program.kind, "showed:", ascii(program.screen[-3000:]), file=sys.stderr)
+            print(program.kind, "showed:", program.words[-2000:], file=sys.stderr)
         raise
     print("passed:", scene.__name__, *(program.kind for program in programs), flush=True)
 
@@ -272,6 +286,7 @@ def main():
         check(type(program).start, program)
         check(mail_reaches_a_working_and_a_stopping_session, program)
         check(mail_wakes_an_idle_session, program)
+        check(an_interrupted_session_is_idle_and_gets_mail_as_promised, program)
         check(a_long_message_fits_what_the_program_takes, program)
         check(a_subagent_does_not_take_the_mail, program)
         check(the_name_and_the_mail_survive_clear, program)

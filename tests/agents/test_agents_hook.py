@@ -288,3 +288,9 @@ def test_an_idle_codex_gets_one_notice_and_a_failure_is_told(broker, session, tm
     program.chmod(0o700)
     assert [broker.send("ann", "s1", text).expect for text in ("Two", "Three")] == ["wake"] * 2
     assert calls.read_text() == f"queue --thread=s1 --message={_framing.render('wake')}\n"
+
+
+def test_looking_for_mail_reads_no_old_mail(broker):
+    with broker._reading() as db:
+        plan = db.execute(f"EXPLAIN QUERY PLAN SELECT {_file.HAS_QUEUED} FROM sessions").fetchall()
+    assert "INDEX queued" in plan[-1]["detail"]

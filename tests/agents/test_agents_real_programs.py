@@ -38,4 +38,4 @@ def test_mail_arrives_in_the_requests_of_the_real_programs():
             timeout=300,
         )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("passed:") == 15
+    assert done.stdout.count("passed:") == 17

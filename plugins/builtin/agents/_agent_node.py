@@ -150,7 +150,7 @@ class AgentNode(Node):
             wrong = f"The message is for {whole.to}, and this is {self.address}."
             raise OlaneError(wrong, ErrorCode.INVALID_PARAMETERS)
         # A model does not get to say whom it speaks for.
-        self._broker.deliver(evolve(whole, sender=call.caller) if call.lane else whole)
+        self._broker.deliver(evolve(whole, sender=call.origin.node) if call.origin else whole)
         depth = self._broker.session(self.address).unread
         return {"ok": True, "messageId": whole.id, "inboxDepth": depth}
 

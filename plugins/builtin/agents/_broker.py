@@ -208,7 +208,7 @@ class Broker:
         waiter = _presence.runs(session["waiter"], session["waiter_started"])
         if waiter or _waking.is_waking(session):
             return "wake"
-        if not session["program"]:
+        if not session["program"] or session["state"] == "paused":
             return "next_prompt"
         with self._reading() as db:
             mine = _waking.claim(db, session["address"])
@@ -311,8 +311,8 @@ class Broker:
                 (before,),
             ).rowcount
             unused = db.execute(
-                "SELECT * FROM sessions WHERE seen <= ? AND NOT EXISTS"
-                " (SELECT 1 FROM messages WHERE sender = address OR recipient = address)",
+                "SELECT * FROM sessions WHERE seen <= ? AND address NOT IN"
+                " (SELECT sender FROM messages UNION SELECT recipient FROM messages)",
                 (before,),
             ).fetchall()
             gone = [row["address"] for row in unused if not _presence.is_live(row)]

@@ -73,7 +73,8 @@ class Desk:
         receipt = await asyncio.to_thread(
             self.broker.send, self.me.address, to, text, id=id, metadata={"awaitsReply": True}
         )
-        if reply := await self.reply_within(receipt.mail.id, seconds):
+        waits = receipt.expect != "resume"
+        if waits and (reply := await self.reply_within(receipt.mail.id, seconds)):
             return reply
         now = evolve(receipt, mail=await asyncio.to_thread(self.broker.message, receipt.mail.id))
         now = now if now.mail.state == "queued" else evolve(now, expect="has_it")

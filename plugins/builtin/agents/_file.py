@@ -8,8 +8,10 @@ NAME = "agents.db"
 VERSION = 1
 CLAUDE_CODE, CODEX = "claude-code", "codex"
 
-# A session's `state` is busy, idle, waking (told to look at its mail), lost (marked dead by a
-# sweep) or left. `conversations` has every session id that has had an inbox: /clear makes a new id.
+# A session's `state` is busy, idle, waking (told to look at its mail), paused (idle, and deaf to
+# that), lost (marked dead by a sweep) or left.
+# `conversations` has every session id that has had an inbox, since /clear makes a new id.
+# Mail has no plain index by recipient: SQLite would prefer it, and read all old mail at each hook.
 _TABLES = """
 CREATE TABLE sessions (
     number INTEGER PRIMARY KEY AUTOINCREMENT, address TEXT NOT NULL UNIQUE,
@@ -33,7 +35,6 @@ CREATE TABLE messages (
 );
 CREATE INDEX queued ON messages (recipient, position) WHERE shown IS NULL;
 CREATE INDEX unread ON messages (recipient, position) WHERE acknowledged IS NULL;
-CREATE INDEX messages_by_recipient ON messages (recipient);
 CREATE INDEX messages_by_sender ON messages (sender);
 CREATE INDEX messages_by_thread ON messages (thread);
 CREATE INDEX answers ON messages (answers) WHERE answers IS NOT NULL;

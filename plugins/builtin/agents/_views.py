@@ -60,9 +60,8 @@ class Session:
 
 
 def count_unread(db: sqlite3.Connection, address: str) -> int:
-    query = "SELECT count(*) FROM messages INDEXED BY unread"
-    where = "recipient = ? AND acknowledged IS NULL"
-    return int(db.execute(f"{query} WHERE {where}", (address,)).fetchone()[0])
+    query = "SELECT count(*) FROM messages WHERE recipient = ? AND acknowledged IS NULL"
+    return int(db.execute(query, (address,)).fetchone()[0])
 
 
 def _card(row: sqlite3.Row) -> AgentCard:

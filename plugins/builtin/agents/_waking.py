@@ -1,10 +1,12 @@
 """Waking an idle session. The notice arrives as a prompt, so it never holds a peer's words."""
 
+import json
 import os
 import sqlite3
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 from olane.plugins.agents import _file, _framing, _presence
 
@@ -27,6 +29,9 @@ def wait_for_mail(db: sqlite3.Connection, kind: str, session_id: str) -> int:
     while (session := _presence.find(db, address)) and session["waiter"] == me:
         if not _presence.is_live(session):
             break
+        if session["state"] == "busy" and _was_interrupted(session):
+            rest = "UPDATE sessions SET state = 'idle', blocks = 0 WHERE address = ? AND seen = ?"
+            db.execute(rest, (address, session["seen"]))
         (position,) = db.execute(newest, (address,)).fetchone()
         # Once a message, or mail that cannot be shown would wake the session for ever.
         if (position or 0) > session["woken_for"] and claim(db, address):
@@ -45,6 +50,16 @@ def _await_arrival(db: sqlite3.Connection, kind: str, session_id: str) -> str | 
             return str(session["address"])
         time.sleep(_POLL_SECONDS)
     return None
+
+
+def _was_interrupted(session: sqlite3.Row) -> bool:
+    """No hook runs when the user presses Esc, but Claude Code notes its status in a file."""
+    folder = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
+    try:
+        noted = json.loads((folder / f"sessions/{session['pid']}.json").read_bytes())
+        return bool(noted["status"] == "idle" and noted["statusUpdatedAt"] > session["seen"])
+    except (OSError, ValueError, LookupError, TypeError):  # the file is not a documented one
+        return False
 
 
 def is_waking(session: sqlite3.Row) -> bool:

@@ -60,10 +60,10 @@ class Wiring:
         with_waiter = {"hooks": [hook, waiter | {"asyncRewake": True}]}
         return groups | {
             "SessionStart": with_waiter,
+            "UserPromptSubmit": with_waiter,
             "Stop": with_waiter,
             "PostToolBatch": {"hooks": [hook]},
             "StopFailure": {"hooks": [hook]},
-            "Notification": {"matcher": "idle_prompt", "hooks": [hook]},
         }
 
     def set_hooks(self, wanted: dict[str, dict[str, Any]]) -> None:

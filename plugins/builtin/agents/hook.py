@@ -14,7 +14,8 @@ _SEEN_EVERY_MS = 30_000
 # Claude Code ignores a ninth block in a row, and the mail in it. Codex has no cap of its own.
 _MOST_BLOCKS = 7
 _WORKING = ("PostToolUse", "PostToolBatch")
-_HALTED = ("Interrupt", "StopFailure", "Notification")
+# Once interrupted, Codex starts nothing from its queue until its user speaks.
+_HALTED = {"Interrupt": "paused", "StopFailure": "idle"}
 
 
 def main() -> int:
@@ -86,8 +87,8 @@ def _handle(db: sqlite3.Connection, home: str, kind: str, event: dict[str, str])
             _file.update(db, address, state="idle")
     elif name == "Stop":
         _stop(db, home, session)
-    elif name in _HALTED and event.get("notification_type", "idle_prompt") == "idle_prompt":
-        _file.update(db, address, state="idle", seen=now, blocks=0)
+    elif name in _HALTED:
+        _file.update(db, address, state=_HALTED[name], seen=now, blocks=0)
 
 
 def _is_current(session: sqlite3.Row | None, kind: str, event: dict[str, str]) -> bool:
