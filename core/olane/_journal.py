@@ -7,7 +7,7 @@ from typing import Any
 
 from olane import _codec
 from olane._codec import Block
-from olane._errors import StoreError, describe
+from olane._errors import ErrorCode, OlaneError, StoreError, describe
 from olane._state import LaneState, Step
 from olane._store import Batch, LaneInfo, Store
 from olane.records import Record, Start, Status
@@ -39,6 +39,7 @@ class Journal:
         self._indexed = True
         self._sync = self._release = False
         self._writing: asyncio.Future[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
         self._timer: asyncio.TimerHandle | None = None
 
     @classmethod
@@ -93,9 +94,11 @@ class Journal:
         if self.failure:
             raise self.failure
 
-    async def _written(self) -> None:
+    def _written(self) -> asyncio.Future[None]:
+        """A future of the caller's own, so that its cancellation leaves the write alone."""
         assert self._writing
-        await asyncio.wait([self._writing])
+        self._waiters.append(waiter := self._writing.get_loop().create_future())
+        return waiter
 
     def stop_flushing(self) -> None:
         if self._timer:
@@ -132,6 +135,10 @@ class Journal:
 
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         self._writing = None
+        for waiter in self._waiters:
+            if not waiter.done():
+                waiter.set_result(None)
+        self._waiters.clear()
         if error:
             self.failure = error if isinstance(error, StoreError) else StoreError(describe(error))
             return
@@ -179,8 +186,21 @@ class Journal:
 
     async def refresh(self) -> None:
         """Take in what other owners have appended."""
-        position = len(self.entries)
-        await self.take(await self.store.read(self.id, position), position, self.store.read_shared)
+        # With unsaved records it is this host's own, and the store has nothing newer.
+        while (position := self.saved) == len(self.entries):
+            head, blocks = self.head, await self.store.read(self.id, position - 1)
+            if blocks and blocks[0][0] == head:
+                return await self.take(blocks[1:], position, self.store.read_shared)
+            # A database server that crashes can lose records that were not synced.
+            kept = Journal(self.id, self.store)
+            await kept.take(await self.store.read(self.id), 0, self.store.read_shared)
+            if kept.entries[:1] != self.entries[:1]:
+                raise OlaneError(f"Lane {self.id} was deleted.", ErrorCode.NOT_FOUND)
+            if self.head == head:
+                self.entries, self.state, self.saved = kept.entries, kept.state, kept.saved
+                self.head = self._saved_head = kept.head
+                break
+        return None
 
     async def take(
         self,

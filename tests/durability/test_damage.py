@@ -10,8 +10,8 @@ import pytest
 
 import olane._options
 import olane._owner
-from helpers import add, adding, until
-from olane import ErrorCode, Host, LaneNode, StoreError, tool
+from helpers import Gate, add, adding, until
+from olane import ErrorCode, Host, LaneNode, OlaneError, StoreError, tool
 from olane.kit import cid_text
 from olane.plugins.archive import export_lane, verify
 from olane.testing import ScriptedModel
@@ -174,3 +174,36 @@ async def fill_the_disk(site, room):
 async def test_on_a_full_disk_no_call_starts_unrecorded_and_the_lane_goes_on_later(site, room):
     assert await site.run(fill_the_disk, room) == 0
     assert site.noted("paid") == list("01234567")
+
+
+@pytest.mark.parametrize("resumed_elsewhere", [False, True])
+async def test_a_host_that_outlives_the_loss_of_unsynced_records_goes_on_from_what_was_kept(
+    site, resumed_elsewhere
+):
+    """As when a database server crashes."""
+    turns, gate = [*adding(3), [("block", {})], "Done."], Gate(read_only=True)
+    async with site.host(turns, [add, gate.tool]) as host:
+        lane = await host.lanes.submit("Count.", "o://shop")
+        await gate.entered.wait()
+        await host.stop(shop := host.nodes["o://shop"])
+        ((cid,),) = sql(site, "SELECT cid FROM blocks WHERE key = (1 << 32) + 2")
+        sql(site, "DELETE FROM blocks WHERE key > (1 << 32) + 2")
+        sql(site, "UPDATE lanes SET cid = ?, status = 'running'", cid_text(cid))
+        gate.opened.set()
+        if resumed_elsewhere:
+            async with site.host(turns, [add, gate.tool]) as other:
+                await other.lanes.resume(lane.id)
+        await host.start(shop)
+        assert (await lane.wait()).result == "Done."
+        assert (await verify(host, lane.id)).cid == lane.cid
+
+
+async def test_an_old_handle_does_not_turn_into_a_new_lane_of_the_same_id(site):
+    await two_lanes(site)
+    async with site.host() as host, site.host(tools=[]) as other:
+        old = await host.lanes.load("first")
+        await other.lanes.erase(["first"])
+        await other.lanes.run("Another tenant's.", "o://shop", id="first", scope="theirs")
+        with pytest.raises(OlaneError, match="was deleted"):
+            await old.wait()
+        assert (await host.lanes.load("first")).scope == "theirs"
