@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 import pytest
 from family import Shop, run_family
 
-from helpers import Gate, add, adding, until
+from helpers import Gate, add, adding, types, until
 from olane import Call, LaneFailedError, LaneNode, ModelError, OlaneError, hookimpl, tool
 from olane.plugins.archive import export_lane
 from olane.plugins.policy import PatternPolicy
@@ -194,3 +194,17 @@ async def test_the_policy_and_the_deps_of_the_recording_are_needed(site, record)
         await check_recording(path, tools=tools, deps=str.upper)
     await check_recording(path, tools=tools, deps=str.upper, plugins=[policy])
     assert gate.calls == 0
+
+
+@pytest.mark.parametrize("window", [3000, 200_000])
+async def test_a_lane_that_was_summarized_is_checked_in_any_window(host, record, window):
+    def read(page: int) -> str:
+        return f"{page} " * 300
+
+    model = ScriptedModel([*([("read", {"page": page})] for page in range(20)), "Done."])
+    model.context_tokens = 3000
+    node = await host.start(LaneNode("o://reader", tools=[read]))
+    lane = await node.run("Read.", model=model, max_cycles=99)
+    assert "summarize" in types(lane)
+    again = await check_recording(await record(lane), tools=[read], context_tokens=window)
+    assert again.result == "Done."

@@ -15,6 +15,7 @@ from olane import (
     Lane,
     LaneNode,
     LaneStatus,
+    Model,
     ModelError,
     Node,
     OlaneError,
@@ -33,6 +34,7 @@ async def check_recording(
     deps: Callable[[Any], Any] | None = None,
     plugins: Iterable[object] = (),
     normalise: Callable[[Any], Any] = lambda value: value,
+    context_tokens: int = Model.context_tokens,
     **options: Unpack[LaneOptions],
 ) -> Lane:
     """Run today's tools against the model turns of an export, and return the new lane.
@@ -51,6 +53,7 @@ async def check_recording(
         line.insert(0, by_cid[cid_text(link)])
 
     playback = _Playback(recorded, normalise)
+    playback.model.context_tokens = context_tokens
     # Whichever model a tool names for a sub-lane, it gets the recording.
     names = {lane.state.start.model.partition(":")[0].lower() for lane in recorded.values()}
     models = hookimpl(lambda: dict.fromkeys(names, lambda _: playback.model))
@@ -85,6 +88,15 @@ async def _start_nodes(host: Host, given: list[Any], line: list[Lane]) -> None:
         await host.start(LaneNode(address, tools=loose))
 
 
+def _steps(lane: Lane) -> list[Step]:
+    """Without those for summaries, which come when the model's window fills."""
+    return [
+        step
+        for step in lane.state.steps
+        if step.reply or "summarize" not in (step.record.type, step.record.next)
+    ]
+
+
 class _Playback:
     """The new lanes have the ids of the recorded ones, and so their sub-lanes do too."""
 
@@ -106,7 +118,7 @@ class _Playback:
         kept = ("id", "caller", "context", "chat_history", "extra_instructions", "reach")
         rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
         rules |= {"scope": original.scope, "output": value_of(start.output)}
-        rules |= {"enabled_capability_types": start.capabilities}
+        rules |= {"enabled_capability_types": start.capabilities if start.chosen else None}
         lane = await self.host.lanes.create_lane(start.intent, start.node, **rules | options)
         for name in sorted(set(start.policies) - set(lane.state.start.policies)):
             raise OlaneError(f"The lane ran under the policy {name!r}. Give that in plugins=.")
@@ -119,6 +131,8 @@ class _Playback:
         return lane
 
     def _next_turn(self, conversation: Conversation) -> Reply:
+        if conversation.aside:
+            return Reply("-")  # a summary, which only this model would read
         lane = next(
             lane
             for lane in self.host.lanes.active_lanes
@@ -170,13 +184,13 @@ class _Playback:
         if then is None or self._text(then.intent) != self._text(lane.intent):
             self._differs(lane, 1, "the recording has no such sub-lane.")
             return
-        done = self._compared[lane.id]
-        for old, new in zip(then.state.steps[done:], lane.state.steps[done:], strict=False):
+        done, before, after = self._compared[lane.id], _steps(then), _steps(lane)
+        for old, new in zip(before[done:], after[done:], strict=False):
             self._compared[lane.id] += 1
             if what := self._change(then, lane, old, new):
                 self._differs(lane, old.cycle, what)
         completed = then.status is LaneStatus.COMPLETED
-        if finished and (lane.cycles < then.cycles or (completed and lane.status != then.status)):
+        if finished and (len(after) < len(before) or (completed and lane.status != then.status)):
             what = f"the lane is {lane.status}, and it went on before. {lane.error or ''}"
             self._differs(lane, lane.cycles + 1, what.rstrip())
 
