@@ -3,6 +3,8 @@
 import asyncio
 
 from olane import tool
+from olane.records import Reply
+from olane.testing import FunctionModel
 
 
 @tool(read_only=True)
@@ -13,6 +15,17 @@ async def add(a: int, b: int) -> int:
 
 def adding(rounds):
     return [[("add", {"a": number, "b": 1})] for number in range(rounds)]
+
+
+def by_intent(latency=0, **scripts):
+    """A model that plays the script that the last word of its lane's intent names."""
+
+    async def turn(conversation):
+        await asyncio.sleep(latency)
+        played = sum(isinstance(message, Reply) for message in conversation.messages)
+        return [*scripts[conversation.messages[0].text.split()[-1]], "Done."][played]
+
+    return FunctionModel(turn)
 
 
 def types(lane):

@@ -144,10 +144,9 @@ def test_at_a_terminal_steps_and_text_show_as_they_come_and_escapes_stay_text(ru
     sly = "\x1b]0;owned\x07\x1b[2J"
     with Terminal(*run([["say", {"words": sly}]], f"All {sly} done.")) as terminal:
         assert terminal.status() == 0
-    assert re.search(
-        r"> say .*\n(a tool's own noise\n)?  \\x1b\]0;owned.*\n(a tool's own noise\n)?All \\x1b\]0;owned\\x07\\x1b\[2J done\.\ncompleted, 3 cycles",
-        terminal.text,
-    )
+    call, result, answer, summary = terminal.text.replace("a tool's own noise\n", "").splitlines()
+    assert (call[:6], summary[:19]) == ("> say ", "completed, 3 cycles")
+    assert answer == f"All {result.strip()} done." == "All \\x1b]0;owned\\x07\\x1b[2J done."
     assert b"\x1b]" not in terminal.raw
 
     lane = json.loads(olane("lanes", "--json").stdout)[0]["id"]

@@ -4,20 +4,9 @@ import asyncio
 
 import pytest
 
-from helpers import Gate, add, answers
+from helpers import Gate, add, answers, by_intent
 from olane import Call, Host, LaneNode, Limits, Node, OlaneError, tool
 from olane.records import Reply, ToolCall, Usage
-from olane.testing import FunctionModel
-
-
-def by_intent(**scripts):
-    """A model that plays the script that its lane's intent names."""
-
-    def turn(conversation):
-        played = sum(isinstance(message, Reply) for message in conversation.messages)
-        return [*scripts[conversation.messages[0].text], "Done."][played]
-
-    return FunctionModel(turn)
 
 
 @tool(idempotent=True)

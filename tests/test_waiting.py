@@ -404,6 +404,18 @@ async def test_a_deny_rule_holds_under_every_spelling_of_the_address(address, pa
     assert ("denies mail()" in answers(lane)[0], done) == (True, [])
 
 
+@pytest.mark.parametrize(("rule", "method"), [("deny", "mail"), ("ask", "mail"), ("allow", "pay")])
+async def test_an_outside_client_meets_the_policies_and_can_never_run_a_gated_tool(rule, method):
+    done = []
+    async with Host(store="memory:", plugins=[PatternPolicy(**{rule: ["*"]})]) as host:
+        await host.start(Bank(done))
+        client = Call(host.router, "o://client", approved=False)
+        with pytest.raises(OlaneError, match=r"denies|needs an approval"):
+            await client.use("o://bank", method, PAY[1] if method == "pay" else {})
+        assert not done
+        await host.use("o://bank", "mail")
+
+
 async def test_reach_is_the_application_s_nodes_by_default_and_else_what_was_named(host):
     await host.start(Node("o://maths", tools=[add]))
     await host.start(Bank([]))

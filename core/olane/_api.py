@@ -24,9 +24,10 @@ from olane._manager import LaneManager
 from olane._model import Answer, Conversation, Delta, Model
 from olane._node import Node
 from olane._options import LaneContext
+from olane._policy import Policy, ProposedCall
 from olane._prompts import PromptLoader
 from olane._run import run
-from olane._services import Observer, Policy, ProposedCall
+from olane._services import Observer
 from olane._state import Step
 from olane._status import LaneStatus
 from olane._tool import tool

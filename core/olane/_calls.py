@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from olane._address import CAPABILITIES, Address
 from olane._capability import CapabilityResult
-from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe, logger
+from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
 from olane._json import from_json, to_json
 from olane._lane_call import LaneCall, digest
 from olane._options import in_reach
+from olane._policy import decide
 from olane._registry import Target, prefixes
-from olane._services import ProposedCall
 from olane._state import CallState, value_of
 from olane.records import Attempt, Cycle, Json, Result, Wait
 
@@ -100,7 +100,9 @@ class Calls:
                 raise
         else:
             name = target.tool.name
-            if name != "receive_stream" and in_reach(reach, target.address, name):
+            by_model = key in self._state.calls and self._state.calls[key].request
+            barred = name == "receive_stream" or (target.tool.hidden and by_model)
+            if not barred and in_reach(reach, target.address, name):
                 return target
         raise OlaneError(
             f"{method or 'That'} at {address} is out of this lane's reach, which is "
@@ -122,29 +124,8 @@ class Calls:
 
     async def _authorize(self, key: str, target: Target, values: Any, can_wait: bool) -> None:
         tool, arguments = target.tool, to_json(values)
-        decisions = set()
-        for policy in self._runner.policies:
-            # Each policy gets its own copy, so none can change what is approved or run.
-            proposed = ProposedCall(
-                self._runner.lane,
-                target.address,
-                tool.name,
-                value_of(arguments),
-                tool.read_only,
-                tool.requires_approval,
-            )
-            try:
-                decision = await policy.check(proposed)
-            except Exception as error:
-                logger.error(
-                    "The policy %s raised, and so denies: %s", policy.name, describe(error)
-                )
-                decision = "deny"
-            if decision not in ("allow", "ask", None):
-                message = f"The policy {policy.name!r} denies {tool.name}() at {target.address}."
-                raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
-            decisions.add(decision)
-        asks = "ask" in decisions or (tool.requires_approval and "allow" not in decisions)
+        decision = await decide(self._runner.policies, self._runner.lane, target, arguments)
+        asks = decision == "ask" or (tool.requires_approval and decision is None)
         if not (asks or self._state.waits):
             return
         # The id binds an answer to this call, this target and these arguments.

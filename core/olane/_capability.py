@@ -1,12 +1,11 @@
 """Capabilities: the steps that a lane's loop runs."""
 
 import uuid
-from abc import ABC, abstractmethod
 from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from attrs import define
+from attrs import Factory, define
 
 from olane._call import Call
 from olane._shape import Shape
@@ -44,7 +43,21 @@ class CapabilityResult:
         return str(uuid.uuid4())
 
 
-class Capability(ABC):
+@define
+class Draft:
+    """A lane's prompt before it is rendered, which each capability may shape.
+
+    `tools` are the nodes' tools within reach, by address and name. If `list_all` is off, only those
+    `at_hand` are listed, and the rest are called through `use`. `notes` go before the intent.
+    """
+
+    tools: dict[tuple[str, str], Tool]
+    list_all: bool = True
+    at_hand: set[tuple[str, str]] = Factory(set)
+    notes: list[str] = Factory(list)
+
+
+class Capability:
     """One instance serves every lane, so it keeps no lane's state.
 
     With a `description` and `parameters` (a class or a JSON Schema) it is offered to the model.
@@ -61,8 +74,12 @@ class Capability(ABC):
     timeout: float | None = None
     orchestrates: bool = False
 
-    @abstractmethod
-    async def run(self, call: Call) -> CapabilityResult: ...
+    async def run(self, call: Call) -> CapabilityResult:
+        raise NotImplementedError(f"{type(self).__name__} has no run()")
+
+    async def prepare(self, call: Call, draft: Draft) -> bool:
+        """Runs before a lane's prompt is rendered. False means: with nothing to do, not offered."""
+        return True
 
     @cached_property
     def tool(self) -> Tool:

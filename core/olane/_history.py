@@ -1,5 +1,6 @@
 """The conversation as the model gets it: that of the lanes before this one, then its own."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attrs import evolve
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 class History:
     def __init__(self, state: LaneState) -> None:
         self._states = [state]  # newest first
+        self._earlier: list[LaneState] = []  # those that no summary has replaced
         self._joined: Conversation | None = None
         self._inherited = 0
         self._earlier_characters = 0
@@ -23,26 +25,41 @@ class History:
     async def load(self, manager: "LaneManager") -> None:
         while link := self._states[-1].start.previous:
             self._states.append((await manager.load(cid_text(link))).state)
-            self._earlier_characters += self._states[-1].characters
+        for state in self._states[1:]:
+            if state.conversation:
+                self._earlier.append(state)
+                self._earlier_characters += state.characters
+            if state.summarized:
+                break
 
     def find_call(self, key: str) -> CallState | None:
         return next((state.calls[key] for state in self._states if key in state.calls), None)
+
+    def calls(self) -> Iterator[CallState]:
+        """Those of the whole conversation, oldest first."""
+        for state in reversed(self._states):
+            yield from state.calls.values()
 
     @property
     def tokens(self) -> int:
         """About how much of the model's context is in use."""
         state = self._states[0]
         counted = state.reply.usage.total_tokens if state.reply else 0
-        return max(counted, (state.characters + self._earlier_characters) // 3)
+        return max(
+            counted, (state.characters + self._earlier_characters * (not state.summarized)) // 3
+        )
 
     @property
     def conversation(self) -> Conversation:
         own = self._states[0].conversation
         assert own, "no prompt is recorded yet"
-        if len(self._states) == 1:
+        if not self._earlier or self._states[0].summarized:
             return own
         if self._joined is None:
-            self._joined = Conversation(own.system, own.tools, self._earlier_messages())
+            oldest = self._earlier[-1].conversation or own
+            self._joined = Conversation(
+                own.system, own.tools, self._earlier_messages(), oldest.summarized_turns
+            )
             self._inherited = len(self._joined.messages)
         self._joined.messages += own.messages[len(self._joined.messages) - self._inherited :]
         return self._joined
@@ -51,7 +68,7 @@ class History:
         # A provider's own form of a reply, such as signed thinking, is good only under the
         # setup that it was made under.
         parts, same_setup = [], True
-        for state in self._states[1:]:
+        for state in self._earlier:
             if state.conversation:
                 same_setup = same_setup and state.setup == self._states[0].setup
                 parts.append(

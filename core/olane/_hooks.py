@@ -10,8 +10,9 @@ import pluggy
 from olane._capability import Capability
 from olane._model import Model
 from olane._node import Node
+from olane._policy import Policy
 from olane._prompts import PromptLoader
-from olane._services import Observer, Policy
+from olane._services import Observer
 from olane._store import Store
 from olane._tracer import Tracer
 from olane._transport import Transport

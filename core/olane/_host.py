@@ -18,6 +18,7 @@ from olane._manager import LaneManager
 from olane._model import Model
 from olane._node import Node
 from olane._plugins import PluginInfo, Plugins
+from olane._policy import Policy
 from olane._prompts import PromptLoader
 from olane._router import Router
 from olane._services import Services
@@ -55,8 +56,8 @@ class Host:
             raise OlaneError(f"max_lanes must be a whole number above 0, got {max_lanes!r}.")
         self.router = Router(limits or Limits())
         self._default_model, self._given_store, self._transport = model, store, transport
-        self._prompt_loader, self._deps = prompt_loader, deps
-        self._max_lanes, self._adopt = max_lanes, adopt
+        self._prompt_loader, self.deps = prompt_loader, deps
+        self._max_lanes, self.adopts = max_lanes, adopt
         self._plugins = Plugins(self, plugins, only, disable)
         self._models: dict[str, Model] = {}
         self._lanes: LaneManager | None = None
@@ -84,6 +85,10 @@ class Host:
     def capabilities(self) -> Mapping[str, Capability]:
         return MappingProxyType(self.lanes._services.capabilities)
 
+    @property
+    def policies(self) -> Sequence[Policy]:
+        return self.lanes._services.policies
+
     def commands(self) -> Mapping[str, Any]:
         return self._plugins.collect("olane_commands", lambda found: found.items())
 
@@ -101,7 +106,7 @@ class Host:
             system = self._plugins.collect("olane_nodes", lambda all: ((n.address, n) for n in all))
             for node in system.values():
                 await self.start(node, public=False)  # every host has its own
-            stack.callback(asyncio.create_task(self._lanes._owner.watch(adopt=self._adopt)).cancel)
+            stack.callback(asyncio.create_task(self._lanes._owner.watch(adopt=self.adopts)).cancel)
             self._exit = stack.pop_all()
         return self
 
@@ -123,6 +128,8 @@ class Host:
     def _gather_services(self) -> Services:
         collect = self._plugins.collect
         default = collect("olane_prompt_loader", lambda one: [("default", one)]).values()
+        policies = collect("olane_policy", lambda one: [(one.name, one)])
+        self.router.policies = list(policies.values())
         self.router.tracer = collect("olane_tracer", lambda one: [("tracer", one)]).get("tracer")
         if self._default_model:
             self._model(None)  # a mistyped name is reported now, not at the first lane
@@ -135,9 +142,9 @@ class Host:
             model=self._model,
             prompt_loaders=list(filter(None, (self._prompt_loader, *default))),
             capabilities=collect("olane_capabilities", lambda all: ((str(c.type), c) for c in all)),
-            policies=list(collect("olane_policy", lambda one: [(one.name, one)]).values()),
+            policies=self.router.policies,
             observers=list(collect("olane_observer", lambda one: [(str(id(one)), one)]).values()),
-            deps=self.deps_for if self._deps else None,
+            deps=self.deps_for if self.deps else None,
         )
 
     def _factory(self, kind: str, text: str) -> Any:
@@ -237,7 +244,7 @@ class Host:
 
     async def deps_for(self, scope: Any) -> Any:
         """What the `deps` factory makes of a scope."""
-        made = self._deps(scope) if self._deps else None
+        made = self.deps(scope) if self.deps else None
         return await made if inspect.isawaitable(made) else made
 
 

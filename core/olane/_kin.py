@@ -6,7 +6,6 @@ from attrs import evolve
 
 from olane._call import Origin
 from olane._errors import BudgetError, ErrorCode, OlaneError
-from olane._limits import Limits
 from olane._options import LaneOptions, in_reach
 from olane._services import Services
 from olane._state import value_of
@@ -40,7 +39,7 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
         "max_cycles": start.max_cycles,
         "token_budget": start.token_budget,
         "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
-        "enabled_capability_types": start.capabilities,
+        "enabled_capability_types": start.capabilities if start.chosen else None,
         "output": value_of(start.output),
     }
     live = {name: value for name, value in previous._options.items() if name in _CARRIED_OVER}
@@ -68,25 +67,15 @@ def origin_of(lane: "Lane") -> Origin:
     )
 
 
-def options_under(parent: Origin, options: LaneOptions, services: Services) -> LaneOptions:
-    # What the parent's model was not offered, the child's is not offered either.
-    enabled = [
-        name
-        for name, capability in services.capabilities.items()
-        if name in parent.capabilities or not capability.description
-    ]
+def options_under(parent: Origin, options: LaneOptions) -> LaneOptions:
     kept: Any = {"caller": parent.node, "reach": parent.reach, "max_cycles": parent.max_cycles}
-    wanted = options.get("enabled_capability_types") or enabled
     given = {name: value for name, value in options.items() if value is not None}
-    fixed = {
-        "scope": value_of(parent.scope),
-        "enabled_capability_types": [name for name in wanted if name in enabled],
-    }
-    return kept | given | fixed  # type: ignore[no-any-return]
+    return kept | given | {"scope": value_of(parent.scope)}  # type: ignore[no-any-return]
 
 
-def start_under(above: Origin, start: Start, limits: Limits) -> Start:
+def start_under(above: Origin, start: Start, services: Services) -> Start:
     """A sub-lane has no more reach or budget than its parent."""
+    limits = services.router.limits
     if above.depth >= limits.lane_depth:
         raise OlaneError(f"Sub-lanes go at most {limits.lane_depth} deep (Limits.lane_depth).")
     for address, method in ((start.node, "intent"), (start.stream_to, "receive_stream")):
@@ -97,8 +86,12 @@ def start_under(above: Origin, start: Start, limits: Limits) -> Start:
         *(entry for entry in start.reach if entry.rpartition("/")[0] in above.reach),
         *(entry for entry in above.reach if entry.rpartition("/")[0] in start.reach),
     ]
+    # What the parent's model could not be offered, the child's is not offered either.
+    offerable = {name for name, found in services.capabilities.items() if found.description}
+    barred = offerable.difference(above.capabilities)
     return evolve(
         start,
+        capabilities=tuple(name for name in start.capabilities if name not in barred),
         parent=above.lane,
         depth=above.depth + 1,
         reach=tuple(dict.fromkeys(shared)),

@@ -194,9 +194,11 @@ class LaneManager:
             options = _kin.options_after(before, options)
         if parent := await self._parent(options):
             origin = _kin.origin_of(parent)
-            options["model"] = options.get("model") or parent._options.get("model")
+            options["model"] = (
+                options.get("model") or parent._options.get("model") or parent.state.start.model
+            )
         if origin:
-            options = _kin.options_under(origin, options, self._services)
+            options = _kin.options_under(origin, options)
         if receiver := options.get("stream_to"):
             await router.locate(receiver)
             router.registry.find(receiver)
@@ -204,7 +206,7 @@ class LaneManager:
         start = first_record(intent, address, options, self._services)
         if before:
             start = _kin.start_after(before, start)
-        return _kin.start_under(origin, start, router.limits) if origin else start, options
+        return _kin.start_under(origin, start, self._services) if origin else start, options
 
     async def load(self, ref: str, *, scope: Any = ANY_SCOPE, output: Any = None) -> Lane:
         """A stored lane, with every block checked against its CID. `output` types its result."""

@@ -40,6 +40,10 @@ class Conversation:
     system: str
     tools: tuple[ToolSpec, ...]
     messages: list[Message]
+    summarized_turns: int = 0
+    """How many earlier turns of the model are now only a summary in the first message."""
+    aside: bool = False
+    """Whether this is a request beside the lane's own conversation, such as for a summary."""
     cache: dict[str, Any] = field(factory=dict, eq=False, repr=False)
 
 

@@ -107,6 +107,23 @@ def check_options(options: LaneOptions) -> None:
         raise _bad(f"{lane_id!r:.80} cannot be a lane's id. Use up to 128 of A-Z a-z 0-9 _ . : -")
 
 
+def options_as_json(options: LaneOptions) -> dict[str, Any]:
+    """Options that are to be sent or kept. Raises for one that exists only in this process."""
+    check_options(options)
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    for name in ("capabilities", "prompt_loader", "model", "on_chunk"):
+        if not isinstance(given.get(name, ""), str):
+            raise _bad(f"The object given as {name} cannot leave this process.")
+    if shape := output_shape(given.get("output")):
+        given["output"] = shape.schema
+    if isinstance(given.get("context"), LaneContext):
+        given["context"] = str(given["context"])
+    if previous := given.get("previous"):
+        given["previous"] = getattr(previous, "id", previous)
+    scope_text(given.get("scope"))
+    return dict(plain(given))
+
+
 def scope_text(scope: Any) -> Json:
     """One spelling for equal scopes."""
     try:
@@ -201,5 +218,6 @@ def first_record(intent: str, node: str, options: LaneOptions, services: Service
         request_id=str(request_id)
         if isinstance(request_id, int) and abs(request_id) >= 2**53
         else request_id,
+        chosen=bool(options.get("capabilities") or options.get("enabled_capability_types")),
         rerun_on_start=bool(options.get("rerun_on_start")),
     )

@@ -13,7 +13,8 @@ from attrs import frozen
 from olane import _hooks
 from olane._capability import Capability
 from olane._errors import ErrorCode, OlaneError, describe, did_you_mean, logger
-from olane._services import Observer, Policy
+from olane._policy import Policy
+from olane._services import Observer
 
 
 @frozen

@@ -40,11 +40,13 @@ class Prompts:
                 return text
         raise _missing(type)
 
-    async def message(self, name: str, /, **params: Any) -> str:
+    async def message(self, name: str, default: str = "", /, **params: Any) -> str:
         for loader in self._loaders:
             if text := await loader.load_message(name, params, self._provider):
                 return text
-        raise _missing(name)
+        if not default:
+            raise _missing(name)
+        return default
 
 
 def _missing(name: str) -> OlaneError:

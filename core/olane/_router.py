@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,6 +13,7 @@ from olane._call import Call
 from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
 from olane._json import plain, to_json
 from olane._limits import Limits
+from olane._policy import Policy, decide
 from olane._registry import Registry, Target, prefixes
 from olane._state import value_of
 from olane._tool import Tool
@@ -20,12 +21,15 @@ from olane._tracer import Tracer, traced
 from olane._transport import Transport
 from olane.records import Json
 
+_HARMLESS = ("ping", "whoami", "handshake", "receive_stream")
+
 
 class Router:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.registry = Registry()
         self.transport: Transport | None = None
+        self.policies: Sequence[Policy] = ()
         self.tracer: Tracer | None = None
         self._ids = itertools.count(1)
         self._threads: ThreadPoolExecutor | None = None
@@ -77,10 +81,13 @@ class Router:
         timeout: float | None = None,
     ) -> Json:
         """Check the arguments, run the tool, and encode its result."""
-        tool = target.tool
-        work = self.invoke(
-            target, tool.signature.shape.parse(target.complete(values), tool.name), call
-        )
+        tool, values = target.tool, target.complete(values)
+        keywords = tool.signature.shape.parse(values, tool.name)
+        # A lane has asked its own policies. An outside client has nobody to ask for an approval.
+        outside = self.policies and not (call.approved or call.origin or tool.name in _HARMLESS)
+        if outside and await decide(self.policies, None, target, to_json(values)) == "ask":
+            raise _needs_approval(tool)
+        work = self.invoke(target, keywords, call)
         return self.encode(tool.name, await (_within(timeout, tool, work) if timeout else work))
 
     async def request(self, using: Awaitable[Any]) -> dict[str, Any]:
@@ -120,7 +127,7 @@ class Router:
     async def _invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Any:
         tool = target.tool
         if tool.requires_approval and not call.approved:
-            raise OlaneError(f"{tool.name}() needs an approval.", ErrorCode.NOT_AUTHORIZED)
+            raise _needs_approval(tool)
         if name := tool.signature.call_parameter:
             keywords = keywords | {name: call}
         try:
@@ -140,6 +147,10 @@ class Router:
             self._threads, contextvars.copy_context().run, _call_sync, tool.function, keywords
         )
         return await value if inspect.isawaitable(value) else value
+
+
+def _needs_approval(tool: Tool) -> OlaneError:
+    return OlaneError(f"{tool.name}() needs an approval.", ErrorCode.NOT_AUTHORIZED)
 
 
 def being_cancelled() -> bool:

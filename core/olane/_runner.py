@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,7 +13,7 @@ from olane._history import History
 from olane._journal import Journal
 from olane._lane_call import LaneCall
 from olane._model import Delta, Model
-from olane._node import PROTOCOL
+from olane._node import PROTOCOL, Node
 from olane._options import capabilities_of, in_reach, output_shape
 from olane._places import Place
 from olane._prompts import Prompts
@@ -84,21 +83,38 @@ class Runner:
             (time.monotonic() - self._since) * 1000 if self._since else 0
         )
 
-    def tools(self) -> Iterator[tuple[str, Tool]]:
-        """The tools that may be offered to the model, with their addresses."""
-        registry, own = self.router.registry, self.state.start.node
+    def nodes(self) -> list[Node]:
+        """Those within reach, as far as they are known."""
         names = {name for entry in self.reach for name in (entry, entry.rpartition("/")[0])}
-        # Sorted, so that the prompt cache does not depend on the order in which nodes started.
-        for address in sorted(names):
-            node = registry.get(address)
-            for name, tool in node._olane_tools.items() if node else ():
+        found = map(
+            self.router.registry.get, sorted(names)
+        )  # the same prompt in any order of start
+        return [
+            node
+            for node in found
+            if node and any(in_reach(self.reach, node.address, name) for name in node._olane_tools)
+        ]
+
+    def tools(self, *, hidden: bool = False) -> dict[tuple[str, str], Tool]:
+        """The tools within reach that a model may be offered, or else those that it may not."""
+        found, own = {}, self.state.start.node
+        for node in self.nodes():
+            address, whole = str(node.address), node.address in self.reach
+            for name, tool in node._olane_tools.items():
+                named = not whole or name == "intent"
+                named = named and f"{address}/{name}" in self.reach
                 # A specialist's `intent` is offered only to a lane that was given it by name.
-                named = name == "intent" and f"{address}/intent" in self.reach and address != own
-                if named or (name not in PROTOCOL and in_reach(self.reach, address, name)):
-                    yield address, tool
-        for capability in self.capabilities.values():
-            if capability.description:
-                yield CAPABILITIES, capability.tool
+                offered = not tool.hidden and (
+                    name not in PROTOCOL or (named and name == "intent" and address != own)
+                )
+                if (whole or named) and offered is not hidden:
+                    found[address, name] = tool
+        return found
+
+    async def locate_reach(self) -> None:
+        for address in self.state.start.reach if self.router.transport else ():
+            with suppress(OlaneError):  # the model can still reach it later, through `use`
+                await self.router.locate(address)
 
     def record(self, record: Record) -> None:
         if self.stopped:
@@ -169,9 +185,7 @@ class Runner:
             await self.commit()  # so that a crash is counted, however soon it comes
         if factory := self.manager._services.deps:
             self.deps = await factory(value_of(start.scope))
-        for address in start.reach if self.router.transport else ():
-            with suppress(OlaneError):  # the model can still reach it later, through `use`
-                await self.router.locate(address)
+        await self.locate_reach()
         if start.previous:
             await self.history.load(self.manager)
         self.record(Status(LaneStatus.RUNNING))

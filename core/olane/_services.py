@@ -1,13 +1,13 @@
 """What plugins supply to lanes, and the bundle in which a host hands it over."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
 from olane._capability import Capability
 from olane._model import Model
+from olane._policy import Policy
 from olane._prompts import PromptLoader
 from olane._router import Router
 from olane._store import Store
@@ -16,30 +16,6 @@ if TYPE_CHECKING:
     from olane._events import Event
     from olane._lane import Lane
     from olane._node import Node
-
-Decision: TypeAlias = Literal["allow", "ask", "deny"]
-
-
-@frozen
-class ProposedCall:
-    """A lane's call, resolved and checked, before it starts."""
-
-    lane: "Lane"
-    address: str
-    method: str
-    arguments: Any
-    read_only: bool
-    requires_approval: bool
-
-
-class Policy(ABC):
-    """A lane records its policies' names, and resumes only where all of them are present."""
-
-    name: str
-
-    @abstractmethod
-    async def check(self, call: ProposedCall) -> Decision | None:
-        """Deny beats ask, and ask beats allow. If all say None, the tool's own flag decides."""
 
 
 class Observer:

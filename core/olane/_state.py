@@ -141,6 +141,7 @@ class LaneState:
     tools: dict[str, ToolSpec] = Factory(dict)
     conversation: Conversation | None = None
     characters: int = 0  # in the conversation
+    summarized: bool = False  # whether the conversation starts from a summary
     reply: Reply | None = None
     turns: int = Factory(lambda self: self.start.earlier_turns, takes_self=True)
     turn: list[CallState] = Factory(list)  # the calls of the last reply
@@ -178,10 +179,15 @@ class LaneState:
             self.waits[wait.id] = wait
 
     def _prompt(self, record: Prompt, _: int) -> None:
+        if self.unanswered:
+            raise _illegal("has calls to answer first")
         self.setup = setup = record.setup
         self.tools = {spec.name: spec for spec in setup.tools}
-        self.conversation = Conversation(setup.system, setup.tools, [Notice(record.text)])
-        self.characters = len(record.text)
+        self.summarized = self.conversation is not None
+        earlier = self.turns if self.summarized else 0
+        self.conversation = Conversation(setup.system, setup.tools, [Notice(record.text)], earlier)
+        self.characters, self.reply = len(record.text), None
+        self.usage += record.usage
 
     def _say(self, message: Any, size: int) -> None:
         if self.conversation is None or self.unanswered:

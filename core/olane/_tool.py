@@ -26,6 +26,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     requires_approval: bool
     timeout: float | None
+    hidden: bool
 
 
 @frozen
@@ -49,6 +50,7 @@ class Tool:
     idempotent: bool = False
     requires_approval: bool = False
     timeout: float | None = field(default=None, validator=optional(gt(0)))
+    hidden: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -109,6 +111,7 @@ class Tool:
             "idempotent": self.idempotent,
             "requiresApproval": self.requires_approval,
             "timeout": self.timeout,
+            "hidden": self.hidden,
         }
 
 
@@ -150,6 +153,7 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
     A tool counts as a side effect unless it is `read_only`. After a crash it is called again
     only if it is `read_only` or `idempotent`. `schema` takes the place of its type hints.
+    A `hidden` tool is for code: no model is offered it, or can call it.
     """
     if function is None:
         return functools.partial(tool, **options)

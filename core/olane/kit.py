@@ -3,6 +3,7 @@
 from olane._address import CAPABILITIES
 from olane._call import Origin
 from olane._calls import Suspended
+from olane._capability import Draft
 from olane._codec import Block, cid_text
 from olane._errors import describe, did_you_mean, logger
 from olane._host import home
@@ -10,7 +11,14 @@ from olane._journal import Journal, now_ms
 from olane._json import encodable, from_json, to_json
 from olane._manager import ANY_SCOPE
 from olane._node import PROTOCOL
-from olane._options import LANE_ID, LaneOptions, scope_text
+from olane._options import (
+    LANE_ID,
+    LaneOptions,
+    check_options,
+    in_reach,
+    options_as_json,
+    scope_text,
+)
 from olane._registry import no_node, prefixes
 from olane._runner import Runner
 from olane._shape import Shape
@@ -29,6 +37,7 @@ __all__ = [
     "Batch",
     "Block",
     "CallState",
+    "Draft",
     "Journal",
     "LaneInfo",
     "LaneOptions",
@@ -43,16 +52,19 @@ __all__ = [
     "Tool",
     "Tracer",
     "Transport",
+    "check_options",
     "cid_text",
     "describe",
     "did_you_mean",
     "encodable",
     "from_json",
     "home",
+    "in_reach",
     "logger",
     "no_node",
     "now_ms",
     "one_line",
+    "options_as_json",
     "prefixes",
     "printable",
     "scope_text",

@@ -69,6 +69,7 @@ class Start:
     depth: int = 0
     previous: bytes | None = None
     earlier_turns: int = 0
+    chosen: bool = False  # whether the caller named the capabilities
 
 
 @frozen
@@ -119,10 +120,14 @@ class Setup:
 
 @frozen
 class Prompt:
-    """The start of the conversation: its setup and the first message."""
+    """The start of the conversation: its setup and the first message.
+
+    A second one starts it afresh from a summary, and `usage` is what that summary cost.
+    """
 
     setup: Setup
     text: str
+    usage: Usage = NO_USAGE
 
 
 @frozen

@@ -42,7 +42,7 @@ class FunctionModel(Model):
 class ScriptedModel(FunctionModel):
     """Plays its turns from the start for each lane, and from where it was after a resume.
 
-    A follow-up carries on the conversation, and so the script.
+    A follow-up carries on the conversation, and so the script. A summary takes no turn.
     """
 
     def __init__(self, turns: Sequence[Turn], latency: float = 0) -> None:
@@ -54,9 +54,12 @@ class ScriptedModel(FunctionModel):
         return self._next(conversation)
 
     def _next(self, conversation: Conversation) -> Turn:
+        if conversation.aside:
+            return "A scripted summary."
         played = conversation.cache.get("played")
         if played is None:
-            played = sum(isinstance(message, Reply) for message in conversation.messages)
+            replies = sum(isinstance(message, Reply) for message in conversation.messages)
+            played = conversation.summarized_turns + replies
         if played >= len(self._turns):
             raise ModelError(f"The script has {len(self._turns)} turns, and the lane wants more.")
         conversation.cache["played"] = played + 1

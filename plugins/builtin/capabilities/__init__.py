@@ -1,6 +1,7 @@
-"""The built-in capabilities."""
+"""The built-in capabilities. Each is a module of its own; these two are in almost every set."""
 
+from olane.plugins.capabilities._names import legal_names
 from olane.plugins.capabilities.evaluate import Evaluate
 from olane.plugins.capabilities.execute import Execute
 
-__all__ = ["Evaluate", "Execute"]
+__all__ = ["Evaluate", "Execute", "legal_names"]

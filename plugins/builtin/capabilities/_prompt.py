@@ -1,7 +1,7 @@
 """A lane's prompt, which is rendered once."""
 
-from olane import CapabilityType
-from olane.kit import Runner, Shape
+from olane import Call, CapabilityType
+from olane.kit import CAPABILITIES, Draft, Runner, Shape, Tool
 from olane.plugins.capabilities._names import legal_names
 from olane.plugins.capabilities._own_tools import (
     FINAL_ANSWER,
@@ -14,10 +14,19 @@ from olane.plugins.capabilities._own_tools import (
 from olane.records import Prompt, Setup, ToolSpec
 
 
-async def first_prompt(runner: Runner) -> Prompt:
+async def first_prompt(call: Call) -> Prompt:
+    runner = call.runner
     start, prompts = runner.state.start, runner.prompts
-    tools = await _tools(runner)
-    used = map(runner.router.registry.get, dict.fromkeys(spec.address for spec in tools))
+    acts = CapabilityType.EXECUTE in runner.capabilities
+    draft, offered = Draft(runner.tools() if acts else {}), {}
+    for name, capability in runner.capabilities.items() if acts else ():
+        if await capability.prepare(call, draft) and capability.description:
+            offered[CAPABILITIES, name] = capability.tool
+    listed = {
+        key: tool for key, tool in draft.tools.items() if draft.list_all or key in draft.at_hand
+    }
+    tools = await _specs(runner, listed | offered, draft.list_all, acts)
+    used = map(runner.router.registry.get, dict.fromkeys(address for address, _ in listed))
     given = {"intent": start.intent, "context": start.context, "chat_history": start.chat_history}
     system = await prompts.message(
         "system",
@@ -26,31 +35,41 @@ async def first_prompt(runner: Runner) -> Prompt:
         answer_tool=runner.output and FINAL_ANSWER,
         extra_instructions=start.extra_instructions,
     )
-    return Prompt(Setup(start.model, system, tools), await prompts.message("intent", **given))
+    return Prompt(
+        Setup(start.model, system, tools),
+        await prompts.message("intent", notes=draft.notes, **given),
+    )
 
 
-async def _tools(runner: Runner) -> tuple[ToolSpec, ...]:
+async def _specs(
+    runner: Runner, listed: dict[tuple[str, str], Tool], complete: bool, acts: bool
+) -> tuple[ToolSpec, ...]:
     node_at, own = runner.router.registry.get, {}
-    acts = CapabilityType.EXECUTE in runner.capabilities
-    found = list(runner.tools()) if acts else []
     absent = [
         entry
         for entry in runner.state.start.reach
         if not (node_at(entry) or node_at(entry.rpartition("/")[0]))
     ]
-    if acts and absent:
+    if acts and (absent or not complete):
         own[USE] = Shape.of(Use)
-    if found or own:
+    if listed or own:
         own[READ_RESULT] = Shape.of(ReadResult)
     if runner.output:
         own[FINAL_ANSWER] = answer_shape(runner.output)
-    names = legal_names([(address, tool.name) for address, tool in found], own)
-    specs = [
-        ToolSpec(name, tool.signature.description, tool.signature.shape.text, address, tool.name)
-        for name, (address, tool) in zip(names, found, strict=True)
-    ]
+    specs = []
+    for name, ((address, method), tool) in zip(
+        legal_names(list(listed), own), listed.items(), strict=True
+    ):
+        description = tool.signature.description
+        if address == CAPABILITIES:
+            description = await runner.prompts.message(f"tools/{method}", description)
+        specs.append(ToolSpec(name, description, tool.signature.shape.text, address, method))
     for name, shape in own.items():
         specs.append(
-            ToolSpec(name, await runner.prompts.message(name, addresses=absent), shape.text)
+            ToolSpec(
+                name,
+                await runner.prompts.message(f"tools/{name}", addresses=absent[:50]),
+                shape.text,
+            )
         )
     return tuple(specs)

@@ -1,8 +1,6 @@
 """`evaluate`: one turn of the model."""
 
-import asyncio
 import itertools
-import random
 from collections.abc import Iterable
 
 from olane import (
@@ -10,20 +8,18 @@ from olane import (
     Capability,
     CapabilityResult,
     CapabilityType,
-    Delta,
-    ModelError,
     OlaneError,
     Step,
     hookimpl,
 )
-from olane.kit import LaneState, Runner, from_json, text_of, to_json, traced
+from olane.kit import LaneState, Runner, from_json, text_of, to_json
+from olane.plugins.capabilities._asking import ask
 from olane.plugins.capabilities._excerpts import allowance, excerpt
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_shape
 from olane.plugins.capabilities._prompt import first_prompt
 from olane.records import Notice, Reply, Result
 
-_RETRIES = 4
-_LONGEST_PAUSE = 60
+_FULL = 0.8
 _UNUSABLE_REPLIES = 3
 _FATAL = {
     "refused": "The model refused to go on.",
@@ -45,13 +41,14 @@ class Evaluate(Capability):
         runner = call.runner
         state = runner.state
         if state.conversation is None:
-            runner.record(await first_prompt(runner))
+            runner.record(await first_prompt(call))
         for skipped in [call for call in state.turn if not call.result] if state.unanswered else ():
             runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
         for step in _unseen_steps(state):
             runner.record(Notice(await _report(runner, step)))
-        await runner.commit()
-        reply = await _ask(runner)
+        if runner.history.tokens > _FULL * runner.model.context_tokens and _can_summarize(runner):
+            return CapabilityResult("summarize")
+        reply = await ask(runner, runner.history.conversation, runner.emit)
         if reply.stop == "end" and reply.calls and not _is_typed_answer(runner, reply):
             runner.record(reply)
             return CapabilityResult("execute")
@@ -77,31 +74,12 @@ async def _report(runner: Runner, step: Step) -> str:
     return await runner.prompts.message("step", type=done.type, failed=bool(done.error), text=text)
 
 
-async def _ask(runner: Runner) -> Reply:
-    for attempt in itertools.count():
-        try:
-            asking, tracer = (
-                runner.model.reply(runner.history.conversation, runner.emit),
-                runner.router.tracer,
-            )
-            reply = await (traced(tracer.model(runner.lane), asking) if tracer else asking)
-            break
-        except ModelError as error:
-            if error.retry_after is None:
-                raise
-            if attempt == _RETRIES:
-                raise ModelError(
-                    f"{error} It was tried {attempt + 1} times.", error.code
-                ) from error
-            if error.retry_after > _LONGEST_PAUSE:
-                raise ModelError(
-                    f"{error} It asks for a pause of {error.retry_after:.0f} s.", error.code
-                ) from error
-            runner.emit(Delta(reset=True))
-            await asyncio.sleep(error.retry_after or 2**attempt * random.uniform(0.25, 0.5))
-    if not isinstance(reply, Reply):
-        raise ModelError(f"The model {runner.model.name!r} returned {reply!r:.80}, not a Reply.")
-    return reply
+def _can_summarize(runner: Runner) -> bool:
+    """Not if a summary is all that there is, or there is nothing to summarize."""
+    messages = runner.history.conversation.messages
+    return "summarize" in runner.capabilities and any(
+        type(m) is Reply and m.stop != "overflow" for m in messages
+    )
 
 
 def _is_typed_answer(runner: Runner, reply: Reply) -> bool:
@@ -112,6 +90,8 @@ async def _judge(runner: Runner, reply: Reply) -> CapabilityResult:
     """Any reply but the usual one, which asks for tools."""
     if reply.stop in _FATAL:
         _record(runner, reply, _FATAL[reply.stop])
+        if reply.stop == "overflow" and _can_summarize(runner):
+            return CapabilityResult("summarize")
         return _failure(reply.stop, f"{_FATAL[reply.stop]} {reply.text[:500]}".rstrip())
     if reply.stop == "paused":
         runner.record(reply)
@@ -157,10 +137,8 @@ async def _try_again(
     _record(runner, reply, told)
     if not reply.calls:
         runner.record(Notice(told))
-    error, recent = (
-        f"{_PROBLEMS[problem]} {detail}".rstrip(),
-        runner.state.steps[1 - _UNUSABLE_REPLIES :],
-    )
+    error = f"{_PROBLEMS[problem]} {detail}".rstrip()
+    recent = runner.state.steps[1 - _UNUSABLE_REPLIES :]
     if sum(bool(step.reply and step.error) for step in recent) + 1 < _UNUSABLE_REPLIES:
         return CapabilityResult("evaluate", error=error)
     return _failure(problem, f"{error} That makes {_UNUSABLE_REPLIES} unusable replies in a row.")

@@ -18,6 +18,7 @@ from olane import (
     hookimpl,
 )
 from olane.kit import (
+    CAPABILITIES,
     CallState,
     Runner,
     Shape,
@@ -106,6 +107,8 @@ def _target(runner: Runner, call: CallState) -> tuple[str, str, Json]:
         return spec.address, spec.method, call.arguments
     if spec and spec.name == USE:
         use = _arguments(runner, call, Use)
+        if use["address"] == CAPABILITIES:  # or one that was not offered could be called
+            raise OlaneError(f"{CAPABILITIES} is not a node.", ErrorCode.NOT_FOUND)
         return use["address"], use["method"], to_json(use.get("params", {}))
     raise _NotARoutedCall(call.name)
 
@@ -154,7 +157,9 @@ async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
         )
     near = did_you_mean(call.name, state.tools)
     names = list(state.tools) if len(state.tools) <= 30 else []
-    told = await prompts.message("unknown_tool", name=call.name[:200], near=near, names=names)
+    told = await prompts.message(
+        "unknown_tool", name=call.name[:200], near=near, names=names, use_tool=name_of(state, USE)
+    )
     raise OlaneError(told, ErrorCode.NOT_FOUND)
 
 

@@ -9,6 +9,7 @@ from attrs import asdict
 
 from olane import Lane, LaneStatus
 from olane.kit import ANY_SCOPE, LaneInfo, describe, one_line, value_of
+from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps, parse_json
 from olane.plugins.cli.support import Console, command, find_id, reading_host, store_option
 
@@ -27,18 +28,32 @@ def local_time(ms: int) -> str:
     "--status", type=click.Choice([each.value for each in LaneStatus], case_sensitive=False)
 )
 @click.option("--scope", metavar="JSON", help="Only the lanes of this scope.")
-@click.option("--limit", type=click.IntRange(1, 2**31), default=20, show_default=True, metavar="N")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 2**31),
+    metavar="N",
+    help="Default: 20, or 1,000 with --stats.",
+)
+@click.option("--stats", is_flag=True, help="Show common paths, cycles, tokens and failure rates.")
 @store_option
 async def lanes_command(
-    console: Console, status: str | None, scope: str | None, limit: int, store: str | None
+    console: Console,
+    status: str | None,
+    scope: str | None,
+    limit: int | None,
+    stats: bool,
+    store: str | None,
 ) -> None:
     """List stored lanes, newest first."""
     wanted = ANY_SCOPE if scope is None else parse_json("--scope", scope)
+    limit = limit or (1000 if stats else 20)
     async with reading_host(store) as host:
         found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+        figures = await _stats.gather(host, found[:limit]) if stats else None
     rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
     data = [asdict(info) | {"scope": value_of(info.scope)} for info in found[:limit]]
-    console.report(data, table(rows) if found else "No lanes.")
+    tables = _stats.as_rows(figures) if figures else [rows]
+    console.report(figures or data, "\n\n".join(map(table, tables)) if found else "No lanes.")
     if len(found) > limit:
         console.note(f"These are the newest {limit}. --limit shows more.", dim=True)
 

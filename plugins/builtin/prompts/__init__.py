@@ -52,11 +52,14 @@ class JinjaPromptLoader(PromptLoader):
         try:
             if (name, provider) not in self._templates:
                 names = [f"{name}.{provider}.j2", f"{name}.j2"]
+                self._templates[name, provider] = None
                 self._templates[name, provider] = self._environment.select_template(names)
-            return str(self._templates[name, provider].render(params)).rstrip("\n")
+            template = self._templates[name, provider]
+            return template and str(template.render(params)).rstrip("\n")
         except jinja2.TemplateError as error:
             if isinstance(error, jinja2.TemplatesNotFound):
                 return None
+            self._templates.pop((name, provider), None)
             line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
             message = f"The template {name}.j2{line} is wrong: {type(error).__name__}: {error}"
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
@@ -68,7 +71,7 @@ def _read_overrides(folder: Path) -> dict[str, str]:
     root = Path(olane.prompts.__path__[0])
     known = {
         path.stem: _name(path, root)
-        for glob in ("*.j2", "messages/*.j2")
+        for glob in ("messages/**/*.j2", "*.j2")
         for path in root.glob(glob)
     }
     found = {}

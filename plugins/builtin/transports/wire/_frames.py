@@ -39,9 +39,7 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
 
 
-def parse(data: bytes, max_bytes: int, nesting: int) -> dict[str, Any]:
-    if len(data) > max_bytes:
-        raise too_large(max_bytes)
+def parse(data: bytes, nesting: int) -> dict[str, Any]:
     try:
         message = from_json(data.decode(), nesting + _ENVELOPE_DEPTH)
     except ValueError as error:
@@ -72,9 +70,3 @@ def outcome(result: Any) -> Any:
         return kind(str(told["message"]), code, told.get("details"))
     except (AttributeError, KeyError, TypeError):
         return UnknownOutcomeError("The reply is malformed.", ErrorCode.INVALID_RESPONSE)
-
-
-def too_large(limit: int, what: str = "The frame") -> OlaneError:
-    return OlaneError(
-        f"{what} is over the limit of {limit:,} bytes for a call (Limits.call_bytes)."
-    )

@@ -27,6 +27,9 @@ class Link(ABC):
     congested = False
     """Whether the peer is behind with reading, so that what may be dropped should be."""
 
+    limit_name = "Limits.call_bytes"
+    """What sets `max_bytes`, for errors."""
+
     def __init__(self, peer: str, caller: str, handler: Handler, limits: Limits) -> None:
         self.peer = peer
         self.caller = caller
@@ -84,8 +87,7 @@ class Link(ABC):
         """The answer's data. `listener` gets the frames that the peer sends `for` this request."""
         self._check_alive()
         message["id"] = number = self._last_id = self._last_id + 1
-        if len(data := _frames.request(message)) > self.max_bytes:
-            raise _frames.too_large(self.max_bytes, "The request")
+        self._check_size("The request", data := _frames.request(message))
         self._pending[number] = answer = self._loop.create_future()
         if listener:
             self.listeners[number] = listener
@@ -106,6 +108,11 @@ class Link(ABC):
         """Make a pending request raise this, and cancel it at the peer."""
         if (answer := self._pending.get(number)) and not answer.done():
             answer.set_exception(error)
+
+    def _check_size(self, what: str, frame: bytes, code: ErrorCode | None = None) -> None:
+        if len(frame) > self.max_bytes:
+            limit = f"{self.max_bytes:,} bytes ({self.limit_name})"
+            raise OlaneError(f"{what} is over the limit of {limit}.", code)
 
     def _check_alive(self) -> None:
         if self.gone:
@@ -155,7 +162,8 @@ class Link(ABC):
     def received(self, data: bytes) -> None:
         self._silent, message = 0, {}
         try:
-            message = _frames.parse(data, self.max_bytes, self._limits.nesting)
+            self._check_size("The frame", data)
+            message = _frames.parse(data, self._limits.nesting)
             if "result" in message:
                 self._answered(message)
             elif "address" in message or not self._control(message):
@@ -197,11 +205,8 @@ class Link(ABC):
     async def _serve(self, request_id: Any, work: Awaitable[str]) -> None:
         try:
             reply = _frames.success(request_id, await work)
-            if len(reply) > self.max_bytes:
-                error = _frames.too_large(
-                    self.max_bytes, "The call ran, and must not be made again for this. Its answer"
-                )
-                raise OlaneError(error.message, ErrorCode.INVALID_RESPONSE)
+            ran = "The call ran, and must not be made again for this. Its answer"
+            self._check_size(ran, reply, ErrorCode.INVALID_RESPONSE)
         except OlaneError as error:
             reply = _frames.failure(request_id, error)
         except asyncio.CancelledError:

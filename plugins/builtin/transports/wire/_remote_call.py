@@ -8,29 +8,10 @@ from typing import Any, Unpack
 
 from attrs import asdict
 
-from olane import Call, ErrorCode, Host, Lane, LaneContext, OlaneError
-from olane.kit import LaneOptions, Origin, Shape, Suspended, from_json, to_json
+from olane import Call, Host, Lane, OlaneError
+from olane.kit import LaneOptions, Origin, Shape, Suspended, options_as_json, to_json
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
-
-_STAYS_HERE = ("on_chunk", "parent_lane_id")
-
-
-def options_as_json(options: LaneOptions) -> dict[str, Any]:
-    sent: dict[str, Any] = {
-        k: v for k, v in options.items() if v is not None and k not in _STAYS_HERE
-    }
-    for name in ("capabilities", "prompt_loader", "model"):
-        if not isinstance(sent.get(name, ""), str):
-            message = f"An object cannot be the {name} of a lane in another process."
-            raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
-    if "output" in sent:
-        sent["output"] = Shape.of(sent["output"]).schema
-    if isinstance(sent.get("previous"), Lane):
-        sent["previous"] = sent["previous"].id
-    if isinstance(sent.get("context"), LaneContext):
-        sent["context"] = str(sent["context"])
-    return from_json(to_json(sent))  # type: ignore[no-any-return]
 
 
 def origin_as_json(origin: Origin) -> dict[str, Any]:

@@ -43,4 +43,5 @@ def _tool(address: str, name: str, described: dict[str, Any], forward: Forward) 
         read_only=described["readOnly"],
         idempotent=described["idempotent"],
         requires_approval=described["requiresApproval"],
+        hidden=described.get("hidden", False),
     )

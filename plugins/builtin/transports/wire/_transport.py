@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
-from olane.kit import LaneOptions, Origin, Transport, describe, logger, prefixes
+from olane.kit import LaneOptions, Origin, Transport, describe, logger, options_as_json, prefixes
 from olane.plugins.transports.wire._link import Link, Request
-from olane.plugins.transports.wire._remote_call import InnerCalls, options_as_json, origin_as_json
+from olane.plugins.transports.wire._remote_call import InnerCalls, origin_as_json
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 from olane.plugins.transports.wire._server import MOVED, Server
 from olane.plugins.transports.wire._stand_in import StandIn
@@ -175,7 +175,11 @@ class WireTransport(Transport):
     async def submit(
         self, intent: str, address: str, options: LaneOptions, origin: Origin | None
     ) -> Lane:
-        params = {"address": address, "intent": intent, "options": options_as_json(options)}
+        params = {
+            "address": address,
+            "intent": intent,
+            "options": options_as_json(options | {"on_chunk": None}),
+        }
         message = {"method": "rpc.submit", "params": params, "meta": self._meta()}
         store = RemoteStore(partial(self._request, address))
         if origin:

@@ -1,0 +1,86 @@
+"""`summarize`: when the context window fills, the lane goes on from a recorded summary."""
+
+from collections.abc import Iterable, Iterator
+
+from olane import Call, Capability, CapabilityResult, Conversation, hookimpl
+from olane.kit import Runner
+from olane.plugins.capabilities._asking import ask
+from olane.plugins.capabilities._own_tools import READ_RESULT, name_of
+from olane.records import NO_USAGE, Notice, Prompt, Reply
+
+_EFFECTS_LISTED = 30
+
+
+class Summarize(Capability):
+    type = "summarize"
+    orchestrates = True
+
+    async def run(self, call: Call) -> CapabilityResult:
+        runner = call.runner
+        state, prompts, start = runner.state, runner.prompts, runner.state.start
+        assert state.setup
+        system, summary, usage = await prompts.for_type("summarize"), "", NO_USAGE
+        # In parts, and without the tools, since the whole may already be too much for the model.
+        for part in _parts(await _transcript(runner), runner.model.context_tokens):
+            request = await prompts.message(
+                "summary_request", intent=start.intent[:2000], summary=summary, part=part
+            )
+            reply = await ask(
+                runner, Conversation(system, (), [Notice(request)], aside=True), lambda _: None
+            )
+            if reply.stop not in ("end", "cut") or not reply.text.strip():
+                error = (
+                    f"The context window is full, and the model wrote no summary ({reply.stop})."
+                )
+                return CapabilityResult("stop", error=error, config={"reason": "overflow"})
+            summary, usage = reply.text, usage + reply.usage
+        given = {
+            "intent": start.intent,
+            "context": start.context,
+            "chat_history": start.chat_history,
+        }
+        text = await prompts.message(
+            "after_summary",
+            opening=await prompts.message("intent", notes=[], **given),
+            summary=summary,
+            effects=_effects(runner),
+            read_tool=name_of(state, READ_RESULT),
+        )
+        runner.record(Prompt(state.setup, text, usage))
+        return CapabilityResult()
+
+
+async def _transcript(runner: Runner) -> str:
+    keys = {id(call.request): call.key for call in runner.history.calls()}
+    lines: list[tuple[str, str, str]] = []
+    for message in runner.history.conversation.messages:
+        if isinstance(message, (Notice, Reply)):
+            lines += [
+                ("user" if isinstance(message, Notice) else "model", "", message.text)
+            ] * bool(message.text)
+            continue
+        for answer in message:
+            called = f"{keys.get(id(answer.call), '')} {answer.call.name} {answer.call.arguments}"
+            lines.append(("error" if answer.is_error else "result", called, answer.text))
+    return await runner.prompts.message("transcript", lines=lines)
+
+
+def _parts(text: str, window: int) -> Iterator[str]:
+    """Pieces of at most one and a half bytes for each token of the window."""
+    size = max(1, len(text) * (window * 3 // 2) // len(text.encode(errors="replace")))
+    return (text[at : at + size] for at in range(0, len(text), size))
+
+
+def _effects(runner: Runner) -> list[str]:
+    """From the journal, so that a poor summary cannot make the model repeat a side effect."""
+    done = [
+        f"{call.key} {call.attempt.method} {call.attempt.arguments[:200]}"
+        for call in runner.history.calls()
+        if call.attempt and not call.attempt.repeatable and call.result and not call.result.error
+    ]
+    return done[-min(_EFFECTS_LISTED, runner.model.context_tokens // 1000 + 1) :]
+
+
+@hookimpl
+def olane_capabilities() -> Iterable[Capability]:
+    return [Summarize()]

@@ -1,0 +1,20 @@
+"""Intents that recur. Each occurrence is a lane, whose id makes it start only once."""
+
+from collections.abc import Iterable, Mapping
+
+from olane import Host, Node, hookimpl
+from olane.plugins.schedules._book import SCHEDULER, Schedule, schedule, schedules, unschedule
+from olane.plugins.schedules._clock import Scheduler
+
+__all__ = ["SCHEDULER", "Schedule", "schedule", "schedules", "unschedule"]
+
+
+@hookimpl
+def olane_nodes(host: Host) -> Iterable[Node]:
+    # A host that takes up no lanes, such as that of one command, starts none either.
+    return [Scheduler(host)] if host.adopts else []
+
+
+@hookimpl
+def olane_commands() -> Mapping[str, str]:
+    return {"schedules": f"{__name__}.commands:group"}

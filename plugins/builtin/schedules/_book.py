@@ -1,0 +1,111 @@
+"""Schedules, as named values in the store."""
+
+import re
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from typing import Any, NamedTuple, Unpack
+
+from olane import Address, ErrorCode, Host, OlaneError
+from olane.kit import (
+    ANY_SCOPE,
+    LaneOptions,
+    Shape,
+    encodable,
+    from_json,
+    options_as_json,
+    scope_text,
+    to_json,
+)
+
+SCHEDULER = "o://schedules"
+# These are not JSON, so they are no lane's scope, and `o://lane` cannot reach them.
+BOOK, LAST_RUNS = "olane.schedules", "olane.schedules.last"
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
+_OF_ONE_LANE = frozenset({"id", "caller", "previous", "parent_lane_id"})
+
+
+class Schedule(NamedTuple):
+    name: str
+    intent: str
+    node: str
+    every: timedelta
+    first: datetime
+    options: dict[str, Any]
+    policies: list[str]
+    has_deps: bool
+
+    def latest(self, now: datetime) -> datetime | None:
+        """The time of the last occurrence that is due."""
+        return (
+            self.first + (now - self.first) // self.every * self.every
+            if now >= self.first
+            else None
+        )
+
+    def lane_id(self, time: datetime) -> str:
+        return f"{self.name}:{time.astimezone(UTC):%Y%m%dT%H%M%SZ}"
+
+
+async def schedule(
+    host: Host,
+    name: str,
+    intent: str,
+    node: str,
+    *,
+    every: timedelta,
+    first: datetime | None = None,
+    **options: Unpack[LaneOptions],
+) -> Schedule:
+    """Make or replace the schedule of this name. Calling it again at each start changes nothing."""
+    if not _NAME.fullmatch(name):
+        raise _bad(f"{name!r:.100} cannot name a schedule. Use up to 80 of A-Z a-z 0-9 _ . -")
+    if every < timedelta(seconds=1):
+        raise _bad(f"every must be a second or more, got {every}.")
+    if first and first.tzinfo is None:
+        raise _bad("first needs a time zone.")
+    if not intent.strip():
+        raise _bad("The intent must be text that says what to do.")
+    old = await read(host, name)
+    if old and scope_text(old.options.get("scope")) != scope_text(options.get("scope")):
+        raise OlaneError(
+            f"The name {name!r} is taken by a schedule of another scope.", ErrorCode.INVALID_STATE
+        )
+    first = first or (old.first if old else datetime.now(UTC).replace(microsecond=0))
+    rules = [policy.name for policy in host.policies], host.deps is not None
+    made = Schedule(name, intent, str(Address(node)), every, first, _storable(options), *rules)
+    await host.store.put(BOOK, name, encodable(to_json(made)))
+    return made
+
+
+def _storable(options: LaneOptions) -> dict[str, Any]:
+    for name in _OF_ONE_LANE.intersection(options):
+        raise _bad(f"A schedule cannot keep the option {name}.")
+    return options_as_json(options)
+
+
+async def read(host: Host, name: str) -> Schedule | None:
+    text = await host.store.get(BOOK, name)
+    return None if text is None else Shape.of(Schedule).convert(from_json(text))
+
+
+async def schedules(host: Host, *, scope: Any = ANY_SCOPE) -> Sequence[Schedule]:
+    found = [await read(host, name) for name in await host.store.keys(BOOK, "")]
+    return [each for each in found if each and _is_in(each, scope)]
+
+
+async def unschedule(host: Host, name: str, *, scope: Any = ANY_SCOPE) -> None:
+    """Start no more occurrences. One that has started goes on."""
+    found = _NAME.fullmatch(name) and await read(host, name)
+    if not (found and _is_in(found, scope)):
+        raise OlaneError(f"No schedule {name!r:.100}.", ErrorCode.NOT_FOUND)
+    await host.store.put(BOOK, name, None)
+    await host.store.put(LAST_RUNS, name, None)
+
+
+def _is_in(found: Schedule, scope: Any) -> bool:
+    return scope is ANY_SCOPE or scope_text(found.options.get("scope")) == scope_text(scope)
+
+
+def _bad(message: str) -> OlaneError:
+    return OlaneError(message, ErrorCode.INVALID_PARAMETERS)

@@ -1,0 +1,84 @@
+"""Starting the occurrences that are due."""
+
+import asyncio
+from datetime import UTC, datetime
+from typing import Any
+
+from olane import Host, LaneContext, Node, OlaneError
+from olane.kit import describe, from_json, logger, to_json
+from olane.plugins.prompts import JinjaPromptLoader
+from olane.plugins.schedules._book import BOOK, LAST_RUNS, SCHEDULER, Schedule, read
+
+_TICK_SECONDS = 0.25
+_REREAD_TICKS = 40
+
+
+class Scheduler(Node):
+    """Starts the scheduled lanes of this host's nodes."""
+
+    system_node = True
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(SCHEDULER)
+        self._host = host
+        self._book: dict[str, Schedule] = {}
+        self._handled: dict[str, datetime] = {}
+        self._prompts = JinjaPromptLoader()
+
+    async def on_start(self) -> None:
+        self._task = asyncio.create_task(self._keep_time())
+
+    async def on_stop(self) -> None:
+        self._task.cancel()
+
+    async def _keep_time(self) -> None:
+        ticks = 0
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            try:
+                if not ticks % 4:
+                    await self._read_book(again=not ticks % _REREAD_TICKS)
+                for known in self._book.values():
+                    await self._start_if_due(known)
+            except Exception as error:
+                logger.warning("A scheduled lane was not started: %s", describe(error))
+            ticks += 1
+
+    async def _read_book(self, *, again: bool) -> None:
+        old, names = {} if again else self._book, await self._host.store.keys(BOOK, "")
+        found = [old.get(name) or await read(self._host, name) for name in names]
+        self._book = {each.name: each for each in found if each}
+        self._handled = {name: time for name, time in self._handled.items() if name in self._book}
+
+    async def _start_if_due(self, known: Schedule) -> None:
+        now, host = datetime.now(UTC), self._host
+        if known.node not in host.nodes or known.latest(now) in (
+            None,
+            self._handled.get(known.name),
+        ):
+            return
+        self._handled[known.name] = known.latest(now) or now
+        # Read again, since it may have been changed or removed a moment ago.
+        if not (due := await read(host, known.name)) or not (time := due.latest(now)):
+            return
+        if set(due.policies) - {policy.name for policy in host.policies} or (
+            due.has_deps and not host.deps
+        ):
+            raise OlaneError(
+                f"This host lacks a policy or the deps that {due.name!r} was scheduled under."
+            )
+        last_id = from_json(await host.store.get(LAST_RUNS, due.name) or '""')
+        last = await host.store.info(last_id)
+        if last_id >= due.lane_id(time) or (last and not last.status.ended):
+            return
+        options: Any = due.options | {"id": due.lane_id(time), "caller": SCHEDULER}
+        if last:
+            before = await host.lanes.load(last.id)
+            told = await self._prompts.load_message(
+                "last_occurrence", {"result": str(before.result or before.error)[:4000]}
+            )
+            context = LaneContext(options.get("context", ()))
+            context.add(told or "")
+            options["context"] = context
+        await host.lanes.submit(due.intent, due.node, **options)
+        await host.store.put(LAST_RUNS, due.name, to_json(options["id"]))

@@ -1,0 +1,164 @@
+"""Waiting until a time, and intents that recur."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from helpers import Gate, answers, until
+from olane import Host, LaneNode, OlaneError
+from olane.plugins.policy import PatternPolicy
+from olane.plugins.schedules import schedule, schedules, unschedule
+from olane.testing import FunctionModel, ScriptedModel
+from terminal import olane
+
+SECOND = timedelta(seconds=1)
+
+
+@pytest.mark.parametrize(
+    ("intent", "offered"),
+    [
+        ("Refund order A17", set()),
+        ("List every order", set()),
+        ("Check the API every 5 minutes", {"schedule"}),
+        ("Send the report daily", {"schedule"}),
+        ("In 2 hours, check the build", {"wait"}),
+        ("Remind me at 9am each Monday", {"wait", "schedule"}),
+    ],
+)
+async def test_time_is_offered_to_an_intent_that_speaks_of_it(play, intent, offered):
+    lane = await play(["Done."], intent=intent)
+    assert set(lane.state.tools) - {"read_result"} == offered
+    assert lane.state.conversation.messages[0].text.count("It is now") == bool(offered)
+
+
+async def test_a_lane_waits_with_no_owner_and_goes_on_when_it_is_due(host, play):
+    wrong = [("wait", {}), ("wait", {"until": "2030-01-01T00:00:00"}), ("wait", {"seconds": 1e300})]
+    lane = await play([wrong, [("wait", {"seconds": 0.5})], "Awake."], intent="Wait a little.")
+    assert ([wait.kind for wait in lane.waiting_on], host.lanes.active_lanes) == (["time"], [])
+
+    await until(lambda: lane.status.ended)
+    assert [call.result.error is None for call in lane.state.calls.values()] == [False] * 3 + [True]
+    assert (lane.result, lane.cycles) == ("Awake.", 5)
+
+
+async def test_each_occurrence_starts_once_on_any_number_of_hosts_and_sees_the_last(tmp_path):
+    seen = []
+
+    def check(conversation):
+        seen.append(conversation.messages[0].text)
+        return f"Check {len(seen)} passed."
+
+    async with AsyncExitStack() as stack:
+        hosts = [
+            await stack.enter_async_context(
+                Host(store=f"sqlite:///{tmp_path}/lanes.db", model=FunctionModel(check))
+            )
+            for _ in range(3)
+        ]
+        for host in hosts:
+            await host.start(LaneNode("o://monitor"))
+            await schedule(
+                host,
+                "health",
+                "Check the API every second.",
+                "o://monitor",
+                every=SECOND,
+                scope="acme",
+            )
+        await until(lambda: len(seen) >= 3)
+        await unschedule(hosts[0], "health")
+        lanes = [
+            await (await host.lanes.load(info.id)).wait()
+            for info in await host.lanes.list(scope="acme")
+        ]
+
+    assert len(lanes) == len({lane.id[-7:] for lane in lanes}) >= 3
+    assert len(seen) <= len(lanes) + 1  # one more may have been on its way as the schedule went
+    assert "Check 1 passed." in seen[1]
+    assert all("schedule" not in lane.state.tools for lane in lanes)
+
+
+async def test_missed_occurrences_are_not_made_up_and_none_overlaps_the_last():
+    gate = Gate()
+    async with Host(store="memory:", model=ScriptedModel([[("block", {})], "Done."])) as host:
+        await host.start(LaneNode("o://monitor", tools=[gate.tool]))
+        await schedule(
+            host,
+            "slow",
+            "Go.",
+            "o://monitor",
+            every=SECOND,
+            first=datetime.now(UTC) - 1000 * SECOND,
+        )
+        await gate.entered.wait()
+        await asyncio.sleep(1.5)
+        assert (gate.calls, len(await host.lanes.list())) == (1, 1)
+        gate.opened.set()
+        await until(lambda: gate.calls == 2)
+
+
+async def test_a_host_that_lacks_a_policy_starts_no_occurrence(tmp_path, caplog):
+    store = f"sqlite:///{tmp_path}/lanes.db"
+    async with Host(store=store, plugins=[PatternPolicy()], adopt=False) as host:
+        await schedule(host, "strict", "Go.", "o://monitor", every=SECOND)
+    async with Host(store=store, model=ScriptedModel(["Done."])) as host:
+        await host.start(LaneNode("o://monitor"))
+        await until(lambda: "lacks a policy" in caplog.text)
+        assert not await host.lanes.list()
+
+
+async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(host, play):
+    def every(seconds):
+        return [
+            (
+                "schedule",
+                {"intent": "Check.", "every_seconds": seconds, "first": "2999-01-01T00:00:00Z"},
+            )
+        ]
+
+    lane = await play(
+        [every(1), every(300), "Set."],
+        intent="Check every 5 minutes.",
+        scope="acme",
+        token_budget=500,
+    )
+    for _ in range(2):
+        assert not await schedules(host)
+        await lane.approve()
+        await lane.wait()
+
+    (made,) = await schedules(host, scope="acme")
+    assert "at least 60" in answers(lane)[0]
+    assert (made.every, made.options["token_budget"], made.options["reach"]) == (
+        300 * SECOND,
+        500,
+        [made.node],
+    )
+    assert not await schedules(host, scope="other")
+    with pytest.raises(OlaneError, match="No schedule"):
+        await unschedule(host, made.name, scope="other")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"every": SECOND / 2}, "a second or more"),
+        ({"first": datetime(2030, 1, 1)}, "time zone"),
+        ({"on_chunk": print}, "cannot leave this process"),
+        ({"id": "x"}, "cannot keep the option id"),
+        ({"max_cycles": 0}, "above 0"),
+    ],
+)
+async def test_a_bad_schedule_is_refused_when_it_is_made(host, options, message):
+    with pytest.raises(OlaneError, match=message):
+        await schedule(host, "bad", "Go.", "o://monitor", **{"every": SECOND} | options)
+
+
+def test_the_command_adds_lists_and_removes():
+    olane("schedules", "add", "health", "Check the API.", "--node", "o://monitor", "--every", "5m")
+    assert "0:05:00" in olane("schedules", "list").stdout
+    olane("schedules", "remove", "health")
+    assert json.loads(olane("schedules", "list", "--json").stdout) == []
