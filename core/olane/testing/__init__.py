@@ -8,11 +8,15 @@ from olane.testing._recordings import check_recording
 
 if TYPE_CHECKING:
     from olane.testing._stores import StoreConformance as StoreConformance
+    from olane.testing._transports import TransportConformance as TransportConformance
 
 __all__ = ["FunctionModel", "ScriptedModel", "check_recording"]
 
 # These need pytest, so they load on first use.
-_SUITES = {"StoreConformance": "olane.testing._stores"}
+_SUITES = {
+    "StoreConformance": "olane.testing._stores",
+    "TransportConformance": "olane.testing._transports",
+}
 
 
 def __getattr__(name: str) -> object:
