@@ -479,30 +479,13 @@ async def test_one_model_object_serves_run_after_run_on_new_event_loops(api):
 
 @pytest.mark.outside
 async def test_every_distinct_bfcl_tool_is_offered_under_a_legal_distinct_name(api, monkeypatch):
-    import bfcl
-    import fake_anthropic
+    import catalogue
 
-    monkeypatch.setattr(fake_anthropic, "CONTEXT_TOKENS", 10**7)
-    found, groups = bfcl.distinct_tools(), []
-    for each in found:
-        made = tool(
-            lambda **given: given,
-            name=each["name"],
-            description=each["description"],
-            schema=each["parameters"],
-        )
-        group = next((group for group in groups if each["name"] not in group), None)
-        if group is None:
-            groups.append(group := {})
-        group[each["name"]] = made
-
+    monkeypatch.setattr("fake_anthropic.CONTEXT_TOKENS", 10**7)
     api.script = [DONE]
     async with Host(store="memory:", model=AnthropicModel(context_tokens=10**7)) as host:
-        nodes = [
-            await host.start(LaneNode(f"o://set{n}", tools=group.values()))
-            for n, group in enumerate(groups)
-        ]
-        lane = await nodes[0].run("Go.", enabled_capability_types=["evaluate", "execute"])
+        found, agent = await catalogue.start(host), await host.start(LaneNode("o://agent"))
+        lane = await agent.run("Go.", enabled_capability_types=["evaluate", "execute"])
 
     offered = {(spec.address, spec.method) for spec in lane.state.setup.tools if spec.address}
     assert len(offered) == len(found) == len(api.requests[0]["tools"]) - 1 > 3400

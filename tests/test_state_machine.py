@@ -5,6 +5,7 @@ import collections
 import itertools
 from contextlib import suppress
 
+import pytest
 from hypothesis import event, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
@@ -193,6 +194,15 @@ class Lanes(RuleBasedStateMachine):
         self.settle()
 
     @rule(where=st.integers(0, 1))
+    def time_passes(self, where):
+        async def flush():
+            for lane in self.processes[where].host.lanes.active_lanes:
+                lane._journal.stop_flushing()
+                lane._journal._flush()
+
+        self.processes[where].run(flush())
+
+    @rule(where=st.integers(0, 1))
     def crash(self, where):
         self.processes[where].kill()
         self.processes[where] = Process(self)
@@ -280,6 +290,12 @@ class Lanes(RuleBasedStateMachine):
         finally:
             for process in self.processes:
                 process.close()
+
+
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    """What a crash loses must not depend on the clock. `time_passes` stands in for it."""
+    monkeypatch.setattr("olane._journal._FLUSH_SECONDS", 1e6)
 
 
 TestLanes = Lanes.TestCase

@@ -1,0 +1,98 @@
+"""`nox` runs what CI runs on any machine. `nox -l` lists the rest."""
+
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "types", "tests"]
+nox.options.default_venv_backend = "uv|venv"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
+DISTRIBUTIONS = sorted(str(path.parent) for path in Path("plugins").glob("olane-*/pyproject.toml"))
+
+
+def install(session, *packages, groups=()):
+    grouped = nox.project.dependency_groups(PROJECT, *groups)
+    session.install("--constraint", "requirements.lock", *packages, *grouped)
+
+
+@nox.session
+def lint(session):
+    """ruff on everything."""
+    install(session, "ruff")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """mypy --strict on the source."""
+    install(session, "--editable", EVERYTHING, groups=["types", "outside"])
+    session.run("mypy")
+
+
+@nox.session
+def tests(session):
+    """The default tests and the layer check, on the installed package with every extra."""
+    install(session, EVERYTHING, groups=["outside"])
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def outside(session):
+    """The longer tests, against real programs: npm packages, Chromium, MCP servers."""
+    install(session, EVERYTHING, groups=["outside"])
+    session.run("pytest", "-m", "outside", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("folder", DISTRIBUTIONS, ids=[Path(folder).name for folder in DISTRIBUTIONS])
+def distributions(session, folder):
+    """A separate distribution, against its real servers. `.ci/install-engines` installs those."""
+    install(session, ".[test]", *DISTRIBUTIONS, groups=["types", "outside"])
+    session.chdir(folder)
+    session.run("mypy", "--strict", "src")
+    session.run("pytest", *session.posargs)
+
+
+@nox.session
+def soak(session):
+    """Runs of many minutes, such as a thousand random kills."""
+    install(session, EVERYTHING, groups=["outside"])
+    session.run("pytest", "-m", "soak", *session.posargs)
+
+
+@nox.session
+def local_model(session):
+    """The tests that run the real local model. It is downloaded once."""
+    install(session, EVERYTHING, groups=["outside"])
+    session.run("pytest", "-m", "local_model", *session.posargs)
+
+
+@nox.session
+def benchmarks(session):
+    """Olane beside its peers. Name scripts after `--` to run only those."""
+    install(session, EVERYTHING, groups=["outside", "benchmarks"])
+    missed = []
+    for name in session.posargs or ["peers", "processes", "search", "learned_paths", "features"]:
+        try:
+            session.run("python", f"benchmarks/{name}.py")
+        except nox.command.CommandFailed:
+            missed.append(name)
+    if missed:
+        session.error(f"Targets were missed in: {', '.join(missed)}")
+
+
+@nox.session
+def lock(session):
+    """Pin every dependency in requirements.lock."""
+    session.install("uv")
+    projects = ["pyproject.toml", *(f"{folder}/pyproject.toml" for folder in DISTRIBUTIONS)]
+    groups = [f"--group={name}" for name in PROJECT["dependency-groups"]]
+    session.run(
+        *("uv", "pip", "compile", "--universal", "--python-version=3.11", "--all-extras", *groups),
+        *("--no-annotate", "--no-emit-package=olane", "--custom-compile-command=nox -s lock"),
+        *("--output-file=requirements.lock", "--quiet", *projects, "-"),
+        stdin=None,
+    )
