@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from olane import Host, OlaneError
 from olane.kit import PROTOCOL, one_line
@@ -20,6 +21,7 @@ from olane.plugins.cli.support import (
     until_stopped,
 )
 from olane.plugins.cli.toolbox import host_with
+from olane.plugins.mcp import claim_stdio
 
 _FLAGS = {"readOnly": "read-only", "idempotent": "idempotent", "requiresApproval": "needs approval"}
 
@@ -34,18 +36,38 @@ _FLAGS = {"readOnly": "read-only", "idempotent": "idempotent", "requiresApproval
     help="For the files' loose tools. Default: the first file's name.",
 )
 @click.option("--model", metavar="M", help="For the lanes that the nodes run.")
+@click.option("--mcp", is_flag=True, help="Serve an MCP client, on standard input and output.")
 @store_option
 @transport_option
 async def serve_command(
-    console: Console, files: Sequence[Path], address: str | None, **options: Any
+    console: Console, files: Sequence[Path], address: str | None, mcp: bool, **options: Any
 ) -> None:
     """Offer a file's nodes and tools to other processes, and resume their lanes."""
     address = address or f"o://{'-'.join(files[0].stem.split())}"
-    async with host_with(files, address=address, adopt=True, public=True, **options) as (host, _):
+    options |= {"address": address, "adopt": True, "public": True}
+    if mcp:
+        return await _serve_mcp(files, options)
+    async with host_with(files, **options) as (host, _):
         served = [name for name, node in host.nodes.items() if not node.system_node]
         await until_stopped(
             lambda: console.report({"serving": served}, f"Serving {', '.join(served)}")
         )
+    return None
+
+
+async def _serve_mcp(files: Sequence[Path], options: dict[str, Any]) -> None:
+    if click.get_current_context().get_parameter_source("transport") is ParameterSource.DEFAULT:
+        options["transport"] = None  # each client starts its own copy, and no leader need run
+    # Claimed first, since a file may print as it loads.
+    async with claim_stdio() as stdio, host_with(files, **options) as (host, _):
+        serving = asyncio.create_task(stdio.serve(host))
+        tasks = serving, asyncio.create_task(until_stopped(lambda: None))
+        done, _pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+        if serving in done:
+            serving.result()
 
 
 @command("use")

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
-from olane import Lane, LaneStatus, OlaneError, OwnershipError
-from olane.kit import describe
+from olane import ErrorCode, Host, Lane, LaneStatus, OlaneError, OwnershipError
+from olane.kit import CAPABILITIES, describe
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, next_steps
 from olane.plugins.cli.support import (
@@ -26,7 +26,7 @@ from olane.plugins.cli.support import (
     store_option,
     transport_option,
 )
-from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
 from olane.plugins.prompts import JinjaPromptLoader
 
 _CANCEL_SECONDS = 10
@@ -44,6 +44,7 @@ _reach_option = click.option(
 @command("run")
 @click.argument("intent")
 @tools_option
+@mcp_option
 @click.option(
     "--model",
     metavar="M",
@@ -62,6 +63,7 @@ async def run_command(
     console: Console,
     intent: str,
     files: Sequence[Path],
+    mcp: Sequence[Path],
     model: str | None,
     store: str | None,
     prompts: str | None,
@@ -74,7 +76,7 @@ async def run_command(
     loader = JinjaPromptLoader(prompts) if prompts else None
     joins = transport if reach else None
     async with host_with(
-        files, model=model, store=store, transport=joins, prompt_loader=loader
+        files, mcp=mcp, model=model, store=store, transport=joins, prompt_loader=loader
     ) as (host, agent):
         own = [address for address, node in host.nodes.items() if not node.system_node]
         options["reach"] = [*own, *reach]
@@ -83,12 +85,13 @@ async def run_command(
         if "previous" in options:
             options["previous"] = await find_id(host, options["previous"])
         lane = await host.lanes.submit(intent, agent, **options)
-        return await _attend(console, lane, 0, files, store)
+        return await _attend(console, lane, 0, _loading(files, mcp), store)
 
 
 @command("resume")
 @click.argument("ref")
 @tools_option
+@mcp_option
 @store_option
 @transport_option
 @_prompts_option
@@ -96,6 +99,7 @@ async def resume_command(
     console: Console,
     ref: str,
     files: Sequence[Path],
+    mcp: Sequence[Path],
     store: str | None,
     transport: str,
     prompts: str | None,
@@ -105,12 +109,33 @@ async def resume_command(
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
     async with host_with(
-        files, address=lane.state.start.node, store=store, transport=transport, prompt_loader=loader
+        files,
+        mcp=mcp,
+        address=lane.state.start.node,
+        store=store,
+        transport=transport,
+        prompt_loader=loader,
     ) as (host, _):
         lane = await host.lanes.load(lane.id)
+        await _check_nodes(host, lane)
         position = lane.position
         await host.lanes.take_over(lane.id)
-        return await _attend(console, lane, position, files, store)
+        return await _attend(console, lane, position, _loading(files, mcp), store)
+
+
+async def _check_nodes(host: Host, lane: Lane) -> None:
+    """A forgotten option would turn an approved call into an error, and the lane would go on."""
+    listed = {spec.address for spec in lane.state.tools.values()}
+    used = listed | {wait.address for wait in lane.waiting_on}
+    for address in sorted(used - {"", CAPABILITIES}):
+        try:
+            await host.router.locate(address)
+        except OlaneError as error:
+            raise OlaneError(
+                f"Lane {lane.id} cannot resume here, and is unchanged. It needs {address}: "
+                "give the --tools and --mcp that it ran with, or serve that node.",
+                ErrorCode.NOT_CONFIGURED,
+            ) from error
 
 
 @command("cancel")
@@ -132,8 +157,14 @@ async def cancel_command(console: Console, ref: str, store: str | None) -> int:
     return 0
 
 
+def _loading(files: Sequence[Path], mcp: Sequence[Path]) -> list[str]:
+    """The words with which another command loads the same nodes."""
+    given = {"--tools": files, "--mcp": mcp}
+    return [word for option in given for path in given[option] for word in (option, str(path))]
+
+
 async def _attend(
-    console: Console, lane: Lane, position: int, files: Sequence[Path], store: str | None
+    console: Console, lane: Lane, position: int, loading: Sequence[str], store: str | None
 ) -> int:
     """Stay with a lane until it ends, or waits for something that cannot be asked here."""
     progress, live = Progress(console, lane), sys.stderr.isatty() and not console.as_json
@@ -161,16 +192,15 @@ async def _attend(
     )
     console.report(outcome, "" if text == progress.last_text else text)
     if not console.as_json:
-        await _sum_up(console, lane, files, store)
+        await _sum_up(console, lane, loading, store)
     return status or {LaneStatus.COMPLETED: 0, LaneStatus.WAITING: WAITING}.get(lane.status, FAILED)
 
 
-async def _sum_up(console: Console, lane: Lane, files: Sequence[Path], store: str | None) -> None:
+async def _sum_up(console: Console, lane: Lane, loading: Sequence[str], store: str | None) -> None:
     where = ["--store", describe(store)] if store else []
     if lane.waiting_on:
-        tools = [word for file in files for word in ("--tools", str(file))]
         console.note(f"Lane {lane.id} is waiting.")
-        console.note(await next_steps(lane, where, tools))
+        console.note(await next_steps(lane, where, loading))
         return
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")

@@ -1,5 +1,6 @@
-"""`--tools FILE.py`: a host with what some files define."""
+"""`--tools FILE.py` and `--mcp FILE.json`: a host with what some files define."""
 
+import asyncio
 import importlib.util
 import sys
 import traceback
@@ -14,6 +15,7 @@ import click
 
 from olane import Address, Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
 from olane.kit import Tool, describe
+from olane.plugins.mcp import mcp_nodes
 
 AGENT = "o://agent"
 
@@ -24,6 +26,13 @@ tools_option = click.option(
     type=click.Path(path_type=Path),
     metavar="FILE.py",
     help="Load every @tool function and every node in this file. May be repeated.",
+)
+mcp_option = click.option(
+    "--mcp",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE.json",
+    help="Start each server of this mcpServers file as a node. May be repeated.",
 )
 
 
@@ -74,10 +83,20 @@ def _node_of(address: str, tools: list[Tool]) -> Node:
         raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
 
 
+async def _start_side_by_side(host: Host, nodes: Iterable[Node]) -> None:
+    try:
+        async with asyncio.TaskGroup() as group:
+            for node in nodes:
+                group.create_task(host.start(node, public=False))
+    except* OlaneError as errors:
+        raise errors.exceptions[0] from None
+
+
 @asynccontextmanager
 async def host_with(
     files: Sequence[Path],
     *,
+    mcp: Sequence[Path] = (),
     address: str = AGENT,
     public: bool = False,
     plugins: Iterable[object] = (),
@@ -102,8 +121,10 @@ async def host_with(
     deps = next(
         (module.deps for module in modules if callable(getattr(module, "deps", None))), None
     )
+    servers = [node for path in dict.fromkeys(mcp) for node in mcp_nodes(path)]
     options.setdefault("adopt", False)
     async with Host(**options, plugins=[*own, *plugins], deps=deps) as host:
+        await _start_side_by_side(host, servers)
         for node in nodes:
             await host.start(node, public=public)
         yield host, host.nodes[Address(address)]
