@@ -1,12 +1,8 @@
-"""`openai:MODEL` against llama.cpp's own server, which must be on PATH as `llama-server`."""
+"""`openai:MODEL` against llama.cpp's own HTTP server."""
 
-import os
-import shutil
-import socket
 import subprocess
-import time
-import urllib.request
-from contextlib import suppress
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -21,26 +17,9 @@ pytestmark = pytest.mark.local_model
 @pytest.fixture(scope="module")
 def url():
     pytest.importorskip("openai")
-    if not (program := shutil.which("llama-server")):
-        pytest.skip("llama-server is not on PATH")
-    from olane.plugins.models.local._fetch import fetch
-    from olane.plugins.models.local._model import DEFAULT
-
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [program, "--model", fetch(DEFAULT), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--jinja", "--ctx-size", "2048", "--temp", "0", "--no-webui", "--parallel", "1"]
-    with subprocess.Popen(command, preexec_fn=lambda: os.nice(19)) as server:
-        try:
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            while True:
-                assert server.poll() is None
-                with suppress(OSError), direct.open(f"http://127.0.0.1:{port}/health"):
-                    break
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            server.kill()
+    command, pipe = [sys.executable, Path(__file__).with_name("llama_server.py")], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as server:
+        yield next(line.strip() for line in server.stdout if line.startswith("http://")) + "/v1"
 
 
 async def test_a_lane_runs_a_tool_call(url, host):

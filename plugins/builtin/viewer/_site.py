@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
 from typing import Any, Self
 from urllib.parse import parse_qsl, urlencode
 
@@ -177,7 +178,8 @@ class Site:
         lane = await self._host.lanes.load(request.path_params["ref"])
         action, wait_id = form.get("action", ""), form.get("wait", "")
         if action == "cancel":
-            await asyncio.wait([asyncio.ensure_future(lane.cancel())], timeout=1)
+            with suppress(TimeoutError):  # the signal is stored, and a slow owner will find it
+                await asyncio.wait_for(asyncio.shield(lane.cancel()), 2)
         else:
             text = form.get("text", "").replace("\r\n", "\n")
             self._answered[lane.id, wait_id] = await _answer(lane, wait_id, action, text)

@@ -7,7 +7,17 @@ from typing import Any
 from attrs import Factory, define, frozen
 
 from olane import Answer, ErrorCode, LaneStatus, OlaneError, Step, StoreError
-from olane.kit import CallState, Journal, LaneInfo, LaneQuery, Store, cid_text, text_of, value_of
+from olane.kit import (
+    CallState,
+    Journal,
+    LaneInfo,
+    LaneQuery,
+    LaneState,
+    Store,
+    cid_text,
+    text_of,
+    value_of,
+)
 from olane.records import Attempt, Child, Notice, Prompt, Reply, Result, Signal, Status, Wait
 
 _EVENTS = {"crash": "Its host died, and another took it up.", "released": "Its host let it go."}
@@ -74,14 +84,14 @@ class Timeline:
         self._taken = self._turns = 0
         self._last = info.created
         self._runs: dict[str, Run] = {}
-        self._spawns: dict[str, str] = {}
+        self._spawns: dict[str, tuple[str, Cycle]] = {}
         self._shown: list[Prompt | Notice | Answer] = []
         self._asked: list[str] = []  # the calls of the last reply
         self._afresh = False
         self._marks = [(info.created, 0, False)]  # a time, the clock then, and whether it runs
 
     @property
-    def state(self) -> Any:
+    def state(self) -> LaneState | None:
         return self.journal.state if self.journal.entries else None
 
     @property
@@ -110,11 +120,13 @@ class Timeline:
             if not position:
                 journal.check_index(self.info, blocks)
         except StoreError as error:
-            self.damage = error.message
+            self.damage = f"{error.message.rstrip('.')}. Nothing after that is shown."
         for _, record, time in journal.entries[self._taken :]:
             self._take(record, time)
             self._last = time
         self._taken = len(journal.entries)
+        if self.state and self.status is LaneStatus.RUNNING and self.state.next != "stop":
+            self._open_cycle()
 
     def _open_cycle(self) -> Cycle:
         last = self.cycles[-1] if self.cycles else None
@@ -154,7 +166,7 @@ class Timeline:
             case Signal():
                 self._signal(record, time)
             case Child():
-                self._spawns[record.id] = record.call
+                self._spawns[record.id] = record.call, self._open_cycle()
 
     def _reply(self, reply: Reply, time: int) -> None:
         turn = Turn([*self._shown, *self._answers()], reply, self._last, time, self._afresh)
@@ -179,7 +191,7 @@ class Timeline:
             self._open_cycle().events.append((time, _EVENTS[record.reason], None, None))
         for wait in record.waits:
             if wait.lane:
-                self._spawns[wait.lane] = wait.call
+                self._spawns[wait.lane] = wait.call, self._open_cycle()
             elif wait.kind == "approval" and wait.call in self.journal.state.calls:
                 self._run(wait.call)
 
@@ -192,13 +204,14 @@ class Timeline:
 
     def adopt(self, info: LaneInfo) -> "Timeline":
         """Place a sub-lane in the cycle of the call that spawned it, or else by its time."""
+        key, cycle = self._spawns.get(info.id, ("", None))
         if not (child := self.children.get(info.id)):
             child = self.children[info.id] = Timeline(self.journal.store, info)
-            if not self.cycles or not self.status.ended:
-                self._open_cycle()
             index = bisect_right(self.cycles, info.created, key=lambda cycle: cycle.start)
-            self.cycles[max(0, index - 1)].children.append(child)
-        child.info, child.spawned_by = info, self._spawns.get(info.id, "")
+            (cycle or (self.cycles[index - 1] if index else self._open_cycle())).children.append(
+                child
+            )
+        child.info, child.spawned_by = info, key
         return child
 
     def check_children(self) -> None:
@@ -245,8 +258,6 @@ class Family:
                 self.lanes.setdefault(info.id, child)
                 await self._refresh(child, above | {lane.info.id})
         lane.check_children()
-        if lane.status is LaneStatus.RUNNING and lane.state and lane.state.next != "stop":
-            lane._open_cycle()
         if lane.status.ended and all(child.status.ended for child in lane.children.values()):
             self._done.add(lane.info.id)
 

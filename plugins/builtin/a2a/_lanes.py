@@ -1,0 +1,151 @@
+"""A task is a lane, and a context is a chain of follow-ups."""
+
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from a2a.types import Message, Role, Task, TaskState
+from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
+
+from olane import Host, Lane, LaneNode, LaneStatus
+from olane.kit import LaneOptions, value_of
+from olane.plugins.a2a._parts import text_of
+from olane.plugins.a2a._tasks import (
+    ENDS_A_STREAM,
+    Tasks,
+    Update,
+    answer,
+    artifact_update,
+    digest,
+    message_in,
+    set_status,
+    status_update,
+)
+from olane.records import Wait
+
+_STATES = {
+    LaneStatus.COMPLETED: TaskState.TASK_STATE_COMPLETED,
+    LaneStatus.FAILED: TaskState.TASK_STATE_FAILED,
+    LaneStatus.CANCELLED: TaskState.TASK_STATE_CANCELED,
+}
+_WORKING = TaskState.TASK_STATE_WORKING
+_NEEDS_APPROVAL = "A call waits for the approval of whoever runs this agent."
+
+
+class LaneTasks(Tasks):
+    def __init__(self, caller: str, host: Host, node: LaneNode, options: LaneOptions) -> None:
+        super().__init__(caller, node.address)
+        self._lanes, self._node = host.lanes, node
+        self._scope = (options.get("scope") or {}) | {"a2a": caller}
+        self._options = options | {"scope": self._scope, "caller": f"o://a2a/{caller}"}
+        self._replies: deque[str] = deque(maxlen=1000)
+
+    async def _load(self, task_id: str) -> Lane:
+        return await self._lanes.load(task_id, scope=self._scope)
+
+    async def start(self, context: str, message: Message) -> str:
+        task_id, intent = self.id_of(context, message), text_of(message.parts)
+        if await self._lanes.list(prefix=task_id, limit=1):
+            if (await self._load(task_id)).intent != intent:
+                raise InvalidParamsError("That messageId was used for another message.")
+            return task_id
+        earlier = await self._lanes.list(prefix=self.prefix_of(context), scope=self._scope)
+        previous = next((info.id for info in earlier if info.status.ended), None)
+        own: LaneOptions = {"id": task_id, "request_id": context, "previous": previous}
+        return (await self._node.submit(intent, **self._options | own)).id
+
+    async def reply(self, task: Task, message: Message) -> None:
+        # Sent twice, an answer must not land on the next question.
+        if (sent := digest(task.id, message.message_id)) in self._replies:
+            return
+        if not (question := _question(await (await self._load(task.id)).open_waits())):
+            raise UnsupportedOperationError(
+                "This task asks for no input. A client cannot approve a call."
+            )
+        owner, wait = question
+        await owner.answer(text_of(message.parts), f"{owner.id}/{wait.call}")
+        self._replies.append(sent)
+
+    async def cancel(self, task: Task) -> None:
+        await (await self._load(task.id)).cancel()
+
+    async def get(self, task_id: str) -> Task:
+        return await self._task(await self._load(task_id))
+
+    async def _task(self, lane: Lane) -> Task:
+        if lane.status.ended:
+            await lane.store()  # an end is told only once it is synced
+        task = Task(id=lane.id, context_id=str(lane.state.start.request_id))
+        task.history.append(message_in(task, Role.ROLE_USER, f"{lane.id}.intent", lane.intent))
+        state, said = await self._state(lane)
+        set_status(task, state, lane.info.updated, said)
+        if state == TaskState.TASK_STATE_COMPLETED:
+            task.artifacts.append(answer(_result(lane)))
+            task.metadata.update({"cid": lane.cid})
+        return task
+
+    async def _state(self, lane: Lane) -> tuple[TaskState, str | None]:
+        if lane.status is not LaneStatus.WAITING:
+            return _STATES.get(lane.status, _WORKING), lane.error
+        # In this order, so that waits which an answer has overtaken are not asked again.
+        if (await self._lanes.info(lane.id)).signalled:
+            return _WORKING, None
+        waits = await lane.open_waits()
+        if question := _question(waits):
+            return TaskState.TASK_STATE_INPUT_REQUIRED, question[1].question
+        if any(wait.kind == "approval" for _, wait in waits):
+            return TaskState.TASK_STATE_AUTH_REQUIRED, _NEEDS_APPROVAL
+        return _WORKING, None
+
+    async def updates(self, task_id: str) -> AsyncGenerator[Update, None]:
+        lane = await self._load(task_id)
+        async with aclosing(lane.events(lane.position - 1, through_waits=True)) as events:
+            await anext(events)  # from here on, deltas are kept for this reader
+            yield (task := await self._task(lane))
+            if task.status.state in ENDS_A_STREAM:
+                return
+            typed: list[str] = []
+            async for event in events:
+                if event.type == "delta" and not event.data.reset:
+                    yield artifact_update(task, answer(event.data.text), append=bool(typed))
+                    typed.append(event.data.text)
+                elif event.type == "delta" or (event.type == "reply" and event.data.calls):
+                    typed = []  # that was not the answer, and the next text replaces it
+                elif event.type == "status" and event.data is not lane.state.last_status:
+                    if task.status.state != _WORKING:
+                        set_status(task, _WORKING, event.time)
+                        yield status_update(task)
+                elif event.type == "status":
+                    before, task = task.status.state, await self._task(lane)
+                    for artifact in task.artifacts:
+                        told = bool(typed) and "".join(typed) == _result(lane)
+                        rest = answer("") if told else artifact
+                        yield artifact_update(task, rest, append=told, last=True)
+                    if task.status.state != before:
+                        yield status_update(task)
+                    if task.status.state in ENDS_A_STREAM:
+                        return
+
+    async def index(self, context: str) -> Sequence[tuple[str, TaskState, int]]:
+        found, prefix = [], self.prefix_of(context)
+        for info in await self._lanes.list(prefix=prefix, scope=self._scope, limit=None):
+            state = _STATES.get(info.status, _WORKING)
+            if info.status is LaneStatus.WAITING:
+                state, _ = await self._state(await self._load(info.id))
+            found.append((info.id, state, info.updated))
+        return found
+
+
+def _result(lane: Lane) -> Any:
+    return value_of(lane.state.steps[-1].record.value)
+
+
+def _question(waits: Sequence[tuple[Lane, Wait]]) -> tuple[Lane, Wait] | None:
+    """The first that is the client's to answer. One put to a session through the broker is not."""
+    for owner, wait in waits:
+        asker = owner.state.calls.get(wait.call.rpartition(".")[0])
+        by_mail = asker and asker.attempt and asker.attempt.address == "o://agents"
+        if wait.kind == "answer" and not by_mail:
+            return owner, wait
+    return None
