@@ -1,0 +1,84 @@
+"""Batches as statements, and rows as lines of the index."""
+
+from functools import cache
+from typing import Any
+
+from attrs import asdict, fields
+
+from olane import LaneStatus
+from olane.kit import Batch, LaneInfo
+from olane_store_postgres._server import SYNC
+from olane_store_postgres._session import Statement
+
+ME = "current_setting('olane.owner')::bigint"
+"""The key of the advisory lock that this connection holds."""
+
+COLUMNS = [field.name for field in fields(LaneInfo)]
+_WRITTEN = [name for name in COLUMNS if name != "signalled"]
+_CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
+
+_BLOCKS = """, blocks AS (
+    INSERT INTO blocks SELECT number, %(position)s::bigint + n - 1, cid, data
+    FROM lane, unnest(%(cids)b::bytea[], %(data)b::bytea[]) WITH ORDINALITY AS new (cid, data, n))
+"""
+_SHARED = """, shared AS (
+    INSERT INTO shared SELECT new.* FROM lane, unnest(%(links)b::bytea[], %(linked)b::bytea[]) new
+    ON CONFLICT DO NOTHING
+), uses AS (
+    INSERT INTO shared_uses SELECT number, unnest(%(links)b::bytea[]) FROM lane
+    ON CONFLICT DO NOTHING)
+"""
+
+
+def writing(batch: Batch) -> Statement:
+    """One statement, which gives a row if it wrote the batch, and otherwise changes nothing."""
+    values: dict[str, Any] = {}
+    if info := batch.info:
+        values = asdict(info, recurse=False)
+        values |= {"intent": info.intent.encode(), "scope": info.scope.encode()}
+        values["status"] = info.status.value
+    values |= {
+        "id": batch.lane,
+        "position": batch.position,
+        "length": batch.position + len(batch.blocks),
+        "cids": [cid for cid, _ in batch.blocks],
+        "data": [data for _, data in batch.blocks],
+        "links": list(batch.shared),
+        "linked": list(batch.shared.values()),
+    }
+    kind = batch.position == 0, bool(info), bool(batch.shared), batch.sync, batch.release
+    return _sql(*kind), values
+
+
+@cache
+def _sql(new: bool, indexed: bool, shares: bool, sync: bool, release: bool) -> str:
+    owner = "NULL" if release else ME
+    if new:
+        lane = (
+            f"INSERT INTO lanes (owner, length, {', '.join(_WRITTEN)})"
+            f" VALUES ({owner}, %(length)s, {', '.join(f'%({name})s' for name in _WRITTEN)})"
+            " ON CONFLICT (id) DO NOTHING"
+        )
+    else:
+        changes = "".join(f", {name} = %({name})s" for name in _CHANGING if indexed)
+        # The owner is not tested with `=`, so that only the index of ids can serve.
+        lane = (
+            f"UPDATE lanes SET owner = {owner}, length = %(length)s{changes}"
+            f" WHERE id = %(id)s AND owner IS NOT DISTINCT FROM {ME} AND length = %(position)s"
+        )
+    return (
+        f"WITH lane AS ({lane} RETURNING number){_BLOCKS}{_SHARED if shares else ''}"
+        f" SELECT {SYNC if sync else 'true'} FROM lane"
+    )
+
+
+def info_of(row: tuple[Any, ...]) -> LaneInfo:
+    found = dict(zip(COLUMNS, row, strict=True))
+    found |= {name: found[name].decode() for name in ("intent", "scope")}
+    found["status"] = LaneStatus(found["status"])
+    return LaneInfo(**found)
+
+
+def name_of(text: str) -> str:
+    """An id or a CID to look for. One with a NUL, which `text` cannot hold, matches nothing."""
+    return text.replace("\0", "\x01")

@@ -1,0 +1,72 @@
+"""The tables, in the schema `olane`."""
+
+from olane import ErrorCode, StoreError
+from olane_store_postgres._server import SYNC, Connection
+
+VERSION = 1
+_LAYING_OUT = 0x4F4C414E  # the key of an advisory lock: "OLAN"
+
+# A user's text is bytea, since it may hold NUL, and is indexed by a hash, since it may be long.
+_TABLES = f"""
+CREATE TABLE format AS SELECT {VERSION} AS version;
+CREATE TABLE lanes (
+    number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    id text COLLATE "C" NOT NULL UNIQUE, node text COLLATE "C" NOT NULL, intent bytea NOT NULL,
+    status text NOT NULL, cid text COLLATE "C" NOT NULL, created bigint NOT NULL,
+    updated bigint NOT NULL, scope bytea NOT NULL, cycles bigint NOT NULL, tokens bigint NOT NULL,
+    parent text COLLATE "C", previous text COLLATE "C", due bigint, held boolean NOT NULL,
+    rerun_on_start boolean NOT NULL, signalled boolean NOT NULL DEFAULT false,
+    owner bigint, length bigint NOT NULL,
+    wake bigint GENERATED ALWAYS AS (CASE
+        WHEN held OR status IN ('completed', 'failed', 'cancelled') THEN NULL
+        WHEN signalled OR status != 'waiting' THEN 0
+        ELSE due END) STORED
+) WITH (fillfactor = 80, autovacuum_vacuum_scale_factor = 0.02);
+CREATE INDEX ON lanes (cid);
+CREATE INDEX ON lanes (sha256(scope), number);
+CREATE INDEX ON lanes (parent) WHERE parent IS NOT NULL;
+CREATE INDEX ON lanes (previous) WHERE previous IS NOT NULL;
+CREATE INDEX ON lanes (owner) WHERE owner IS NOT NULL;
+CREATE INDEX ON lanes (node, wake, number) WHERE wake IS NOT NULL;
+CREATE INDEX ON lanes (number) WHERE rerun_on_start;
+CREATE TABLE blocks (
+    lane bigint, position bigint, cid bytea NOT NULL, data bytea NOT NULL,
+    PRIMARY KEY (lane, position)
+);
+CREATE TABLE shared (cid bytea PRIMARY KEY, data bytea NOT NULL);
+CREATE TABLE shared_uses (lane bigint, cid bytea, PRIMARY KEY (lane, cid));
+CREATE INDEX ON shared_uses (cid);
+CREATE TABLE signals (
+    number bigint GENERATED ALWAYS AS IDENTITY, lane bigint NOT NULL, id bytea NOT NULL,
+    value bytea NOT NULL
+);
+CREATE UNIQUE INDEX ON signals (lane, sha256(id));
+CREATE TABLE named_values (scope bytea NOT NULL, key bytea NOT NULL, value bytea NOT NULL);
+CREATE UNIQUE INDEX ON named_values (sha256(scope), sha256(key));
+SELECT {SYNC}
+"""
+
+
+async def prepare(db: Connection) -> None:
+    """Check the tables' version, or lay them out. Call it inside a transaction."""
+    await db.execute("SELECT pg_advisory_xact_lock(%s)", [_LAYING_OUT])
+    found = await db.execute(
+        "SELECT relname FROM pg_namespace LEFT JOIN pg_class ON relnamespace = pg_namespace.oid"
+        " WHERE nspname = 'olane'"
+    )
+    names = [name async for (name,) in found]
+    if not any(names):
+        # With the schema made for it beforehand, a role needs no right to create one.
+        await db.execute(_TABLES if names else f"CREATE SCHEMA olane; {_TABLES}")
+    elif "format" not in names:
+        raise StoreError(
+            f"The schema olane in the database {db.info.dbname} is another program's.",
+            ErrorCode.NOT_CONFIGURED,
+        )
+    async for (version,) in await db.execute("SELECT version FROM olane.format"):
+        if version > VERSION:
+            raise StoreError(
+                f"The database {db.info.dbname} has store format {version}, and this plugin reads "
+                f"up to {VERSION}. Upgrade olane-store-postgres; the database is unchanged.",
+                ErrorCode.NOT_IMPLEMENTED,
+            )

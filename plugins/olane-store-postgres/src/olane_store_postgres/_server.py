@@ -1,0 +1,80 @@
+"""Where the server is, and how a connection to it is set up."""
+
+import os
+from typing import Any, TypeAlias
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from olane import ErrorCode, StoreError
+from olane.kit import describe
+
+Connection: TypeAlias = psycopg.AsyncConnection[tuple[Any, ...]]
+
+SYNC = "set_config('synchronous_commit', current_setting('olane.synced'), true)"
+"""Selecting this makes a transaction wait for the disk, and for any synchronous standby."""
+
+# Each end gives the other up after 25 s of silence, where the system's default is two hours.
+_DEFAULTS: dict[str, Any] = {
+    "fallback_application_name": "olane",
+    "connect_timeout": "10",
+    "keepalives_idle": "10",
+    "keepalives_interval": "5",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "25000",
+    "target_session_attrs": "read-write",
+}
+_SETTINGS = """
+SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;
+SET tcp_user_timeout = 25000;
+SET idle_session_timeout = 0; SET idle_in_transaction_session_timeout = 60000;
+SET default_transaction_isolation = 'read committed'; SET search_path = olane;
+-- Or a plan that was prepared while the tables were small would go on reading them whole.
+SET enable_seqscan = off; SET jit = off;
+SELECT set_config(
+    'olane.synced', coalesce(nullif(current_setting('synchronous_commit'), 'off'), 'on'), false);
+SET synchronous_commit = off
+"""
+
+
+class Server:
+    def __init__(self, url: str) -> None:
+        self._options = given = _parse(url)
+        host, database = (
+            given.get(key) or os.environ.get(variable, "")
+            for key, variable in (("host", "PGHOST"), ("dbname", "PGDATABASE"))
+        )
+        self.name = f"postgresql://{host}/{database}"
+
+    async def connect(self) -> Connection:
+        options = _DEFAULTS | self._options | {"client_encoding": "utf8"}
+        db = await psycopg.AsyncConnection.connect(autocommit=True, **options)
+        try:
+            await db.execute(_SETTINGS)
+        except BaseException:
+            await db.close()
+            raise
+        return db
+
+    def explain(self, error: Exception) -> StoreError:
+        if isinstance(error, StoreError):
+            return error
+        # Only the first line of the server's message: its details can quote a row.
+        said = isinstance(error, psycopg.Error) and error.diag.message_primary
+        cause = " ".join(describe(said or error).split())
+        return StoreError(f"The store {self.name} failed: {cause}")
+
+
+def _parse(url: str) -> dict[str, Any]:
+    rest = url.strip().partition(":")[2]
+    # libpq would take part of such a password for the host's name, and quote it in its errors.
+    if not set(rest[2:].rpartition("@")[0]) & set("@/?"):
+        try:
+            return conninfo_to_dict(f"postgresql:{rest or '//'}")
+        except (psycopg.Error, UnicodeError):
+            pass
+    raise StoreError(
+        "The store's URL is not of the form postgresql://USER:PASSWORD@HOST:PORT/DATABASE?OPTION="
+        "VALUE, with libpq's options. Inside any part, write @ / ? % & as %40 %2F %3F %25 %26.",
+        ErrorCode.NOT_CONFIGURED,
+    )

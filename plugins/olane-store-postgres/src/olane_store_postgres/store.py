@@ -1,0 +1,259 @@
+"""Journals in PostgreSQL, for hosts on any number of machines.
+
+An owner is a connection. It holds one advisory lock, whose key is on each of its lanes, and it
+makes all their writes. So whoever has lost the lock has lost the means to write as well.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from attrs import evolve
+
+from olane import ErrorCode, OwnershipError, StoreError
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
+from olane.records import Json, Signal
+from olane_store_postgres import _schema
+from olane_store_postgres._changes import Changes
+from olane_store_postgres._rows import COLUMNS, ME, info_of, name_of, writing
+from olane_store_postgres._server import SYNC, Connection, Server
+from olane_store_postgres._session import Rows, Session
+
+__all__ = ["PostgresStore"]
+
+_SELECT = f"SELECT {', '.join(COLUMNS)} FROM lanes"
+_NUMBER = "(SELECT number FROM lanes WHERE id = %(lane)s)"
+_IN_SCOPE = "sha256(scope) = sha256(%(scope)s)"
+_THE_VALUE = f"{_IN_SCOPE} AND sha256(key) = sha256(%(key)s)"
+# True of a lane with no living owner. On the owner's own connection it is true of its lanes too.
+_FREE = "(owner IS NULL OR pg_try_advisory_xact_lock_shared(owner))"
+
+_CLAIMABLE = f"""
+SELECT id FROM unnest(%(nodes)s::text[]) AS wanted (name), LATERAL (
+    (SELECT id, number FROM lanes WHERE node = name AND wake = 0 AND {_FREE}
+     ORDER BY number LIMIT %(limit)s)
+    UNION ALL
+    SELECT id, number FROM lanes
+    WHERE node = name AND wake BETWEEN 1 AND %(now)s AND {_FREE}
+) AS ready ORDER BY number LIMIT %(limit)s
+"""
+_SIGNAL = f"""
+WITH RECURSIVE kept AS (
+    INSERT INTO signals (lane, id, value)
+    SELECT number, %(id)s, %(value)s FROM lanes WHERE id = %(lane)s FOR KEY SHARE
+    ON CONFLICT DO NOTHING RETURNING lane
+), line (id) AS (
+    SELECT lanes.id FROM kept JOIN lanes ON number = lane
+    UNION SELECT parent FROM lanes JOIN line USING (id)
+), marked AS (UPDATE lanes SET signalled = true WHERE id = ANY (ARRAY (SELECT id FROM line)))
+SELECT {SYNC}
+"""
+_ERASE = f"""
+WITH lanes AS (DELETE FROM lanes WHERE number = ANY (%(numbers)s)),
+blocks AS (DELETE FROM blocks WHERE lane = ANY (%(numbers)s)),
+signals AS (DELETE FROM signals WHERE lane = ANY (%(numbers)s)),
+uses AS (DELETE FROM shared_uses WHERE lane = ANY (%(numbers)s) RETURNING cid),
+unused AS (
+    DELETE FROM shared WHERE cid IN (SELECT cid FROM uses) AND NOT EXISTS
+    (SELECT FROM shared_uses WHERE cid = shared.cid AND lane != ALL (%(numbers)s)))
+SELECT {SYNC}
+"""
+
+
+class _Open(NamedTuple):
+    owner: Session
+    reader: Session  # so that reads go on while a write waits for the disk
+    changes: Changes
+
+
+async def _become_owner(db: Connection) -> None:
+    await db.execute(
+        "SELECT pg_advisory_lock(%(key)s::bigint), set_config('olane.owner', %(key)s::text, false)",
+        {"key": secrets.randbits(63)},
+    )
+
+
+class PostgresStore(Store):
+    def __init__(self, url: str) -> None:
+        self._server = Server(url)
+        self._parts: _Open | None = None
+
+    async def open(self) -> None:
+        if self._parts:
+            raise StoreError("This store is open in another host.", ErrorCode.INVALID_STATE)
+        owner, reader = Session(self._server, _become_owner), Session(self._server)
+        self._parts = _Open(owner, reader, Changes(self._server, reader))
+        try:
+            await owner.submit(_schema.prepare)
+        except BaseException:
+            await self.close()
+            raise
+
+    async def close(self) -> None:
+        parts, self._parts = self._parts, None
+        if parts:
+            await parts.owner.close()
+            await parts.changes.close()
+            await parts.reader.close()
+
+    @property
+    def _open(self) -> _Open:
+        if self._parts is None:
+            raise StoreError(f"The store {self._server.name} is closed.", ErrorCode.INVALID_STATE)
+        return self._parts
+
+    def _read(self, sql: str, **values: Any) -> asyncio.Future[Rows]:
+        return self._open.reader.query(sql, **values)
+
+    def _write(self, sql: str, **values: Any) -> asyncio.Future[Rows]:
+        return self._announced(self._open.owner.query(sql, **values))
+
+    def _announced(self, written: asyncio.Future[Any]) -> asyncio.Future[Any]:
+        changes = self._open.changes
+        written.add_done_callback(lambda _: changes.announce())
+        return written
+
+    def append(self, batch: Batch) -> Awaitable[None]:
+        return _accepted(batch, self._announced(self._open.owner.submit(writing(batch))))
+
+    async def restore(self, batches: Sequence[Batch]) -> None:
+        async def work(db: Connection) -> None:
+            for batch in batches:
+                written = await db.execute(*writing(evolve(batch, sync=True, release=True)))
+                await _accepted(batch, written.fetchall())
+
+        await self._announced(self._open.owner.submit(work))
+
+    async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
+        sql = f"SELECT cid, data FROM blocks WHERE lane = {_NUMBER} AND position >= %(first)s"
+        return await self._read(f"{sql} ORDER BY position", lane=name_of(lane), first=position)
+
+    async def read_shared(self, cid: bytes) -> bytes | None:
+        rows = await self._read("SELECT data FROM shared WHERE cid = %(cid)s", cid=cid)
+        return rows[0][0] if rows else None
+
+    async def info(self, ref: str) -> LaneInfo | None:
+        rows = await self._read(f"{_SELECT} WHERE id = %(ref)s OR cid = %(ref)s", ref=name_of(ref))
+        return info_of(rows[0]) if rows else None
+
+    async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
+        values = query.equalities()
+        terms = [_IN_SCOPE if name == "scope" else f"{name} = %({name})s" for name in values]
+        values |= {key: name_of(str(text)) for key, text in values.items() if isinstance(text, str)}
+        if query.scope is not None:
+            values["scope"] = query.scope.encode()
+        if query.prefix:
+            terms.append("(starts_with(id, %(prefix)s) OR starts_with(cid, %(prefix)s))")
+            values["prefix"] = name_of(query.prefix)
+        if query.before is not None:
+            terms.append(f"number < {_NUMBER}")
+            values["lane"] = name_of(query.before)
+        sql = f"{_SELECT} WHERE {' AND '.join(terms) or 'true'} ORDER BY number DESC LIMIT %(most)s"
+
+        async def work(db: Connection) -> list[LaneInfo]:
+            # Not prepared, since which index is best depends on the values.
+            found = await db.execute(sql, values | {"most": query.limit}, prepare=False)
+            return [info_of(row) for row in await found.fetchall()]
+
+        infos: list[LaneInfo] = await self._open.reader.submit(work)
+        return infos
+
+    async def claim(self, lane: str) -> bool:
+        sql = f"UPDATE lanes SET owner = {ME} WHERE id = %(lane)s AND {_FREE} RETURNING true"
+        return bool(await self._open.owner.query(sql, lane=name_of(lane)))
+
+    async def release(self, lane: str) -> None:
+        sql = f"UPDATE lanes SET owner = NULL WHERE id = %(lane)s AND owner = {ME}"
+        await self._write(sql, lane=name_of(lane))
+
+    async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
+        rows = await self._read(_CLAIMABLE, nodes=list(set(nodes)), limit=limit, now=now_ms())
+        return [lane for (lane,) in rows]
+
+    async def signal(self, lane: str, signal: Signal) -> Signal:
+        values = {"lane": name_of(lane), "id": signal.id.encode()}
+        await self._write(_SIGNAL, **values, value=signal.value.encode())
+        sql = f"SELECT value FROM signals WHERE lane = {_NUMBER} AND sha256(id) = sha256(%(id)s)"
+        if not (rows := await self._read(sql, **values)):
+            raise StoreError(f"No lane {lane!r}.", ErrorCode.NOT_FOUND)
+        return Signal(signal.id, rows[0][0].decode())
+
+    async def take_signals(self, lane: str) -> Sequence[Signal]:
+        # Two statements, so that the second sees any signal whose mark the first has cleared.
+        statements = (
+            "UPDATE lanes SET signalled = false WHERE id = %(lane)s AND signalled",
+            f"SELECT id, value FROM signals WHERE lane = {_NUMBER} ORDER BY number",
+        )
+        owner = self._open.owner
+        _, rows = await asyncio.gather(*(owner.query(s, lane=name_of(lane)) for s in statements))
+        return [Signal(name.decode(), value.decode()) for name, value in rows]
+
+    async def owned_with(self, signal_id: str) -> Sequence[str]:
+        sql = (
+            f"SELECT id FROM lanes WHERE owner = {ME} AND (SELECT true FROM signals"
+            " WHERE lane = lanes.number AND sha256(signals.id) = sha256(%(id)s))"
+        )
+        return [lane for (lane,) in await self._open.owner.query(sql, id=signal_id.encode())]
+
+    async def changed(self) -> None:
+        await (self._parts.changes.wait() if self._parts else super().changed())
+
+    async def delete(self, lanes: Collection[str]) -> None:
+        async def work(db: Connection) -> None:
+            found = await db.execute(
+                f"SELECT number, id, owner IS DISTINCT FROM {ME} AND {_FREE} FROM lanes"
+                " WHERE id = ANY (%s) ORDER BY number FOR UPDATE",
+                [[name_of(lane) for lane in lanes]],
+            )
+            rows = await found.fetchall()
+            for _, lane, free in rows:
+                if not free:
+                    raise OwnershipError(f"Lane {lane} is running.")
+            if rows:
+                # Or a block could go just as another lane finds it there and begins to use it.
+                await db.execute("LOCK TABLE shared IN EXCLUSIVE MODE")
+                await db.execute(_ERASE, {"numbers": [row[0] for row in rows]}, prepare=False)
+
+        await self._announced(self._open.owner.submit(work))
+
+    async def put(self, scope: Json, key: str, value: Json | None) -> None:
+        change = (
+            f"DELETE FROM named_values WHERE {_THE_VALUE}"
+            if value is None
+            else "INSERT INTO named_values VALUES (%(scope)s, %(key)s, %(value)s)"
+            " ON CONFLICT (sha256(scope), sha256(key)) DO UPDATE SET value = excluded.value"
+        )
+        values = {"scope": scope.encode(), "key": key.encode(), "value": (value or "").encode()}
+        await self._write(f"WITH change AS ({change}) SELECT {SYNC}", **values)
+
+    async def get(self, scope: Json, key: str) -> Json | None:
+        sql = f"SELECT value FROM named_values WHERE {_THE_VALUE}"
+        rows = await self._read(sql, scope=scope.encode(), key=key.encode())
+        return rows[0][0].decode() if rows else None
+
+    async def keys(self, scope: Json, prefix: str) -> Sequence[str]:
+        sql = (
+            f"SELECT key FROM named_values WHERE {_IN_SCOPE}"
+            " AND substr(key, 1, length(%(prefix)s)) = %(prefix)s ORDER BY key"
+        )
+        rows = await self._read(sql, scope=scope.encode(), prefix=prefix.encode())
+        return [key.decode() for (key,) in rows]
+
+    async def usage(self) -> Mapping[str, int]:
+        (row,) = await self._read(
+            "SELECT (SELECT count(*) FROM lanes), (SELECT count(*) FROM named_values),"
+            " sum(pg_total_relation_size(oid))::bigint FROM pg_class"
+            " WHERE relnamespace = 'olane'::regnamespace AND relkind = 'r'"
+        )
+        return dict(zip(("lanes", "values", "bytes"), row, strict=True))
+
+
+async def _accepted(batch: Batch, written: Awaitable[Rows]) -> None:
+    if not await written:
+        raise OwnershipError(
+            f"Lane {batch.lane} is not this host's to write at {batch.position}. A host loses its "
+            "lanes with its connection to the store."
+            if batch.position
+            else f"Lane {batch.lane} is already stored."
+        )
