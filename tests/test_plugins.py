@@ -2,12 +2,26 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 
 from helpers import add, answers
-from olane import Host, LaneNode, Node, OlaneError, Policy, hookimpl
+from olane import (
+    Capability,
+    CapabilityResult,
+    Host,
+    LaneNode,
+    Node,
+    Observer,
+    OlaneError,
+    Policy,
+    hookimpl,
+)
+from olane.kit import Tracer
+from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.stores.memory import MemoryStore
+from olane.plugins.transports.zeromq.transport import ZeroMQTransport
 from olane.testing import ScriptedModel
 
 GOOD = """
@@ -131,6 +145,74 @@ async def test_an_object_can_supply_and_replace_every_kind_of_thing():
         lane = await (await host.start(LaneNode("o://agent"))).run("Go.")
         assert (host.store, lane.result, answers(lane)) == (store, "Hello.", ["3"])
     assert seen == ["SQLite:x", ("o://maths", "add", {"a": 1, "b": 2})]
+
+
+async def test_an_object_can_supply_what_shapes_and_watches_a_lane():
+    seen = []
+
+    class Pass(Capability):
+        type, description = "pass", "Do nothing."
+
+        async def run(self, call):
+            return CapabilityResult(result="passed")
+
+    class Watching(Observer):
+        async def on_node_started(self, node):
+            seen.append(node.address)
+
+        def as_html(self, lane):
+            return "<p>A lane</p>"
+
+    class Timing(Tracer):
+        @contextmanager
+        def _span(self, name):
+            seen.append(f"<{name}>")
+            yield lambda outcome: None
+            seen.append(f"</{name}>")
+
+        lane, model = (lambda self, *_, name=name: self._span(name) for name in ("lane", "model"))
+        headers = serving = None
+
+        def call(self, address, tool, arguments, call):
+            return self._span(tool.name)
+
+    class Everything:
+        @hookimpl
+        def olane_capabilities(self):
+            return [Pass()]
+
+        @hookimpl
+        def olane_prompt_loader(self):
+            return JinjaPromptLoader()
+
+        @hookimpl
+        def olane_observer(self):
+            return Watching()
+
+        @hookimpl
+        def olane_tracer(self):
+            return Timing()
+
+        @hookimpl
+        def olane_transports(self):
+            return {"near": lambda url: seen.append(url) or ZeroMQTransport()}
+
+        @hookimpl
+        def olane_commands(self):
+            return {"hello": "module:name"}
+
+    only = ["capability.evaluate", "capability.execute", "store.memory"]
+    model = ScriptedModel([[("pass", {})], "Done."])
+    async with Host(
+        model=model, store="memory:", transport="near:x", plugins=[Everything()], only=only
+    ) as host:
+        lane = await (await host.start(LaneNode("o://agent"))).run("Go.")
+        assert host.commands() == {"hello": "module:name"}
+    assert (answers(lane), lane._repr_html_()) == (["passed"], "<p>A lane</p>")
+    assert (
+        " ".join(seen)
+        == "near:x o://agent <lane> <model> </model> <pass> </pass> <model> </model> </lane>"
+    )
 
 
 def test_a_host_in_memory_imports_nothing_heavy_and_writes_nothing(olane_home):

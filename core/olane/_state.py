@@ -101,9 +101,10 @@ class Step:
 
     @property
     def result(self) -> Any:
-        """What the capability returned, or else the results of its calls."""
-        if self.record.value is None and self.calls:
-            return [call.result and value_of(call.result.value) for call in self.calls]
+        """What the capability returned, or else the results of the model's calls."""
+        asked = [call.result for call in self.calls if call.request and call.result]
+        if self.record.value is None and asked:
+            return [value_of(result.value) for result in asked]
         return value_of(self.record.value)
 
     @property

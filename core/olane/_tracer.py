@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 if TYPE_CHECKING:
     from olane._call import Call
     from olane._lane import Lane
+    from olane._model import Conversation
     from olane._tool import Tool
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ class Tracer(ABC):
         """One stretch of a lane under this host. Read the outcome from the lane."""
 
     @abstractmethod
-    def model(self, lane: "Lane") -> Span:
+    def model(self, lane: "Lane", conversation: "Conversation") -> Span:
         """One request to the lane's model. The outcome is a `Reply`."""
 
     @abstractmethod

@@ -19,7 +19,9 @@ async def ask(runner: Runner, conversation: Conversation, emit: Callable[[Delta]
         tries += 1
         try:
             asking = model.reply(conversation, emit)
-            reply = await (traced(tracer.model(runner.lane), asking) if tracer else asking)
+            reply = await (
+                traced(tracer.model(runner.lane, conversation), asking) if tracer else asking
+            )
         except ModelError as error:
             pause = _pause_after(error, tries)
             emit(Delta(reset=True))
