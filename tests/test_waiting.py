@@ -245,6 +245,23 @@ async def test_a_side_effect_that_times_out_waits_to_be_resolved(hosts, resoluti
         assert (answers(await lane.wait()), gate.calls) == ([told], calls)
 
 
+async def test_an_idempotent_call_that_times_out_is_repeated_once_under_its_key_and_then_waits(
+    play,
+):
+    keys = []
+
+    @tool(idempotent=True, timeout=0.02)
+    async def charge(call: Call):
+        keys.append(call.idempotency_key)
+        await asyncio.sleep(60 * (len(keys) < 3))
+
+    lane = await play([[("charge", {})], "Done."], [charge])
+    assert ([wait.kind for wait in lane.waiting_on], len(keys)) == (["outcome"], 2)
+    assert ((await lane._manager.resume(lane.id)).status, len(keys)) == ("waiting", 2)
+    await lane.resolve(retry=True)
+    assert ((await lane.wait()).result, len(keys), len(set(keys))) == ("Done.", 3, 1)
+
+
 async def test_a_retry_covers_one_more_attempt_only(play):
     gate = Gate(timeout=0.02)
     lane = await play([[("block", {})]], [gate.tool])

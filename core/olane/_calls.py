@@ -12,10 +12,13 @@ from olane._options import in_reach
 from olane._policy import decide
 from olane._registry import Target, prefixes
 from olane._state import CallState, value_of
+from olane._tool import Tool
 from olane.records import Attempt, Cycle, Json, Result, Wait
 
 if TYPE_CHECKING:
     from olane._runner import Runner
+
+_UNREACHED = (ErrorCode.FAILED_TO_DIAL_TARGET, ErrorCode.NOT_FOUND)
 
 
 class Suspended(BaseException):
@@ -44,28 +47,62 @@ class Calls:
         if self._runner.closing and can_wait:
             raise Suspended
         known = self._state.calls.get(key)
-        if known and known.attempt:
-            _check_same(known.attempt, address, method, arguments)
-        if known and known.result:
-            return known.result
-        in_doubt = known and known.attempt and not self._still_repeatable(known.attempt)
-        why = "Its host stopped while it ran."
-        if known and in_doubt and (resolved := self._resolution(known, why, can_wait)):
-            return resolved
+        again = known and (known.attempt or known.result)
+        if (
+            known
+            and again
+            and (result := self._recall(known, address, method, arguments, can_wait))
+        ):
+            return result
+        unsure = False
+        while True:
+            try:
+                if self._router.transport:
+                    await self._locate(address)
+                target, values, keywords = self._prepare(key, address, method, arguments)
+                if self._runner.policies or target.tool.requires_approval or self._state.waits:
+                    await self._authorize(key, target, values, can_wait)
+                recorded = to_json(values) if target.path_params else arguments
+                return await self._run(key, target, recorded, keywords, can_wait)
+            except OlaneError as error:
+                lost = isinstance(error, UnknownOutcomeError) or (
+                    unsure and error.code in _UNREACHED
+                )
+                known = self._state.calls.get(key)
+                if lost and known and known.attempt and not self._only_reads(known.attempt):
+                    # Left to the model, a second try would be a new call with a new key.
+                    if known.attempt.repeatable and not unsure:
+                        unsure = True
+                        continue
+                    self._resolution(known, describe(error), can_wait)
+                return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+
+    def _recall(
+        self, call: CallState, address: str, method: str | None, arguments: Json, can_wait: bool
+    ) -> Result | None:
+        """The result of a call that was made before, or None if it is to be made again."""
+        if call.attempt:
+            _check_same(call.attempt, address, method, arguments)
+        if call.result or not call.attempt:
+            return call.result
+        tool = self._tool_of(call.attempt)
+        safe = call.attempt.repeatable and (tool is None or tool.repeatable)
+        if safe and _outcome_id(call) not in self._state.waits:
+            return None
+        asked = self._state.waits.get(_outcome_id(call))
+        return self._resolution(
+            call, asked.question if asked else "Its host stopped while it ran.", can_wait
+        )
+
+    def _tool_of(self, attempt: Attempt) -> Tool | None:
         try:
-            if self._router.transport:
-                await self._locate(address)
-            target, values, keywords = self._prepare(key, address, method, arguments)
-            if self._runner.policies or target.tool.requires_approval or self._state.waits:
-                await self._authorize(key, target, values, can_wait)
-            recorded = to_json(values) if target.path_params else arguments
-            return await self._run(key, target, recorded, keywords, can_wait)
-        except OlaneError as error:
-            known = self._state.calls.get(key)
-            unsafe = known and known.attempt and not known.attempt.repeatable
-            if known and unsafe and isinstance(error, UnknownOutcomeError):
-                self._resolution(known, describe(error), can_wait)
-            return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+            return self.resolve(attempt.call, attempt.address, attempt.method).tool
+        except OlaneError:
+            return None
+
+    def _only_reads(self, attempt: Attempt) -> bool:
+        tool = self._tool_of(attempt)
+        return attempt.repeatable and tool is not None and tool.read_only
 
     async def _locate(self, address: str) -> None:
         if address != CAPABILITIES and self._is_near(address):
@@ -100,9 +137,9 @@ class Calls:
                 raise
         else:
             name = target.tool.name
-            by_model = key in self._state.calls and self._state.calls[key].request
-            barred = name == "receive_stream" or (target.tool.hidden and by_model)
-            if not barred and in_reach(reach, target.address, name):
+            calls = self._state.calls
+            hidden = target.tool.hidden and key in calls and calls[key].request  # from a model
+            if not hidden and name != "receive_stream" and in_reach(reach, target.address, name):
                 return target
         raise OlaneError(
             f"{method or 'That'} at {address} is out of this lane's reach, which is "
@@ -178,18 +215,11 @@ class Calls:
             bool(outcome.rerun_on_start),
         )
 
-    def _still_repeatable(self, attempt: Attempt) -> bool:
-        try:
-            now = self.resolve(attempt.call, attempt.address, attempt.method).tool.repeatable
-        except OlaneError:
-            now = True  # it cannot run at all, and will say so
-        return attempt.repeatable and now
-
     def _resolution(self, call: CallState, why: str, can_wait: bool) -> Result | None:
         """What a person said of a call whose outcome is unknown. None means: try it again."""
         attempt = call.attempt
         assert attempt
-        wait_id = f"outcome:{call.key}:{call.starts}"
+        wait_id = _outcome_id(call)
         answer = value_of(self._state.signals.get(wait_id))
         if answer is None and not can_wait:
             raise UnknownOutcomeError(f"The outcome of {attempt.method}() is unknown. {why}")
@@ -216,6 +246,10 @@ class Calls:
         while self._running:
             self._idle = asyncio.Event()
             await self._idle.wait()
+
+
+def _outcome_id(call: CallState) -> str:
+    return f"outcome:{call.key}:{call.starts}"
 
 
 def _check_same(attempt: Attempt, address: str, method: str | None, arguments: Json) -> None:
