@@ -58,10 +58,10 @@ class Journal:
         if info.scope != self.state.start.scope:
             raise StoreError(f"Lane {info.id} is damaged: the index has it under another scope.")
 
-    def append(self, record: Record) -> None:
+    def append(self, record: Record, at: int | None = None) -> None:
         if self.failure:
             raise self.failure
-        now = now_ms()
+        now = at or now_ms()
         record, block = _codec.encode(record, self.head or None, now, self._shared)
         self._fold(record, block[0], now)
         self._blocks.append(block)

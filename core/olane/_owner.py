@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Collection, Coroutine
+from collections.abc import Awaitable, Collection, Coroutine, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
@@ -113,19 +113,34 @@ class Owner:
                 await lane._journal.refresh()
                 if not (to_cancel or lane.status.ended):
                     check_resumable(lane, self._services)
+                blameless = await self._was_with_a_child(lane)
             except BaseException:
                 await self._store.release(lane.id)
                 raise
             if lane.status.ended:
                 await self._store.release(lane.id)
                 return True
-            if lane.status is not LaneStatus.PENDING:
+            if blameless:
+                # Dated from its last record, so that the time without a host is not running time.
+                lane._journal.append(Status(LaneStatus.PENDING, "orphaned"), lane.info.updated)
+            elif lane.status is not LaneStatus.PENDING:
                 woken = lane.status is LaneStatus.WAITING
                 lane._journal.append(Status(LaneStatus.PENDING, "woken" if woken else "crash"))
             self.begin(self.take_up(lane, resumed=True))
             if to_cancel and lane._runner:
                 lane._runner.stop(CANCELLED)
             return True
+
+    async def _was_with_a_child(self, lane: Lane) -> bool:
+        """Then the crash is the sub-lane's to count, and that one's progress clears it."""
+        if lane.status is not LaneStatus.RUNNING:
+            return False
+        entries = reversed(lane._journal.entries)
+        began = next(at for kind, _, at in entries if kind == "status")
+        return any(child.updated >= began for child in await self._children(lane))
+
+    def _children(self, lane: Lane) -> Awaitable[Sequence[LaneInfo]]:
+        return self._store.lanes(LaneQuery(parent=lane.id, scope=lane.state.start.scope))
 
     async def put_down(self, lane: Lane) -> None:
         """Store a stopped lane's last records and give it up."""
@@ -149,7 +164,7 @@ class Owner:
 
     async def _cancel_children(self, lane: Lane) -> None:
         # Before the parent's end is stored, so that no crash can leave a child running alone.
-        for info in await self._store.lanes(LaneQuery(parent=lane.id)):
+        for info in await self._children(lane):
             if not info.status.ended:
                 await self._cancel(await self.handle(info), wait=False)
 

@@ -54,7 +54,11 @@ class Answering:
         found = []
         for wait in list(lane.state.waits.values()) if past else lane.waiting_on:
             if wait.lane:
-                found += await (await lane._manager.load(wait.lane))._waits(past=past)
+                # An imported journal can name any lane, so the sub-lane must agree.
+                child = await lane._manager.load(wait.lane, scope=lane.scope)
+                above, below = lane.state.start, child.state.start
+                if below.parent == above.id and below.depth > above.depth:
+                    found += await child._waits(past=past)
             else:
                 found.append((lane, wait))
         return found

@@ -255,3 +255,22 @@ async def test_the_javascript_libraries_agree_on_every_cid(host, tmp_path):
     assert len(found["blocks"]) == exported.blocks
     ours = {cid: [event["type"] for event in story] for cid, story in (await stories(host)).items()}
     assert {each["cid"]: each["records"] for each in found["lanes"].values()} == ours
+
+
+@pytest.mark.parametrize("named", ["victim", "forged"])
+async def test_an_imported_lane_cannot_answer_for_a_lane_that_it_merely_names(
+    host, play, tmp_path, named
+):
+    gated = [[("block", {})]], [Gate(requires_approval=True).tool]
+    lane = await play(*gated, id="forged", scope="mine")
+    await export_lane(host, lane.id, path := tmp_path / "lane.car")
+    await host.lanes.erase([lane.id])
+    (root,), blocks = _car.read(path, 2**30)
+    waits = [{"id": "lane:x", "kind": "lane", "call": "1.1", "lane": named}]
+    rewrite, made = forged(blocks, root, lambda fields: fields | {"waits": waits})
+    _car.write(path, [rewrite(root)], made.items())
+    await play(*gated, id="victim", scope="theirs")
+    await import_lanes(host, path, scope="mine")
+    with pytest.raises(OlaneError, match=r"No lane 'victim'|none of its calls"):
+        await (await host.lanes.load("forged", scope="mine")).approve()
+    assert await host.store.take_signals("victim") == []

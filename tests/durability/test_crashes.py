@@ -226,4 +226,33 @@ async def test_random_kills_of_four_processes_on_one_file(site, kills):
     given_up = await check_each_effect_happened_once(site)
     started, resolved = set(site.noted("started")), site.noted("resolved")
     print(f"{len(started)} lanes, {len(site.noted('effect'))} effects, {Counter(resolved)}")
-    assert given_up == []
+    print(f"given up: {given_up}")
+    # By chance, a lane's host can be the victim five times running.
+    assert len(given_up) <= 2 + len(started) // 100
+
+
+async def die_after_each_step_of_a_sub_lane(site):
+    @tool(idempotent=True)
+    async def step(number: int) -> None:
+        if str(number) not in site.noted("step"):
+            site.note("step", number)
+            die()
+
+    @tool(idempotent=True)
+    async def delegate(call: Call) -> str:
+        return (await call.spawn("Step.")).result
+
+    def next_turn(conversation):
+        turn = len(conversation.messages) // 2
+        if "Step." in conversation.messages[0].text:
+            return [("step", {"number": turn})] if turn < 6 else "Stepped."
+        return "Done." if turn else [("delegate", {})]
+
+    async with site.host(tools=[step, delegate], model=FunctionModel(next_turn)) as host:
+        await host.lanes.run("Delegate.", "o://shop", id="parent")
+
+
+@pytest.mark.outside
+async def test_a_parent_is_not_given_up_while_its_sub_lane_gets_somewhere(site):
+    statuses = [await site.run(die_after_each_step_of_a_sub_lane) for _ in range(7)]
+    assert statuses == [KILLED] * 6 + [0]

@@ -72,7 +72,7 @@ async def test_a_long_lane_is_small_and_its_delete_frees_the_disk_and_leaves_no_
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.outside) for n in (1, 2))])
 async def test_no_copy_is_left_in_pages_that_interleaved_lanes_shared(site, seed):
-    """With seeds 0 and 1, SQLite's secure_delete alone leaves some."""
+    """SQLite's secure_delete alone leaves some."""
     chance, lengths = random.Random(seed), {}
     async with site.host() as host:
         for _ in range(2000):

@@ -236,7 +236,7 @@ class SqliteStore(Store):
 
     async def _scrub(self) -> None:
         # secure_delete is not enough: moving rows between pages leaves copies in unused space.
-        await self._write(lambda db: db.executescript("VACUUM") and None, Mode.BARE)
+        await self._write(lambda db: db.execute("VACUUM").fetchall(), Mode.BARE)
         deadline = time.monotonic() + PATIENCE_SECONDS
         # The wait for readers of the old pages is here, so that other writes go on meanwhile.
         while await self._write(_log_is_in_use, Mode.BARE):

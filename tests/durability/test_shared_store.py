@@ -10,7 +10,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from victims import KILLED, die
@@ -141,7 +140,7 @@ async def start_together(site):
             site.note("ended", lane.cid, lane.result)
 
 
-async def test_processes_that_create_the_file_and_start_the_same_ids_together_agree(site):
+async def test_shared_store_that_create_the_file_and_start_the_same_ids_together_agree(site):
     racers = [site.start(start_together) for _ in range(4)]
     await until(lambda: len(site.noted("ready")) == 4)
     site.note("go")
@@ -280,14 +279,14 @@ async def acknowledge_things(site):
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_the_log_is_synced_before_each_side_effect_and_acknowledgement(site):
     code = (
-        "import asyncio, pathlib, sys, test_processes, victims\n"
-        "asyncio.run(test_processes.acknowledge_things(victims.Site(pathlib.Path(sys.argv[1]))))"
+        "import asyncio, pathlib, sys, test_shared_store, victims\n"
+        "asyncio.run(test_shared_store.acknowledge_things(victims.Site(pathlib.Path(sys.argv[1]))))"
     )
-    trace, here = site.folder / "trace", Path(__file__).parent
+    trace = site.folder / "trace"
     watch = ["strace", "-f", "-y", "-z", "-e", "trace=write,pwrite64,fsync,fdatasync", "-o", trace]
     subprocess.run(
         [*watch, sys.executable, "-c", code, site.folder / "traced"],
-        env=os.environ | {"PYTHONPATH": f"{here}{os.pathsep}{here.parent}"},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         check=True,
     )
     last, notes = None, []
