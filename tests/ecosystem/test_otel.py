@@ -165,6 +165,22 @@ async def test_a_lane_that_spans_two_processes_is_one_trace(shop, spans, tmp_pat
     ]
 
 
+async def test_a_trace_crosses_the_a2a_bridge(spans, provider):
+    pytest.importorskip("a2a")
+    from olane.plugins import a2a
+
+    model, token = ScriptedModel(["Hello."]), "a-token-of-some-length"
+    async with Host(model=model, plugins=[Telemetry(provider)]) as host:
+        await host.start(LaneNode("o://depot"))
+        async with a2a.serve(host, "o://depot", tokens={"shop": token}) as url:
+            await host.start(a2a.RemoteAgent("o://far", url, token=token))
+            shop = await host.start(LaneNode("o://shop"))
+            await shop.run("Go.", model=ScriptedModel([[("send", {"message": "Hi."})], "Done."]))
+    by_name = {span.name: span for span in spans()}
+    sending = by_name["execute_tool send"].context
+    assert by_name["invoke_agent o://depot"].parent.span_id == sending.span_id
+
+
 def test_without_a_provider_there_is_no_tracer_and_no_import():
     code = """
 import asyncio, sys, olane

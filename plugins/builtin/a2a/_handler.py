@@ -88,7 +88,7 @@ class Handler(RequestHandler):
             async with aclosing(self._tasks(context).updates(task_id)) as updates:
                 async for update in updates:
                     whole = isinstance(update, Task)
-                    yield apply_history_length(update, params.configuration) if whole else update  # type: ignore[arg-type]
+                    yield apply_history_length(update, params.configuration) if whole else update
 
     @validate_request_params
     async def on_subscribe_to_task(

@@ -20,7 +20,7 @@ def part_of(value: Any) -> Part:
         return Part(text=encodable(value))
     with suppress(ValueError, OverflowError):
         if (text := to_json(value, _DEEPEST)) == encodable(text):
-            part = ParseDict({"data": value}, Part())
+            part: Part = ParseDict({"data": value}, Part())
             if value_of(part) == value:
                 return part
     return Part(text=encodable(to_json(value, 400)), media_type="application/json")

@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import httpx
 from a2a import types
-from a2a.client import A2ACardResolver, Client, ClientConfig, ClientFactory
+from a2a.client import A2ACardResolver, Client, ClientCallContext, ClientConfig, ClientFactory
 from a2a.client.errors import A2AClientError, AgentCardResolutionError
 from a2a.types import TaskState
 from a2a.utils.errors import A2AError
@@ -107,7 +107,8 @@ class RemoteAgent(Node):
         taken = ""
         try:
             try:
-                responses = cast(AsyncGenerator[Any, None], self._client.send_message(request))
+                sending = self._client.send_message(request, context=_with_trace(call))
+                responses = cast(AsyncGenerator[Any, None], sending)
                 async with aclosing(responses):
                     async for response in responses:
                         if response.HasField("message"):
@@ -171,6 +172,13 @@ class RemoteAgent(Node):
     def _say(self, error: BaseException) -> str:
         text = str(error).replace(self._token, "[token]") if self._token else str(error)
         return one_line(text, 500)
+
+
+def _with_trace(call: Call) -> ClientCallContext:
+    tracer = call.runner.router.tracer if call.lane else None
+    headers = dict(tracer.headers()) if tracer else {}
+    headers.pop("baggage", None)  # the application's own data, and this agent is someone else's
+    return ClientCallContext(service_parameters=headers)
 
 
 def _of_task(task: types.Task) -> dict[str, Any]:

@@ -17,8 +17,8 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from olane import Address, Call, ErrorCode, Host, LaneNode, OlaneError
-from olane.kit import PROTOCOL, LaneOptions, no_node
+from olane import Address, ErrorCode, Host, LaneNode, OlaneError
+from olane.kit import PROTOCOL, LaneOptions, Tracer, no_node, traced
 from olane.plugins.a2a._handler import Handler
 from olane.plugins.a2a._lanes import LaneTasks
 from olane.plugins.a2a._sessions import SessionTasks
@@ -61,7 +61,7 @@ async def serve(
         for path in CARD_PATHS:
             routes += create_agent_card_routes(card, card_url=path)
         app = Starlette(routes=routes, max_body_size=2 * host.router.limits.input_bytes)
-        async with running(_guarded(app, dict(tokens)), listener):
+        async with running(_guarded(app, dict(tokens), host.router.tracer), listener):
             yield url
 
 
@@ -95,15 +95,14 @@ async def _lane_agent(host: Host, node: LaneNode, options: LaneOptions) -> _Agen
         )
     if not isinstance(options.get("scope") or {}, dict):
         raise _bad("scope must be a dict, to which each caller's name is added as 'a2a'.")
-    outsider = Call(host.router, "o://a2a", approved=False)
-    methods = (await host.router.use(node.address, "handshake", None, outsider))["methods"]
+    methods = (await host.use(node.address, "handshake"))["methods"]
     return (
         node.address.path,
         node.description or f"Takes tasks for {node.address}.",
         [
             skill(name, each["description"])
             for name, each in methods.items()
-            if name not in PROTOCOL
+            if name not in PROTOCOL and not each["hidden"]
         ],
         lambda caller: LaneTasks(caller, host, node, options),
     )
@@ -123,17 +122,20 @@ def _card(name: str, description: str, url: str, skills: Sequence[AgentSkill]) -
         "defaultOutputModes": modes,
     }
     card = AgentCard(name=name, description=description, version=version("olane"), skills=skills)
-    return ParseDict(fields, card)
+    ParseDict(fields, card)
+    return card
 
 
-def _guarded(app: ASGIApp, tokens: Mapping[str, str]) -> ASGIApp:
+def _guarded(app: ASGIApp, tokens: Mapping[str, str], tracer: Tracer | None) -> ASGIApp:
     """Only the card is open, since it is how a client learns that it needs a token."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        scheme, _, given = Headers(scope=scope).get("authorization", "").partition(" ")
+        headers = Headers(scope=scope)
+        scheme, _, given = headers.get("authorization", "").partition(" ")
         for caller, token in tokens.items() if scheme.lower() == "bearer" else ():
             if secrets.compare_digest(given.strip().encode(), token.encode()):
-                return await app({**scope, "user": SimpleUser(caller)}, receive, send)
+                work = app({**scope, "user": SimpleUser(caller)}, receive, send)
+                return await (traced(tracer.serving(headers), work) if tracer else work)
         if scope["path"] in CARD_PATHS:
             return await app(scope, receive, send)
         refusal = "Send this agent's token as `Authorization: Bearer TOKEN`."

@@ -87,7 +87,7 @@ def set_status(task: Task, state: TaskState, time: int, said: str | None = None)
 
 def message_in(task: Task, role: Role, message_id: str, text: str) -> Message:
     ids = {"message_id": message_id, "task_id": task.id, "context_id": task.context_id}
-    return Message(role=role, parts=[part_of(text)], **ids)  # type: ignore[arg-type]
+    return Message(role=role, parts=[part_of(text)], **ids)
 
 
 def answer(value: Any) -> Artifact:

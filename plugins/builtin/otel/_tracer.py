@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from olane import Call, CapabilityResult, Host, Lane, LaneStatus, OlaneError
+from olane import Call, CapabilityResult, Conversation, Host, Lane, LaneStatus, OlaneError
 from olane.kit import CAPABILITIES, Tool, Tracer, describe, encodable, value_of
 from olane.plugins.otel import _content
 from olane.records import Reply, Usage
@@ -69,7 +69,7 @@ class GenAiTracer(Tracer):
                     span.set_attributes(_content.exchange(lane.intent, answer))
 
     @contextmanager
-    def model(self, lane: Lane) -> Iterator[Finish]:
+    def model(self, lane: Lane, conversation: Conversation | None = None) -> Iterator[Finish]:
         def finish(reply: Any) -> None:
             if isinstance(reply, Reply):
                 span.set_attributes(_of_usage(reply.usage, Usage()))
@@ -81,8 +81,8 @@ class GenAiTracer(Tracer):
         attributes = _of_model(lane)
         name = attributes["gen_ai.request.model"]
         with self._span("chat", name, SpanKind.CLIENT, attributes) as span:
-            if self._shows_content(span) and lane.state.conversation:
-                span.set_attributes(_content.request(lane.state.conversation))
+            if self._shows_content(span) and (sent := conversation or lane.state.conversation):
+                span.set_attributes(_content.request(sent))
             yield finish
 
     @contextmanager

@@ -23,7 +23,7 @@ def render(name: str, **values: Any) -> str:
 
 
 def _context(family: Family, **values: Any) -> dict[str, Any]:
-    usual = {"root": "", "most": None, "answered": {}}
+    usual: dict[str, Any] = {"root": "", "most": None, "answered": {}}
     return usual | values | {"family": family, "lane": family.root}
 
 

@@ -49,6 +49,6 @@ def _tool_result(call_id: str, answer: Answer) -> dict[str, Any]:
 
 
 def _tool(spec: ToolSpec) -> dict[str, Any]:
-    parameters = {"properties": {}} | object_schema(spec.schema)
+    parameters = {"properties": {}, **object_schema(spec.schema)}
     function = {"name": spec.name, "description": spec.description, "parameters": parameters}
     return {"type": "function", "function": function}
