@@ -37,7 +37,9 @@ async def contestants(stack, folder):
     await host.start(*mcp_nodes({"mcpServers": {"echo": sdk | {"env": {"KEY": "to-look-for"}}}}))
 
     async def through_sdk(server):
-        client = await stack.enter_async_context(Client(StdioServerParameters(**server)))
+        # The revision of the protocol that Olane's client uses, so that all three speak alike.
+        client = Client(StdioServerParameters(**server), mode="legacy")
+        await stack.enter_async_context(client)
 
         async def call(arguments):
             return (await client.call_tool("echo", arguments)).content[0].text

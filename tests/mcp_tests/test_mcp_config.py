@@ -76,6 +76,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form, caplog):
         ("https://wiki", "hunter2@wiki", "mcpServers.wiki.url must be a URL"),
         ('"url"', '"type": "ws", "url"', "mcpServers.wiki.type must be"),
         ('"url"', '"disabled": "no", "url"', "wiki.disabled (or enabled) must be true or false"),
+        ('"url"', '"timeoutSeconds": NaN, "url"', "wiki.timeoutSeconds must be a number"),
         ('"url"', '"timeoutSeconds": 0, "url"', "wiki.timeoutSeconds must be a number"),
     ],
 )
@@ -112,6 +113,13 @@ def test_a_secret_is_found_in_its_parts_and_its_spellings():
     secrets = Secrets([*named.items(), ("PIN", "4711"), ("DEBUG", "1"), ("KEY", 'a"b c/d')])
     said = {"t0ken": ["s3cret", 4711, "1", json.dumps('a"b c/d'), "a%22b%20c%2Fd"]}
     assert secrets.hide(said) == {"[Authorization]": ["[URL]", "[PIN]", "1", '"[KEY]"', "[KEY]"]}
+
+
+def test_a_schema_loses_its_secrets_and_keeps_its_meaning():
+    secrets = Secrets([("SSL", "required"), ("ROLE", "customer"), ("KEY", "hunter2")])
+    schema = {"required": ["customer"], "properties": {"customer": {"default": "hunter2"}}}
+    hidden = schema | {"properties": {"customer": {"default": "[KEY]"}}}
+    assert secrets.hide_in_schema(schema) == hidden
 
 
 def test_without_the_extra_the_error_gives_the_install_command(monkeypatch):

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from mcp_support import lives
 
+import terminal
 from helpers import answers, until
 from olane import OlaneError, UnknownOutcomeError
 from olane.plugins.mcp import mcp_nodes
@@ -125,6 +126,27 @@ async def test_filesystem(npm_bin, host, play, tmp_path):
     assert "Access denied" in refused
     whole = await host.use("o://s", "read_text_file", {"path": str(big)})
     assert whole == {"content": "é" * 2_500_000}
+
+
+def test_the_typescript_sdk_is_a_client_of_ours(npm_bin, tmp_path):
+    (tools := tmp_path / "maths.py").write_text(
+        "import olane\n@olane.tool\ndef add(a: int, b: int):\n    return {'sum': a + b}"
+    )
+    script = """
+        import { Client } from "@modelcontextprotocol/sdk/client/index.js";
+        import { StdioClientTransport } from "@modelcontextprotocol/sdk/client/stdio.js";
+        const [command, ...args] = JSON.parse(process.env.SERVER);
+        const client = new Client({ name: "test", version: "1" });
+        await client.connect(new StdioClientTransport({ command, args, env: process.env }));
+        const { tools } = await client.listTools();
+        const result = await client.callTool({ name: "add", arguments: { a: 1, b: 2 } });
+        const names = tools.map((tool) => tool.name).sort();
+        console.log(JSON.stringify([names, result.structuredContent]));
+        await client.close();
+    """
+    env = os.environ | {"SERVER": json.dumps([*terminal.COMMAND, "serve", str(tools), "--mcp"])}
+    said = run("node", "--input-type=module", input=script, cwd=npm_bin.parents[1], env=env)
+    assert json.loads(said) == [["add", "intent"], {"sum": 3}]
 
 
 async def test_git(git_server, host, play, tmp_path):

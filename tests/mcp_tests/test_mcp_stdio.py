@@ -41,6 +41,12 @@ async def test_every_page_of_tools_becomes_the_node(host, server):
     assert server.calls == ["ping"]
 
 
+async def test_a_server_that_has_only_the_newest_handshake_works_too(host, server):
+    await server.start(host, "modern")
+    assert await host.use("o://s", "read") == "done"
+    assert len(server.living) == 1
+
+
 async def test_tools_that_cannot_be_used_are_named_and_left_out(host, server, caplog):
     await server.start(host, "bad-tools")
     assert (await host.use("o://s"))["tools"] == ["read", "write", "mcp_ping"]

@@ -67,7 +67,11 @@ def tools(cursor):
 
 
 def answer(method, params):
-    if method == "initialize":
+    if method == "server/discover" and has("modern"):
+        return {"result": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}}
+    if method == "server/discover":
+        act("die")  # as servers on old releases of the Python SDK do
+    if method == "initialize" and not has("modern"):
         about = {"name": "unruly", "version": "1"}
         known = {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}}
         return {"result": {**known, "serverInfo": about, "instructions": "Be careful."}}
@@ -89,6 +93,8 @@ if __name__ == "__main__":
         asked = json.loads(line)
         expects = "id" in asked and not has("mute")
         if expects and (said := answer(asked["method"], asked.get("params", {}))):
+            if has("modern") and "result" in said:
+                said["result"] |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
             print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **said}), flush=True)
     if has("stubborn"):
         time.sleep(600)

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 from urllib.parse import parse_qsl, urlsplit
@@ -70,7 +71,7 @@ def _parse(path: Path) -> Any:
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
     # Numbers stay as they were written: an argument of 1.10 is not 1.1.
-    return json.loads(text, object_pairs_hook=_without_repeats, parse_float=str)
+    return json.loads(text, object_pairs_hook=_without_repeats, parse_float=str, parse_constant=str)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -177,10 +178,12 @@ class _Entry:
         return url
 
     def _seconds(self, key: str, default: float) -> float:
-        text = self._text(key).strip() or str(default)
-        if not (re.fullmatch(r"\d{1,9}(\.\d+)?", text) and float(text)):
+        text, seconds = self._text(key), 0.0
+        with suppress(ValueError):
+            seconds = float(text or default)
+        if not 0 < seconds < 2**31:
             self._refuse(key, "must be a number of seconds above 0")
-        return float(text)
+        return seconds
 
     def _list(self, key: str) -> list[str]:
         if not isinstance(items := self._values.get(key, []), (list, tuple)):

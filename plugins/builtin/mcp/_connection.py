@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+from contextlib import AsyncExitStack
 from importlib.metadata import version
 
 from mcp import Client, MCPError, types
@@ -25,7 +26,7 @@ class Connection:
 
     def __init__(self, config: ServerConfig, max_bytes: int) -> None:
         self._config, self._max_bytes = config, max_bytes
-        self._process = Process(config, max_bytes, self.end) if config.command else None
+        self._process: Process | None = None
         self._ready, self._ending = asyncio.Event(), asyncio.Event()
         self.why_ended = ""
         # A lane may be what starts it, and it outlives that lane.
@@ -33,7 +34,8 @@ class Connection:
 
     @property
     def is_over(self) -> bool:
-        return self._ending.is_set() or bool(self._process and self._process.is_broken)
+        broken = self._ready.is_set() and self._process and self._process.is_broken
+        return self._ending.is_set() or bool(broken)
 
     async def wait_until_ready(self) -> None:
         await self._ready.wait()
@@ -54,30 +56,46 @@ class Connection:
         self._ready.set()
 
     async def _hold(self) -> None:
-        config, process = self._config, self._process
-        client = Client(
-            process.streams() if process else http_streams(config, self._max_bytes),
-            client_info=types.Implementation(name="olane", version=version("olane")),
-            # A result that misses its schema still comes from a call that ran.
-            validate_tool_results=False,
-            message_handler=self._on_message,
-            cache=None,
-        )
+        config = self._config
         try:
             with config.secrets.hidden_in_logs():
-                async with asyncio.timeout(config.startup) as deadline, client:
-                    self.client, self.tools = client, await _list_tools(client)
+                async with asyncio.timeout(config.startup) as deadline, AsyncExitStack() as stack:
+                    self.client = await self._connect(stack)
+                    self.tools = await _list_tools(self.client)
                     deadline.reschedule(None)
                     self._ready.set()
                     await self._ending.wait()
                     deadline.reschedule(asyncio.get_running_loop().time() + _CLOSE_SECONDS)
         except Exception as error:
             late = f"It did not answer within {config.startup:g} s (startupSeconds)."
-            said = process.last_words() if process else ""
+            said = self._process.last_words() if self._process else ""
             self.end((late if deadline.expired() else explain(error)) + said)
         finally:
             self.end("It was stopped.")
             self._ready.set()
+
+    async def _connect(self, stack: AsyncExitStack) -> Client:
+        # The SDK would ask `server/discover` first, and that crashes servers on its old releases.
+        if self._config.type != "http":
+            try:
+                return await stack.enter_async_context(self._client("legacy"))
+            except* MCPError:
+                if self._ending.is_set():  # it has died, and not just refused the old handshake
+                    raise
+        return await stack.enter_async_context(self._client("auto"))
+
+    def _client(self, mode: str) -> Client:
+        config, max_bytes = self._config, self._max_bytes
+        self._process = Process(config, max_bytes, self.end) if config.command else None
+        return Client(
+            self._process.streams() if self._process else http_streams(config, max_bytes),
+            mode=mode,
+            client_info=types.Implementation(name="olane", version=version("olane")),
+            # A result that misses its schema still comes from a call that ran.
+            validate_tool_results=False,
+            message_handler=self._on_message,
+            cache=None,
+        )
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, Exception) and self._config.type == "sse":

@@ -74,7 +74,7 @@ class McpNode(Node):
         async def forward(arguments: dict[str, Any]) -> Any:
             return await self._call(listed, arguments)
 
-        shape = Shape.of(self._hide(listed.input_schema))
+        shape = Shape.of(self._config.secrets.hide_in_schema(listed.input_schema))
         shape.convert = lambda values: {"arguments": _sendable(values)}
         # `idempotentHint` is not taken: a wrong one would repeat a side effect unasked.
         return tool(

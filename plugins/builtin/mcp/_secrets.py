@@ -46,6 +46,17 @@ class Secrets:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return self._names.get(str(value), value) if type(value) is int else value
 
+    def hide_in_schema(self, schema: Any) -> Any:
+        """Keywords stay, so that `"SSL": "required"` does not change what a schema means."""
+        if isinstance(schema, list):
+            return [self.hide_in_schema(item) for item in schema]
+        if not isinstance(schema, dict):
+            return self.hide(schema) if isinstance(schema, str) else schema
+        return {
+            key: item if key in ("required", "$ref") else self.hide_in_schema(item)
+            for key, item in schema.items()
+        }
+
     @contextmanager
     def hidden_in_logs(self) -> Iterator[None]:
         """The SDK logs what a server sends, and a server may repeat what it was given."""

@@ -58,7 +58,7 @@ async def _lines(descriptor: int, max_bytes: int) -> AsyncIterator[str]:
 
     def read() -> None:
         # RuntimeError means that the loop has closed.
-        with suppress(RuntimeError), os.fdopen(os.dup(descriptor), "rb") as file:
+        with suppress(RuntimeError), os.fdopen(os.dup(descriptor), "rb", 2**16) as file:
             while 0 < len(line := file.readline(max_bytes + 1)) <= max_bytes:
                 loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, line)
