@@ -93,7 +93,8 @@ class _Handler(BaseHTTPRequestHandler):
         fake = self.server
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         fake.requests.append(request)
-        fake.keys.append(self.headers["authorization"].removeprefix("Bearer "))
+        fake.keys.append(self.headers.get("authorization", "").removeprefix("Bearer "))
+        fake.headers = str(self.headers)
         try:
             assert self.path == "/v1/chat/completions"
             assert self.headers["content-type"] == "application/json"

@@ -121,12 +121,14 @@ async def test_a_full_context_is_an_overflow(openai_api, fault):
     assert (await ask(OpenAIModel("m"))).stop == "overflow"
 
 
-async def test_a_named_server_never_gets_the_key_of_another(run):
+async def test_a_named_server_never_gets_the_key_of_another(run, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", f"X-Gateway: {KEY}\nauthorization: Bearer {KEY}")
+    monkeypatch.setenv("OPENAI_ORG_ID", KEY)
     with FakeOpenAI() as other:
         other.script = [says("Hello.")]
         lane = await run(model=f"openai:org/some-model:8b@{other.url}/")
     assert other.requests[0]["model"] == "org/some-model:8b"
-    assert KEY not in other.keys
+    assert KEY not in other.headers
     assert lane.state.start.model == f"openai:org/some-model:8b@{other.url}"
 
 

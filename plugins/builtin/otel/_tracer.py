@@ -69,7 +69,7 @@ class GenAiTracer(Tracer):
                     span.set_attributes(_content.exchange(lane.intent, answer))
 
     @contextmanager
-    def model(self, lane: Lane, conversation: Conversation | None = None) -> Iterator[Finish]:
+    def model(self, lane: Lane, conversation: Conversation) -> Iterator[Finish]:
         def finish(reply: Any) -> None:
             if isinstance(reply, Reply):
                 span.set_attributes(_of_usage(reply.usage, Usage()))
@@ -81,8 +81,8 @@ class GenAiTracer(Tracer):
         attributes = _of_model(lane)
         name = attributes["gen_ai.request.model"]
         with self._span("chat", name, SpanKind.CLIENT, attributes) as span:
-            if self._shows_content(span) and (sent := conversation or lane.state.conversation):
-                span.set_attributes(_content.request(sent))
+            if self._shows_content(span):
+                span.set_attributes(_content.request(conversation))
             yield finish
 
     @contextmanager

@@ -114,8 +114,8 @@ class Timeline:
         if self.damage or (self.state and self.status.ended):
             return
         position = len(journal.entries)
+        blocks = await store.read(journal.id, position)
         try:
-            blocks = await store.read(journal.id, position)
             await journal.take(blocks, position, store.read_shared)
             if not position:
                 journal.check_index(self.info, blocks)

@@ -68,7 +68,12 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         if not key and self._server == _OPENAI:
             message = "OpenAI needs a key. Set OPENAI_API_KEY, or name a server: openai:MODEL@URL."
             raise ModelError(message, ErrorCode.INVALID_CREDENTIALS)
-        return openai.AsyncOpenAI(api_key=key or _NO_KEY, base_url=self._url, max_retries=0)
+        return openai.AsyncOpenAI(
+            api_key=key or _NO_KEY,
+            base_url=self._url,
+            max_retries=0,
+            default_headers=None if self._is_usual else _anonymous_headers(),
+        )
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
@@ -122,6 +127,17 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
             f"{self._server} answered with an error ({status}): {said}.{hint}",
             retry_after=None if unpaid else pause_after(status, error.response.headers),
         )
+
+
+def _anonymous_headers() -> dict[str, Any]:
+    """They undo what the SDK takes from the environment, which is meant for the usual server."""
+    import openai
+
+    lines = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
+    names = {line.partition(":")[0].strip() for line in lines if ":" in line}
+    names |= {"OpenAI-Organization", "OpenAI-Project"}
+    omitted: dict[str, Any] = {n: openai.omit for n in names if n.lower() != "authorization"}
+    return omitted | {"Authorization": f"Bearer {_NO_KEY}"}
 
 
 def _without_secrets(url: str) -> str:
