@@ -29,10 +29,11 @@ _THE_VALUE = f"{_IN_SCOPE} AND sha256(key) = sha256(%(key)s)"
 # True of a lane with no living owner. On the owner's own connection it is true of its lanes too.
 _FREE = "(owner IS NULL OR pg_try_advisory_xact_lock_shared(owner))"
 
+# With `wake = 0 ORDER BY number`, the planner would walk through every lane that has ended.
 _CLAIMABLE = f"""
 SELECT id FROM unnest(%(nodes)s::text[]) AS wanted (name), LATERAL (
-    (SELECT id, number FROM lanes WHERE node = name AND wake = 0 AND {_FREE}
-     ORDER BY number LIMIT %(limit)s)
+    (SELECT id, number FROM lanes WHERE node = name AND wake <= 0 AND {_FREE}
+     ORDER BY wake, number LIMIT %(limit)s)
     UNION ALL
     SELECT id, number FROM lanes
     WHERE node = name AND wake BETWEEN 1 AND %(now)s AND {_FREE}

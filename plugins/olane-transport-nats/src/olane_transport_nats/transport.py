@@ -110,7 +110,11 @@ class NatsTransport(WireTransport):
         logger.warning("The connection to NATS at %s was lost.", self._where)
         while self._connection:
             with suppress(OlaneError):
-                self._connection = await self._connect(settling=2)
+                connection = await self._connect(settling=2)
+                if self._connection:
+                    self._connection = connection
+                else:  # we were closed meanwhile, and nats-py swallowed the cancellation
+                    await _hang_up(connection, "was left by this host")
                 return
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -1,0 +1,86 @@
+"""What a worker does for Temporal. Each activity is safe to repeat, and to run twice at once."""
+
+import asyncio
+import random
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from olane import ErrorCode, Host, Lane, OlaneError, OwnershipError
+from olane.kit import describe, from_json, logger, now_ms, scope_text
+from olane_temporal._workflow import ADVANCE, CANCEL, HEARTBEAT, Progress
+
+SCHEDULES = scope_text({"olane-temporal": "schedules"})
+_SPREAD_SECONDS = 5
+
+
+class Activities:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+
+    @activity.defn(name=ADVANCE)
+    async def advance(self, lane_id: str, schedule: str | None) -> Progress:
+        """Run the lane until it ends or waits. If another host has it, follow it there."""
+        async with _reporting(lane_id):
+            info = await self._host.store.info(lane_id)
+            if info is None and schedule:
+                info = (await self._enqueue(lane_id, schedule)).info
+            if info is None:
+                raise _NotStored(f"Lane {lane_id} is not in this worker's store.")
+            if not info.can_go_on(now_ms()):
+                return Progress(info.status.value, info.cid, None if info.held else info.due)
+            lane = await self._host.lanes.load(lane_id)
+            # Lanes that died together go on apart, or one that kills its host would fail them all.
+            await asyncio.sleep(random.uniform(0, _SPREAD_SECONDS * lane.state.crashes))
+            with suppress(OwnershipError):
+                await self._host.lanes.take_over(lane_id)
+            return _progress(await lane.wait())
+
+    @activity.defn(name=CANCEL)
+    async def cancel(self, lane_id: str) -> Progress:
+        async with _reporting(lane_id):
+            if not await self._host.store.info(lane_id):
+                raise _NotStored(f"Lane {lane_id} is not in this worker's store.")
+            lane = await self._host.lanes.load(lane_id)
+            await lane.cancel()
+            return _progress(lane)
+
+    async def _enqueue(self, lane_id: str, schedule: str) -> Lane:
+        if not (plan := await self._host.store.get(SCHEDULES, schedule)):
+            raise _NotStored(f"The schedule {schedule} is not in this worker's store.")
+        intent, node, options = from_json(plan)
+        return await self._host.lanes.enqueue(intent, node, **options, id=lane_id)
+
+
+class _NotStored(OlaneError):
+    code = ErrorCode.NOT_FOUND
+
+
+def _progress(lane: Lane) -> Progress:
+    return Progress(lane.status.value, lane.cid, lane.info.due)
+
+
+@asynccontextmanager
+async def _reporting(lane_id: str) -> AsyncIterator[None]:
+    """Tell Temporal that this worker lives, and of an error only its kind."""
+    beating = asyncio.create_task(_beat())
+    try:
+        yield
+    except Exception as error:
+        logger.warning("Lane %s did not advance: %s", lane_id, describe(error))
+        raise ApplicationError(
+            "The lane did not advance. The worker's log says why.",
+            type=error.code.name if isinstance(error, OlaneError) else type(error).__name__,
+            non_retryable=isinstance(error, _NotStored),
+            category=ApplicationErrorCategory.BENIGN,  # or the SDK would log it again
+        ) from None
+    finally:
+        beating.cancel()
+
+
+async def _beat() -> None:
+    while True:
+        await asyncio.sleep(HEARTBEAT.total_seconds() / 5)
+        activity.heartbeat()

@@ -1,0 +1,57 @@
+"""`olane temporal-worker`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from olane import ErrorCode, OlaneError
+from olane.kit import describe
+from olane.plugins.cli.support import Console, command, store_option, until_stopped
+from olane.plugins.cli.toolbox import host_with
+
+if TYPE_CHECKING:
+    from temporalio.client import Client
+
+
+@command("temporal-worker")
+@click.argument(
+    "files", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="FILE.py..."
+)
+@click.option("--temporal", metavar="HOST:PORT", help="Default: TEMPORAL_ADDRESS, or localhost.")
+@click.option("--task-queue", default="olane", show_default=True, metavar="NAME")
+@click.option("--max-lanes", default=100, show_default=True, type=click.IntRange(1), metavar="N")
+@click.option("--model", metavar="M", help="The model that the lanes were submitted with.")
+@click.option("--transport", metavar="URL", help="For lanes that call nodes in other processes.")
+@store_option
+async def worker_command(
+    console: Console, files: Sequence[Path], temporal: str | None, task_queue: str, **options: Any
+) -> None:
+    """Run the lanes that Temporal hands out, with the nodes and tools of these files."""
+    from olane_temporal.pool import Pool
+
+    async with host_with(files, **options) as (host, _):
+        nodes = [name for name, node in host.nodes.items() if not node.system_node]
+        async with Pool(host, await _connect(temporal), task_queue).worker():
+            await until_stopped(
+                lambda: console.report(
+                    {"task_queue": task_queue, "nodes": nodes},
+                    f"Running the lanes of {', '.join(nodes)} from the task queue {task_queue}",
+                )
+            )
+
+
+async def _connect(address: str | None) -> "Client":
+    from temporalio.client import Client
+    from temporalio.envconfig import ClientConfig
+
+    try:
+        settings = ClientConfig.load_client_connect_config()
+        settings["target_host"] = address or settings.get("target_host") or "localhost:7233"
+        return await Client.connect(**settings)
+    except (RuntimeError, ValueError) as error:
+        message = (
+            f"Temporal cannot be reached. Check --temporal or TEMPORAL_ADDRESS. {describe(error)}"
+        )
+        raise OlaneError(message, ErrorCode.FAILED_TO_DIAL_TARGET) from error

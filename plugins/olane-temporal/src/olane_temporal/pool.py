@@ -1,0 +1,158 @@
+"""A pool of workers on one store and one Temporal task queue."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Unpack
+
+from temporalio.client import (
+    Client,
+    Schedule,
+    ScheduleActionStartWorkflow,
+    ScheduleAlreadyRunningError,
+    ScheduleHandle,
+    ScheduleSpec,
+    ScheduleUpdate,
+)
+from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.service import RPCError, RPCStatusCode
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from olane import Address, ErrorCode, Host, Lane, Node, OlaneError
+from olane.kit import (
+    LANE_ID,
+    LaneInfo,
+    LaneOptions,
+    describe,
+    logger,
+    no_node,
+    now_ms,
+    options_as_json,
+    to_json,
+)
+from olane_temporal._activities import SCHEDULES, Activities
+from olane_temporal._sweep import Sweep
+from olane_temporal._workflow import HEARTBEAT, PREFIX, LaneWorkflow
+
+__all__ = ["Pool"]
+
+_RPC_TIMEOUT = timedelta(seconds=10)
+_NAME_LENGTH = 100  # so that with Temporal's timestamp it is still a lane's id
+
+
+class Pool:
+    """The host is open, has the lanes' nodes, and was made with `adopt=False`."""
+
+    def __init__(self, host: Host, client: Client, task_queue: str = "olane") -> None:
+        self._host, self._client, self._task_queue = host, client, task_queue
+
+    async def submit(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+        """Store a lane for a worker to run. Once it is stored, nothing can lose it."""
+        options_as_json(options)  # which refuses the objects that no worker would have
+        lane = await self._host.lanes.enqueue(intent, node, **options)
+        try:
+            await self._hand_over(lane.info)
+        except RPCError as error:
+            logger.warning(
+                "Lane %s is stored, and waits for Temporal: %s", lane.id, describe(error)
+            )
+        return lane
+
+    async def wait(self, lane: Lane) -> Lane:
+        """As `lane.wait()`, but it never runs the lane in this host."""
+        while (await self._host.lanes.info(lane.id)).can_go_on(now_ms()):
+            await self._host.store.changed()
+        return await self._host.lanes.load(lane.id)
+
+    async def schedule(
+        self,
+        name: str,
+        when: ScheduleSpec,
+        intent: str,
+        node: Node | str,
+        **options: Unpack[LaneOptions],
+    ) -> ScheduleHandle:
+        """Make or replace a schedule, whose lanes have the ids `NAME-TIME`."""
+        _check_name(name)
+        await self._host.store.put(SCHEDULES, name, self._plan(intent, node, options))
+        action = ScheduleActionStartWorkflow(
+            LaneWorkflow.run, name, id=PREFIX + name, task_queue=self._task_queue
+        )
+        try:
+            return await self._client.create_schedule(PREFIX + name, Schedule(action, when))
+        except ScheduleAlreadyRunningError:
+            handle = self._client.get_schedule_handle(PREFIX + name)
+            await handle.update(
+                lambda old: ScheduleUpdate(
+                    replace(old.description.schedule, action=action, spec=when)
+                )
+            )
+            return handle
+
+    def _plan(self, intent: str, node: Node | str, options: LaneOptions) -> str:
+        address = str(node.address if isinstance(node, Node) else Address(node))
+        if address not in self._host.nodes:
+            raise no_node(address, self._host.nodes)
+        if "id" in options or not (isinstance(intent, str) and intent.strip()):
+            message = "A schedule needs an intent, and gives its lanes their ids itself."
+            raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
+        plan = to_json([intent, address, options_as_json(options)])
+        self._host.router.limits.check_size("The intent with its context", plan, "input_bytes")
+        return plan
+
+    async def unschedule(self, name: str) -> None:
+        """Remove a schedule, if there is one. The lanes that it has started go on."""
+        _check_name(name)
+        try:
+            await self._client.get_schedule_handle(PREFIX + name).delete()
+        except RPCError as error:
+            if error.status is not RPCStatusCode.NOT_FOUND:
+                raise
+        await self._host.store.put(SCHEDULES, name, None)
+
+    @asynccontextmanager
+    async def worker(self) -> AsyncIterator[None]:
+        """Run the pool's lanes in this host, `max_lanes` at a time, until the block ends."""
+        activities = Activities(self._host)
+        async with Worker(
+            self._client,
+            task_queue=self._task_queue,
+            workflows=[LaneWorkflow],
+            activities=[activities.advance, activities.cancel],
+            workflow_runner=UnsandboxedWorkflowRunner(),  # it runs none of the application's code
+            max_cached_workflows=0,  # histories are short, and no workflow waits for a dead worker
+            max_concurrent_workflow_tasks=10,  # any more would time out in a worker that is behind
+            max_concurrent_activities=self._host.lanes.max_lanes,
+            max_heartbeat_throttle_interval=HEARTBEAT / 5,
+        ):
+            sweeping = asyncio.create_task(Sweep(self._host, self._hand_over).run())
+            try:
+                yield
+            finally:
+                sweeping.cancel()
+
+    async def _hand_over(self, lane: LaneInfo) -> bool:
+        """See that a lane which can go on has a workflow. False if it had one already."""
+        try:
+            if lane.can_go_on(now_ms()):
+                await self._client.start_workflow(
+                    LaneWorkflow.run,
+                    None,
+                    id=PREFIX + lane.id,
+                    task_queue=self._task_queue,
+                    start_signal="wake" if lane.signalled else None,
+                    rpc_timeout=_RPC_TIMEOUT,
+                )
+        except WorkflowAlreadyStartedError:
+            return False
+        return True
+
+
+def _check_name(name: str) -> None:
+    if not LANE_ID.fullmatch(name) or len(name) > _NAME_LENGTH:
+        raise OlaneError(
+            f"{name!r:.80} cannot name a schedule. Use up to {_NAME_LENGTH} of A-Z a-z 0-9 _ . : -",
+            ErrorCode.INVALID_PARAMETERS,
+        )
