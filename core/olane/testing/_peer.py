@@ -17,7 +17,7 @@ async def _play(conversation: Conversation) -> Any:
     """The intent is the script: a JSON list of turns, in which a number is a pause."""
     first = conversation.messages[0]
     assert isinstance(first, Notice)
-    turns: list[Any] = [*from_json(first.text), "Done."]
+    turns: list[Any] = [*from_json(first.text.rpartition("\n")[2]), "Done."]
     played = sum(isinstance(message, Reply) for message in conversation.messages)
     pause = turns.pop(0) if isinstance(turns[0], (int, float)) else 0
     await asyncio.sleep(pause)
