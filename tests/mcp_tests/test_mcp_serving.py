@@ -115,6 +115,17 @@ async def test_an_intent_that_needs_approval_waits_for_the_application(shop):
     assert ((await lane.wait()).result, shop.refunds) == ("Refunded.", 1)
 
 
+async def test_a_client_that_gives_up_on_an_intent_cancels_its_lane():
+    async with Host(store="memory:", model=ScriptedModel(["Late."], latency=600)) as host:
+        await host.start(LaneNode("o://agent"))
+        async with mcp.Client(mcp_server(host), mode="legacy") as client:
+            asking = asyncio.create_task(client.call_tool("intent", {"intent": "Think."}))
+            await until(lambda: host.lanes.active_lanes)
+            (lane,) = host.lanes.active_lanes
+            asking.cancel()
+            await until(lambda: lane.status == "cancelled")
+
+
 async def test_the_list_follows_the_host_and_like_names_are_told_apart(host):
     async with mcp.Client(mcp_server(host)) as client:
         await host.start(Node("o://a", tools=[add]))

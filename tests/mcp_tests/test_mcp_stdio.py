@@ -190,6 +190,16 @@ async def test_it_ends_too_when_its_host_is_killed(server, tmp_path):
     await until(lambda: not server.living)
 
 
+@pytest.mark.outside
+async def test_a_frozen_server_holds_neither_a_large_call_nor_the_stop(host, server):
+    node = await server.start(host, timeoutSeconds=0.3)
+    os.kill(server.pids[0], signal.SIGSTOP)
+    with pytest.raises(UnknownOutcomeError, match="timeoutSeconds"):
+        await host.use("o://s", "write", {"words": "x" * 5_000_000})
+    await host.stop(node)
+    assert server.living == []
+
+
 async def test_a_line_of_5_mb_is_a_result(host, server, play):
     await server.start(host)
     big = {"do": "big", "size": 5_000_000}

@@ -12,7 +12,7 @@ from attrs import asdict
 from olane import OlaneError
 from olane.plugins import retention
 from olane.plugins.cli.support import FAILED, Console, command, find_id, reading_host, store_option
-from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
 from olane.plugins.rerun import rerun
 from olane.records import Attempt
 
@@ -81,10 +81,16 @@ async def import_command(console: Console, file: str, max_bytes: int, store: str
 @command("rerun")
 @click.argument("ref")
 @tools_option
+@mcp_option
 @click.option("--yes", is_flag=True, help="Repeat side effects without asking.")
 @store_option
 async def rerun_command(
-    console: Console, ref: str, files: Sequence[Path], yes: bool, store: str | None
+    console: Console,
+    ref: str,
+    files: Sequence[Path],
+    mcp: Sequence[Path],
+    yes: bool,
+    store: str | None,
 ) -> int:
     """Make a lane's calls again, without a model, and name the first result that differs."""
 
@@ -92,7 +98,7 @@ async def rerun_command(
         question = f"Call {call.method}() at {call.address} again, with {call.arguments}?"
         return yes or (console.can_ask and await console.choose(question, "yes", "no") == "yes")
 
-    async with host_with(files, store=store) as (host, _):
+    async with host_with(files, mcp=mcp, store=store) as (host, _):
         done = await rerun(host, await find_id(host, ref), confirm=confirm)
     data = {
         "id": done.lane.id,
