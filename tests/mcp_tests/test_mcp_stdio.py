@@ -79,11 +79,10 @@ def test_the_one_line_run_takes_the_nodes_and_can_take_them_again(server):
     assert (len(server.pids), server.living) == (2, [])
 
 
-@pytest.mark.parametrize("arguments", [{"size": "1"}, {"words": "\ud83d"}])
-async def test_bad_arguments_are_not_sent(host, server, arguments):
+async def test_bad_arguments_are_not_sent(host, server):
     await server.start(host)
     with pytest.raises(OlaneError) as raised:
-        await host.use("o://s", "write", arguments)
+        await host.use("o://s", "write", {"size": "1"})
     assert (raised.value.code, server.calls) == (ErrorCode.INVALID_PARAMETERS, [])
 
 
@@ -100,7 +99,8 @@ async def test_results_keep_their_form(host, server):
         ({"content": [text, image]}, {"content": [text, image]}),
     ]:
         assert await host.use("o://s", "read", {"do": "give", "result": result}) == value
-    assert await host.use("o://s", "read", {"do": "half"}) == "cut \ud83d"
+    assert await host.use("o://s", "read", {"do": "half"}) == "cut \\ud83d"
+    assert await host.use("o://s", "read", {"words": "\ud83d"}) == "\\ud83d"
 
 
 async def test_a_failure_that_the_server_reports_is_no_unknown_outcome(host, server):

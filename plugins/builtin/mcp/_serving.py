@@ -93,9 +93,10 @@ class _Catalogue:
 
 def _result(value: Any, *, failed: bool = False) -> types.CallToolResult:
     text = value if isinstance(value, str) else to_json(value)
-    safe = encodable(text)
-    result = types.CallToolResult(content=[types.TextContent(text=safe)], is_error=failed)
-    if isinstance(value, dict) and safe == text:
+    result = types.CallToolResult(
+        content=[types.TextContent(text=encodable(text))], is_error=failed
+    )
+    if isinstance(value, dict):
         result.structured_content = value
     return result
 

@@ -95,7 +95,6 @@ async def test_the_settings_can_be_given_in_code(serve):
         {"subject": "Hi\nBcc: b@example.org"},
         {"subject": "Hi\u2028Bcc: b@example.org"},
         {"subject": "x" * 901},
-        {"body": "\ud83d"},
     ],
     ids=lambda changes: ascii(changes)[:50],
 )
@@ -118,6 +117,12 @@ async def test_text_arrives_as_it_was_approved(serve, subject):
     await send(subject=subject, body=body)
     assert (mailbox.only()["Subject"], mailbox.only().get_content()) == (subject, body)
     assert (mailbox.only()["Bcc"], mailbox.envelopes[0].rcpt_tos) == (None, MAIL["to"])
+
+
+async def test_half_a_surrogate_pair_arrives_as_its_escape(serve):
+    mailbox = serve()
+    await send(body="cut \ud83d")
+    assert mailbox.only().get_content() == "cut \\ud83d"
 
 
 async def test_a_hundred_recipients_fit(serve):

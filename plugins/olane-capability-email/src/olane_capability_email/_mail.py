@@ -40,8 +40,6 @@ class Mail:
                 )
         if len(self.subject) > _MAX_SUBJECT or not is_one_line(self.subject):
             raise ValueError(f"'subject' must be one line of at most {_MAX_SUBJECT} characters")
-        if re.search("[\ud800-\udfff]", self.body):
-            raise ValueError("'body' holds half a surrogate pair")
 
     @property
     def recipients(self) -> list[str]:
