@@ -180,10 +180,10 @@ def test_at_a_terminal_waits_are_asked_on_the_spot_and_only_a_clear_yes_approves
         *run([PAY, ["pay", {"cents": 7}]], [["ask", {"question": "Why?"}]], [["stall", {}]])
     ) as terminal:
         for prompt, keys in (
-            ('pay() at o://agent with {"cents":5}', "do not allow"),
-            ("Approve? (yes/no/later) do not allow\nApprove?", "no"),
-            ('{"cents":7}', "YES"),
-            ("| Why?", "Because."),
+            ('pay() at o://agent with {"cents":5}\nApprove? (yes/no/later) ', "do not allow"),
+            ("Approve? (yes/no/later) ", "no"),
+            ('{"cents":7}\nApprove?', "YES"),
+            ("| Why?\nYour answer", "Because."),
             ("should it run again?", "failed"),
         ):
             terminal.expect(prompt)

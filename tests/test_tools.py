@@ -308,7 +308,7 @@ def test_nesting_is_allowed_up_to_the_limit_in_both_directions():
 
 @pytest.mark.parametrize("text", ["NaN", "[Infinity]", "1e999"])
 def test_what_is_not_a_json_number_is_refused(text):
-    with pytest.raises(ValueError, match="not a number"):
+    with pytest.raises(ValueError, match=r"malformed|out of range"):
         from_json(text)
 
 

@@ -309,9 +309,10 @@ async def test_an_enqueued_lane_is_run_by_whichever_host_takes_it_up(hosts):
         node = await client.start(LaneNode("o://agent"))
         lanes = [await client.lanes.enqueue("Go.", node, id="job") for _ in range(2)]
         assert (lanes[0], lanes[0].status, client.lanes.active_lanes) == (lanes[1], "pending", [])
+        waiting = asyncio.create_task(lanes[0].wait())
+        await asyncio.sleep(0.1)
         await worker.start(LaneNode("o://agent"))
-        await until(lambda: worker.lanes.stale_lanes)
-        assert (await lanes[0].wait()).result == "Done."
+        assert ((await waiting).result, client.lanes.lanes) == ("Done.", [])
 
 
 async def test_one_id_gives_one_lane_and_is_refused_for_another_request(hosts):

@@ -1,6 +1,7 @@
 """A lane's calls: reach, policy, the write before the call, and what is never done twice."""
 
 import asyncio
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from olane._address import CAPABILITIES, Address
@@ -8,9 +9,8 @@ from olane._capability import CapabilityResult
 from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
 from olane._json import from_json, to_json
 from olane._lane_call import LaneCall, digest
-from olane._options import in_reach
 from olane._policy import decide
-from olane._registry import Target, prefixes
+from olane._registry import Target
 from olane._state import CallState, value_of
 from olane._tool import Tool
 from olane.records import Attempt, Cycle, Json, Result, Wait
@@ -27,7 +27,7 @@ class Suspended(BaseException):
 
 class Calls:
     def __init__(self, runner: "Runner") -> None:
-        self._runner = runner
+        self._runner: Runner = runner
         self._router = runner.router
         self._state = runner.state
         self.waits: dict[str, Wait] = {}
@@ -58,7 +58,7 @@ class Calls:
         while True:
             try:
                 if self._router.transport:
-                    await self._locate(address)
+                    await self._runner.reach.locate(address)
                 target, values, keywords = self._prepare(key, address, method, arguments)
                 if self._runner.policies or target.tool.requires_approval or self._state.waits:
                     await self._authorize(key, target, values, can_wait)
@@ -96,22 +96,14 @@ class Calls:
 
     def _tool_of(self, attempt: Attempt) -> Tool | None:
         try:
-            return self.resolve(attempt.call, attempt.address, attempt.method).tool
+            target: Target = self.resolve(attempt.call, attempt.address, attempt.method)
         except OlaneError:
             return None
+        return target.tool
 
     def _only_reads(self, attempt: Attempt) -> bool:
         tool = self._tool_of(attempt)
         return attempt.repeatable and tool is not None and tool.read_only
-
-    async def _locate(self, address: str) -> None:
-        if address != CAPABILITIES and self._is_near(address):
-            await self._router.locate(address)
-
-    def _is_near(self, address: str) -> bool:
-        """Whether the reach names this address, a node above it, or a tool under it."""
-        reach, names = self._runner.reach, list(prefixes(address))
-        return not reach.isdisjoint(names) or any(e.rpartition("/")[0] in names for e in reach)
 
     async def screen(self, key: str, address: str, method: str | None, arguments: Json) -> None:
         """Ask now for any approval that a later call will need, so that all are shown at once."""
@@ -128,24 +120,8 @@ class Calls:
             if found and (found.description or "." not in key):
                 return Target(CAPABILITIES, found.tool)
             raise OlaneError(f"Unknown capability {method!r}.", ErrorCode.INVALID_CAPABILITY)
-        reach = self._runner.reach
-        try:
-            target = self._router.registry.resolve(address, method)
-        except OlaneError:
-            # What lies out of reach is not named, even as a near match.
-            if not reach.isdisjoint(prefixes(address)):
-                raise
-        else:
-            name = target.tool.name
-            calls = self._state.calls
-            hidden = target.tool.hidden and key in calls and calls[key].request  # from a model
-            if not hidden and name != "receive_stream" and in_reach(reach, target.address, name):
-                return target
-        raise OlaneError(
-            f"{method or 'That'} at {address} is out of this lane's reach, which is "
-            f"{', '.join(self._state.start.reach[:20]) or 'empty'}.",
-            ErrorCode.NOT_AUTHORIZED,
-        )
+        call = self._state.calls.get(key)
+        return self._runner.reach.resolve(address, method, by_model=bool(call and call.request))
 
     def _prepare(
         self, key: str, address: str, method: str | None, arguments: Json
@@ -156,7 +132,7 @@ class Calls:
         except ValueError as error:
             message = f"{target.tool.name}(): the arguments are not JSON: {error}."
             raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
-        values = target.complete(values)
+        values = target.complete(values) if target.path_params else values
         return target, values, target.tool.signature.shape.parse(values, target.tool.name)
 
     async def _authorize(self, key: str, target: Target, values: Any, can_wait: bool) -> None:
@@ -188,7 +164,7 @@ class Calls:
         try:
             if not tool.read_only:
                 await runner.commit(sync=True)
-            call = LaneCall(runner, key, can_wait=can_wait and repeatable, approved=True)
+            call = LaneCall(runner, key, can_wait and repeatable, True)
             value = await self._router.invoke(target, keywords, call)
         finally:
             self._running -= 1
@@ -205,6 +181,8 @@ class Calls:
         if not isinstance(outcome, CapabilityResult):
             message = f"The capability {name!r} returned {outcome!r:.80}, not a CapabilityResult."
             raise OlaneError(message, ErrorCode.INVALID_RESPONSE)
+        if outcome.result is outcome.error is outcome.config is None and not outcome.rerun_on_start:
+            return _bare_cycle(name, outcome.type)
         encode = self._router.encode
         return Cycle(
             name,
@@ -246,6 +224,11 @@ class Calls:
         while self._running:
             self._idle = asyncio.Event()
             await self._idle.wait()
+
+
+@lru_cache(maxsize=64)
+def _bare_cycle(name: str, following: str) -> Cycle:
+    return Cycle(name, str(following))
 
 
 def _outcome_id(call: CallState) -> str:

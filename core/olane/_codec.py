@@ -1,8 +1,8 @@
 """Records to DAG-CBOR blocks and back. Nothing else in Olane writes a block."""
 
-import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache
+from hashlib import sha256
 from typing import Any, TypeAlias
 
 import libipld
@@ -34,7 +34,7 @@ cid_text: Callable[[bytes], str] = libipld.encode_cid
 
 
 def cid_of(data: bytes) -> bytes:
-    return _CID_PREFIX + hashlib.sha256(data).digest()
+    return _CID_PREFIX + sha256(data).digest()
 
 
 def parse_cid(text: str) -> Any:
@@ -66,7 +66,7 @@ def encode(
         if escaped == record:
             raise
         return encode(escaped, previous, time, shared)
-    return record, (cid_of(data), data)
+    return record, (_CID_PREFIX + sha256(data).digest(), data)
 
 
 def decode(data: bytes) -> tuple[dict[str, Any], bytes | None]:
@@ -114,6 +114,7 @@ def _exactly(value: Any, kind: type) -> Any:
 @cache
 def _converter() -> Any:
     import cattrs
+    import cattrs.fns
 
     converter = cattrs.Converter(
         omit_if_default=True,
@@ -121,10 +122,13 @@ def _converter() -> Any:
         detailed_validation=False,
         unstruct_collection_overrides={Sequence: list, tuple: list},
     )
+    kind: Any
     for kind in (str, int, bool, bytes):
         converter.register_structure_hook(kind, _exactly)
     converter.register_structure_hook(LaneStatus, lambda value, _: LaneStatus(value))
     converter.register_structure_hook(str | int | None, lambda value, _: value)
+    for kind in (str | None, int | None, bytes | None):
+        converter.register_unstructure_hook(kind, cattrs.fns.identity)  # which cattrs leaves out
     return converter
 
 

@@ -8,7 +8,7 @@ from attrs import evolve
 from olane._codec import cid_text
 from olane._model import Conversation, Message
 from olane._state import CallState, LaneState
-from olane.records import Reply
+from olane.records import NO_USAGE, Reply
 
 if TYPE_CHECKING:
     from olane._manager import LaneManager
@@ -44,10 +44,10 @@ class History:
     def tokens(self) -> int:
         """About how much of the model's context is in use."""
         state = self._states[0]
-        counted = state.reply.usage.total_tokens if state.reply else 0
-        return max(
-            counted, (state.characters + self._earlier_characters * (not state.summarized)) // 3
-        )
+        guessed = (state.characters + (0 if state.summarized else self._earlier_characters)) // 3
+        usage = state.reply.usage if state.reply else NO_USAGE
+        counted = usage.input_tokens + usage.output_tokens
+        return counted if counted > guessed else guessed
 
     @property
     def conversation(self) -> Conversation:

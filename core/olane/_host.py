@@ -103,10 +103,11 @@ class Host:
             stack.push_async_callback(self._stop_all)
             self._lanes = LaneManager(services, self._max_lanes)
             stack.push_async_callback(self._lanes._owner.close, _GRACE_SECONDS)
+            self._lanes._owner.adopts = self.adopts
             system = self._plugins.collect("olane_nodes", lambda all: ((n.address, n) for n in all))
             for node in system.values():
                 await self.start(node, public=False)  # every host has its own
-            stack.callback(asyncio.create_task(self._lanes._owner.watch(adopt=self.adopts)).cancel)
+            stack.callback(asyncio.create_task(self._lanes._owner.watch()).cancel)
             self._exit = stack.pop_all()
         return self
 

@@ -63,40 +63,46 @@ class Journal:
             raise self.failure
         now = at or now_ms()
         record, block = _codec.encode(record, self.head or None, now, self._shared)
-        self._fold(record, block[0], now)
+        cls = type(record)
+        shown = self.state.apply(record, now) if self.entries else self._begin(record, now)
+        self.entries.append((_codec.TAGS[cls], shown, now))
         self._blocks.append(block)
-        if type(record) is Status or type(record) is Start:
+        self.head = block[0]
+        if cls is Status or cls is Start:
             self._indexed = False
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
 
-    def _fold(self, record: Record, cid: bytes, time: int) -> None:
-        if self.entries:
-            shown = self.state.apply(record, time)
-        elif isinstance(record, Start) and record.id == self.id:
-            self.state, shown = LaneState(record, time), record
-        else:
+    def _begin(self, record: Record, time: int) -> Record:
+        if not (isinstance(record, Start) and record.id == self.id):
             raise ValueError("it is not the start of this lane")
+        self.state = LaneState(record, time)
+        return record
+
+    def _fold(self, record: Record, cid: bytes, time: int) -> None:
+        shown = self.state.apply(record, time) if self.entries else self._begin(record, time)
         self.entries.append((_codec.TAGS[type(record)], shown, time))
         self.head = cid
 
     async def commit(self, *, sync: bool = False, release: bool = False) -> None:
         """Write all that is appended. If the caller is cancelled, the write still goes through."""
-        # Set first, so that they hold for whichever write takes the blocks.
-        self._sync |= sync
         self._release |= release
-        while self._writing:
-            await self._written()
-        if not self.failure and (self._blocks or self._sync or self._release or not self._indexed):
+        while writing := self.advance(sync):
+            sync = False
+            await writing
+
+    def advance(self, sync: bool) -> asyncio.Future[None] | None:
+        """Start the next write, unless one is under way. Until all is written, returns a wait."""
+        if sync:
+            self._sync = True  # for whichever write takes the blocks
+        due = self._blocks or self._sync or self._release or not self._indexed
+        if due and not (self._writing or self.failure):
             self._write()
-            if self._writing:
-                await self._written()
         if self.failure:
             raise self.failure
-
-    def _written(self) -> asyncio.Future[None]:
-        """A future of the caller's own, so that its cancellation leaves the write alone."""
-        assert self._writing
+        if not self._writing:
+            return None
+        # A future of the caller's own, so that its cancellation leaves the write alone.
         self._waiters.append(waiter := self._writing.get_loop().create_future())
         return waiter
 
@@ -135,10 +141,9 @@ class Journal:
 
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         self._writing = None
-        for waiter in self._waiters:
-            if not waiter.done():
+        while self._waiters:
+            if not (waiter := self._waiters.pop(0)).done():
                 waiter.set_result(None)
-        self._waiters.clear()
         if error:
             self.failure = error if isinstance(error, StoreError) else StoreError(describe(error))
             return

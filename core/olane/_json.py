@@ -10,21 +10,22 @@ from enum import Enum
 from typing import Any
 
 import attrs
+import msgspec
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"))
-_SCALARS = frozenset({str, int, bool, type(None)})
+_SCALARS = frozenset({int, bool, type(None)})
+_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 _TOO_DEEP = "it is nested deeper than Limits.nesting allows, or holds itself"
 
 
 def to_json(value: Any, nesting: int = 200) -> str:
     """The JSON text of a value. Raises `ValueError` or `TypeError` if it has none."""
-    return _ENCODER.encode(plain(value, nesting))
+    return _encode(plain(value, nesting)).decode()
 
 
 def from_json(text: str, nesting: int = 200) -> Any:
     """The value of JSON text. Raises `ValueError` if it is malformed or too deep."""
     try:
-        value = _DECODER.decode(text)
+        value = _decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     may_be_deep = len(text) > 2 * nesting and text.count("[") + text.count("{") > nesting
@@ -32,21 +33,25 @@ def from_json(text: str, nesting: int = 200) -> Any:
 
 
 def encodable(text: str) -> str:
-    """The text with each lone surrogate, which UTF-8 cannot hold, written as its JSON escape."""
+    """The text with each lone surrogate, which UTF-8 cannot hold, spelt out as in `\\ud800`."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def plain(value: Any, room: int = 200) -> Any:
     """The value in JSON's own types."""
-    if type(value) in _SCALARS:
+    if (kind := type(value)) is str:
+        return value if value.isascii() else encodable(value)
+    if kind in _SCALARS:
         return value
+    if kind is dict or kind is list:
+        return _container(value, room)
     if isinstance(value, Enum):
         return plain(value.value, room)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, (str, int)):
-        return str.__str__(value) if isinstance(value, str) else int(value)
-    if isinstance(value, (dict, list, Mapping, deque, KeysView, ValuesView, range, Set)):
+        return encodable(str.__str__(value)) if isinstance(value, str) else int(value)
+    if isinstance(value, (list, Mapping, deque, KeysView, ValuesView, range, Set)):
         return _container(value, room)
     return plain(_simpler(value), room)
 
@@ -57,7 +62,10 @@ def _container(value: Any, room: int) -> Any:
     if not isinstance(value, (dict, Mapping)):
         items = [plain(item, room - 1) for item in value]
         return _ordered(items) if isinstance(value, (set, frozenset)) else items
-    fields = {k if type(k) is str else _key(k): plain(v, room - 1) for k, v in value.items()}
+    fields = {
+        key if type(key) is str and key.isascii() else _key(key): plain(item, room - 1)
+        for key, item in value.items()
+    }
     if len(fields) < len(value):
         raise ValueError('two of its keys are the same as text, as 1 and "1" are')
     return fields
@@ -70,7 +78,7 @@ def _ordered(items: list[Any]) -> list[Any]:
 
 def _key(key: Any) -> str:
     key = plain(key)
-    return key if isinstance(key, str) else _ENCODER.encode(key)
+    return key if isinstance(key, str) else to_json(key)
 
 
 def _simpler(value: Any) -> Any:
@@ -86,15 +94,4 @@ def _simpler(value: Any) -> Any:
         return os.fspath(value)
     if hasattr(kind, "__array__") and hasattr(kind, "tolist"):
         return value.tolist()
-    import msgspec
-
     return msgspec.to_builtins(value)
-
-
-def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
-        raise ValueError(f"{text[:40]} is not a number that JSON can hold")
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)

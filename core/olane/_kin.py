@@ -6,7 +6,8 @@ from attrs import evolve
 
 from olane._call import Origin
 from olane._errors import BudgetError, ErrorCode, OlaneError
-from olane._options import LaneOptions, in_reach
+from olane._options import LaneOptions
+from olane._reach import Reach
 from olane._services import Services
 from olane._state import value_of
 from olane.records import Start
@@ -53,7 +54,10 @@ def start_after(previous: "Lane", start: Start) -> Start:
 
 
 def origin_of(lane: "Lane") -> Origin:
-    start, spent = lane.state.start, (lane._runner or lane.state).running_ms
+    start, spent = (
+        lane.state.start,
+        (lane._runner.budgets if lane._runner else lane.state).running_ms,
+    )
     return Origin(
         lane=start.id,
         node=start.node,
@@ -79,7 +83,7 @@ def start_under(above: Origin, start: Start, services: Services) -> Start:
     if above.depth >= limits.lane_depth:
         raise OlaneError(f"Sub-lanes go at most {limits.lane_depth} deep (Limits.lane_depth).")
     for address, method in ((start.node, "intent"), (start.stream_to, "receive_stream")):
-        if address and not in_reach(above.reach, address, method):
+        if address and not Reach(above.reach, above.node, services.router).covers(address, method):
             raise OlaneError(f"{address} is out of this lane's reach.", ErrorCode.NOT_AUTHORIZED)
     shared = [
         *(entry for entry in start.reach if entry in above.reach),

@@ -30,7 +30,7 @@ _FAILURES = {"max_cycles": MaxCyclesError, "budget": BudgetError}
 class Lane(Answering):
     """One intent on its way to a result. All that it shows is read from its journal."""
 
-    _is_remote = False
+    _is_remote = _enqueued = False
 
     def __init__(self, manager: "LaneManager", journal: Journal, options: LaneOptions) -> None:
         self._manager = manager
@@ -151,18 +151,21 @@ class Lane(Answering):
 
     async def execute(self) -> CapabilityResult:
         """Run until the lane ends or waits. Raises if it fails. Cancelling this cancels it."""
-        await self._wait_or_cancel()
-        if self.status is LaneStatus.FAILED:
-            last = self.state.last_status
-            error = _FAILURES.get(last.reason or "", LaneFailedError)(last.error or "", last.code)
-            error.lane, error.details = self, {"lane": self.id, "reason": last.reason}
-            raise error from self._cause
+        await self._run()
         result = self.result if self.status.ended else None
         return CapabilityResult(
             self.state.next, result, None, self.error, self.state.rerun_on_start
         )
 
     loop = execute
+
+    async def _run(self) -> None:
+        await self._wait_or_cancel()
+        if self.status is LaneStatus.FAILED:
+            last = self.state.last_status
+            error = _FAILURES.get(last.reason or "", LaneFailedError)(last.error or "", last.code)
+            error.lane, error.details = self, {"lane": self.id, "reason": last.reason}
+            raise error from self._cause
 
     async def _wait_or_cancel(self) -> None:
         try:

@@ -27,15 +27,14 @@ def digest(*parts: str) -> str:
 class LaneCall(Call):
     """A call within a lane. `can_wait` says that it, and every call around it, is safe to rerun."""
 
-    def __init__(
-        self, runner: "Runner", key: str, *, can_wait: bool, approved: bool = False
-    ) -> None:
+    _inner = 0
+
+    def __init__(self, runner: "Runner", key: str, can_wait: bool, approved: bool) -> None:
         self._runner = runner
         self.key = key
         self.caller = runner.state.start.node
         self.approved = approved
         self.can_wait = can_wait
-        self._inner = 0
 
     @property
     def idempotency_key(self) -> str:

@@ -107,9 +107,14 @@ class LaneManager:
         return lane
 
     async def enqueue(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
-        """Store a lane with no owner, for any host that has its node to take up."""
+        """Store a lane with no owner, for any host that has its node to take up.
+
+        With `Host(adopt=False)`, waiting for it here does not run it here.
+        """
         making = self._create(intent, node, options, release=True)
-        return await asyncio.shield(self._owner.in_background(making))
+        lane = await asyncio.shield(self._owner.in_background(making))
+        lane._enqueued = True
+        return lane
 
     def _transport_to(self, node: Node | str) -> Transport | None:
         router = self._services.router
@@ -132,7 +137,7 @@ class LaneManager:
             lane = await self.submit(intent, node, **options)
         else:
             lane = self._owner.take_up(self._new(*await self._plan(intent, node, options, None)))
-        await lane.execute()
+        await lane._run()
         return lane
 
     def _new(self, start: Start, options: LaneOptions) -> Lane:

@@ -17,7 +17,7 @@ class Delta:
     reset: bool = False
 
 
-@frozen
+@define
 class Answer:
     """What the model is told of one call. The text is never blank."""
 

@@ -175,11 +175,6 @@ def _default_max_cycles() -> int:
     return int(text)
 
 
-def in_reach(reach: Iterable[str], address: str, method: str = "") -> bool:
-    """An entry of a lane's reach names a node, or one tool as `o://node/tool`."""
-    return address in reach or f"{address}/{method}" in reach
-
-
 def first_record(intent: str, node: str, options: LaneOptions, services: Services) -> Start:
     if not isinstance(intent, str) or not intent or intent.isspace():
         raise _bad(f"The intent must be text that says what to do, got {intent!r:.80}.")
@@ -199,7 +194,7 @@ def first_record(intent: str, node: str, options: LaneOptions, services: Service
         version=JOURNAL_VERSION,
         id=options.get("id") or str(uuid.uuid4()),
         node=node,
-        caller=str(Address(options.get("caller") or HOST)),
+        caller=str(Address(caller)) if (caller := options.get("caller")) else HOST,
         intent=encodable(str(intent)),
         model=services.model(options.get("model")).name,
         capabilities=_capability_names(options, services),

@@ -42,6 +42,7 @@ class Owner:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unreleased: set[str] = set()  # lanes put down while the store was failing
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.adopts = False
         self._closed = False
 
     def check_open(self) -> None:
@@ -87,6 +88,7 @@ class Owner:
         lane._runner, lane._lost = Runner(lane, self._manager, resumed=resumed), None
         self.owned[lane.id] = self._known[lane.id] = lane
         self._kept.pop(lane.id, None)
+        lane._enqueued = False
         if self._closed:
             lane._runner.release(now=True)
         return lane
@@ -112,7 +114,7 @@ class Owner:
             try:
                 await lane._journal.refresh()
                 if not (to_cancel or lane.status.ended):
-                    check_resumable(lane, self._services)
+                    await check_resumable(lane, self._services)
                 blameless = await self._was_with_a_child(lane)
             except BaseException:
                 await self._store.release(lane.id)
@@ -214,12 +216,16 @@ class Owner:
         if not info.can_go_on(now_ms()):
             if not through_waits:
                 return False
-        elif info.node in self._services.router.registry.nodes and await self.take_over(lane):
+        elif self._can_run(lane) and await self.take_over(lane):
             return True
         await self._store.changed()
         return True
 
-    async def watch(self, *, adopt: bool) -> None:
+    def _can_run(self, lane: Lane) -> bool:
+        for_others = lane._enqueued and not self.adopts
+        return lane.state.start.node in self._services.router.registry.nodes and not for_others
+
+    async def watch(self) -> None:
         """Act on cancellations from other hosts, and take up lanes that nobody runs."""
         while True:
             await self._store.changed()
@@ -228,7 +234,7 @@ class Owner:
                     if (lane := self.owned.get(lane_id)) and lane._runner:
                         lane._runner.stop(CANCELLED)
                 await self._release_again()
-                if adopt and not self.places.locked():
+                if self.adopts and not self.places.locked():
                     await self._adopt()
             except Exception as error:
                 logger.warning("The store could not be watched: %s", describe(error))

@@ -42,7 +42,8 @@ def no_node(address: str, known: Iterable[str]) -> OlaneError:
 class Registry:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self.remote: dict[str, Node] = {}  # stand-ins, as last located
+        self._remote: dict[str, Node] = {}  # stand-ins, as last located
+        self.derived: dict[Any, Any] = {}  # what others work out from the nodes, until those change
         self._targets: dict[tuple[str, str | None], Target] = {}
 
     def check_free(self, node: Node) -> None:
@@ -58,14 +59,24 @@ class Registry:
     def add(self, node: Node) -> None:
         self.check_free(node)
         self.nodes[str(node.address)] = node
-        self._targets.clear()
+        self._changed()
 
     def remove(self, node: Node) -> None:
         del self.nodes[node.address]
+        self._changed()
+
+    def set_remote(self, address: str, node: Node | None) -> None:
+        if self._remote.get(address) is not node:
+            self._remote.pop(address, None)
+            self._remote |= {address: node} if node else {}
+            self._changed()
+
+    def _changed(self) -> None:
         self._targets.clear()
+        self.derived.clear()
 
     def get(self, address: str) -> Node | None:
-        return self.nodes.get(address) or self.remote.get(address)
+        return self.nodes.get(address) or self._remote.get(address)
 
     def serves(self, address: str) -> bool:
         """Whether a node of this host has this address, or the start of it."""

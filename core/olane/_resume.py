@@ -6,22 +6,22 @@ from olane._address import CAPABILITIES
 from olane._errors import ErrorCode, OlaneError
 from olane._options import capabilities_of
 from olane._services import Services
-from olane._state import value_of
+from olane._state import FIRST_CAPABILITY, value_of
 from olane.records import ToolSpec
 
 if TYPE_CHECKING:
     from olane._lane import Lane
 
 
-def check_resumable(lane: "Lane", services: Services) -> None:
+async def check_resumable(lane: "Lane", services: Services) -> None:
     try:
-        _check(lane, services)
+        await _check(lane, services)
     except OlaneError as error:
         message = f"Lane {lane.id} cannot resume here, and is unchanged. {error}"
         raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
 
 
-def _check(lane: "Lane", services: Services) -> None:
+async def _check(lane: "Lane", services: Services) -> None:
     state, start, registry = lane.state, lane.state.start, services.router.registry
     capabilities = capabilities_of(lane._options, services)
     registry.find(start.node)
@@ -31,18 +31,19 @@ def _check(lane: "Lane", services: Services) -> None:
         raise OlaneError("It needs the factory that it had as Host(deps=...).")
     for name in sorted(set(start.policies) - {policy.name for policy in services.policies}):
         raise OlaneError(f"The policy {name!r} is missing.")
-    for name in sorted(set(start.capabilities) - set(capabilities)):
+    offered = [spec.method for spec in state.tools.values() if spec.address == CAPABILITIES]
+    needed = {*(start.capabilities if start.chosen else offered), FIRST_CAPABILITY, state.next}
+    for name in sorted(needed.intersection(start.capabilities) - capabilities.keys()):
         raise OlaneError(f"The capability {name!r} is missing.")
-    for address in {spec.address for spec in state.tools.values()} - {"", CAPABILITIES}:
-        if not services.router.transport:
-            registry.find(address)
-    for call in state.turn:
-        spec = state.tools.get(call.name)
-        if (
-            spec
-            and (spec.address == CAPABILITIES or registry.get(spec.address))
-            and not call.result
+    for address in sorted({spec.address for spec in state.tools.values()} - {"", CAPABILITIES}):
+        await services.router.locate(address)
+        tools = registry.find(address)[0]._olane_tools
+        if not any(
+            spec.address == address and spec.method in tools for spec in state.tools.values()
         ):
+            raise OlaneError(f"{address} has none of the tools that it had.")
+    for call in state.turn:
+        if (spec := state.tools.get(call.name)) and spec.address and not call.result:
             if spec.address == CAPABILITIES:
                 tool = capabilities[spec.method].tool
             else:

@@ -50,11 +50,11 @@ class Router:
             node = await self.transport.locate(address)
         except OlaneError:
             for name in prefixes(address):
-                registry.remote.pop(name, None)
+                registry.set_remote(name, None)
             if not registry.serves(address):
                 raise
         else:
-            registry.remote[str(node.address)] = node
+            registry.set_remote(str(node.address), node)
 
     async def use(
         self,

@@ -1,27 +1,27 @@
 """One stretch of a lane under one owner: the loop, and the ways in which it stops."""
 
 import asyncio
-import time
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from olane._address import CAPABILITIES
+from olane._budgets import Budgets
 from olane._calls import Calls, Suspended
 from olane._errors import ErrorCode, ModelError, OlaneError, StoreError, describe, did_you_mean
 from olane._history import History
 from olane._journal import Journal
 from olane._lane_call import LaneCall
 from olane._model import Delta, Model
-from olane._node import PROTOCOL, Node
-from olane._options import capabilities_of, in_reach, output_shape
+from olane._options import capabilities_of, output_shape
 from olane._places import Place
 from olane._prompts import Prompts
+from olane._reach import Reach
 from olane._router import being_cancelled
 from olane._shape import Shape
 from olane._state import FIRST_CAPABILITY, STOP, value_of
 from olane._status import LaneStatus
-from olane._tool import Tool
+from olane._tracer import Tracer
 from olane.records import Cycle, Record, Result, Status
 
 if TYPE_CHECKING:
@@ -41,7 +41,15 @@ class Runner:
         self.router, self.policies = services.router, services.policies
         known = capabilities_of(lane._options, services)
         self.capabilities = {name: known[name] for name in start.capabilities if name in known}
-        self.reach = frozenset(start.reach)
+        self.reach: Reach = Reach(start.reach, start.node, self.router)
+        self.budgets = Budgets(self.state, self.stop)
+        # These only drive the lane, so they need no policy and no record of their start.
+        self._drivers = {
+            name: each
+            for name, each in self.capabilities.items()
+            if each.orchestrates
+            and not (each.description or each.requires_approval or each.timeout)
+        }
         self.deps: Any = None
         self.history = History(self.state)
         self.calls: Calls = Calls(self)
@@ -53,8 +61,6 @@ class Runner:
         self.first, self.last = self._journal.saved if resumed else 0, 0
         self._place = Place(manager._owner.places)
         self._work: asyncio.Task[None] | None = None
-        self._deadline: asyncio.TimerHandle | None = None
-        self._since: float | None = None
 
     @cached_property
     def model(self) -> Model:
@@ -77,45 +83,6 @@ class Runner:
         )
         return Prompts(list(filter(None, loaders)), self.state.start.model.partition(":")[0])
 
-    @property
-    def running_ms(self) -> int:
-        return self.state.running_ms + int(
-            (time.monotonic() - self._since) * 1000 if self._since else 0
-        )
-
-    def nodes(self) -> list[Node]:
-        """Those within reach, as far as they are known."""
-        names = {name for entry in self.reach for name in (entry, entry.rpartition("/")[0])}
-        found = map(
-            self.router.registry.get, sorted(names)
-        )  # the same prompt in any order of start
-        return [
-            node
-            for node in found
-            if node and any(in_reach(self.reach, node.address, name) for name in node._olane_tools)
-        ]
-
-    def tools(self, *, hidden: bool = False) -> dict[tuple[str, str], Tool]:
-        """The tools within reach that a model may be offered, or else those that it may not."""
-        found, own = {}, self.state.start.node
-        for node in self.nodes():
-            address, whole = str(node.address), node.address in self.reach
-            for name, tool in node._olane_tools.items():
-                named = not whole or name == "intent"
-                named = named and f"{address}/{name}" in self.reach
-                # A specialist's `intent` is offered only to a lane that was given it by name.
-                offered = not tool.hidden and (
-                    name not in PROTOCOL or (named and name == "intent" and address != own)
-                )
-                if (whole or named) and offered is not hidden:
-                    found[address, name] = tool
-        return found
-
-    async def locate_reach(self) -> None:
-        for address in self.state.start.reach if self.router.transport else ():
-            with suppress(OlaneError):  # the model can still reach it later, through `use`
-                await self.router.locate(address)
-
     def record(self, record: Record) -> None:
         if self.stopped:
             raise asyncio.CancelledError
@@ -128,8 +95,9 @@ class Runner:
             self.record(result)
 
     async def commit(self, *, sync: bool = False) -> None:
-        if not self.stopped:
-            await self._journal.commit(sync=sync)
+        while not self.stopped and (writing := self._journal.advance(sync)):
+            sync = False
+            await writing
         if self.stopped:
             raise asyncio.CancelledError
 
@@ -144,10 +112,12 @@ class Runner:
     def start(self) -> None:
         self.started = True
         self._journal.unhold()
-        self._work = asyncio.create_task(self._drive())
+        self._work = asyncio.create_task(
+            self._traced(tracer) if (tracer := self.router.tracer) else self._run()
+        )
 
-    async def _drive(self) -> None:
-        with self.router.tracer.lane(self.lane) if self.router.tracer else nullcontext():
+    async def _traced(self, tracer: Tracer) -> None:
+        with tracer.lane(self.lane):
             await self._run()
 
     async def _run(self) -> None:
@@ -185,29 +155,26 @@ class Runner:
             await self.commit()  # so that a crash is counted, however soon it comes
         if factory := self.manager._services.deps:
             self.deps = await factory(value_of(start.scope))
-        await self.locate_reach()
+        if self.router.transport:
+            await self.reach.refresh()
         if start.previous:
             await self.history.load(self.manager)
         self.record(Status(LaneStatus.RUNNING))
-        self._since = time.monotonic()
-        if start.time_budget_ms:
-            left = (start.time_budget_ms - state.running_ms) / 1000
-            self._deadline = asyncio.get_running_loop().call_later(left, self._check_budgets, True)
+        self.budgets.start_clock()
 
     async def _loop(self) -> None:
-        state, limit = self.state, self.state.start.max_cycles
-        budgeted = state.start.token_budget or state.start.time_budget_ms
-        while state.next != STOP:
-            if budgeted:
-                self._check_budgets()
-            if len(state.steps) >= limit:
-                self.fail(
-                    "max_cycles",
-                    f"The lane reached max iterations ({limit} cycles). Raise max_cycles.",
-                )
+        state = self.state
+        while (name := state.next) != STOP:
+            self.budgets.check()
             if self.stopped or self.closing:
                 raise Suspended
-            self.record(await self._cycle(state.next))
+            key = f"c{len(state.steps) + 1}"
+            if capability := self._drivers.get(name):
+                call = LaneCall(self, key, True, False)
+                call.config = state.config and value_of(state.config)
+                self.record(self.calls.cycle_of(name, await capability.run(call)))
+            else:
+                self.record(await self._as_a_call(key, name))
             if not len(state.steps) % 64:
                 await asyncio.sleep(0)  # a lane that never waits must still let others run
         if error := state.steps[-1].error:
@@ -216,35 +183,15 @@ class Runner:
             return self.fail(str(reason or "error"), error, ErrorCode.UNKNOWN)
         return self.stop(Status(LaneStatus.POSTFLIGHT), Status(LaneStatus.COMPLETED))
 
-    async def _cycle(self, name: str) -> Cycle:
-        capability, config = self.capabilities.get(name), self.state.config
-        if capability is None:
+    async def _as_a_call(self, key: str, name: str) -> Cycle:
+        if name not in self.capabilities:
             message = f"Unknown capability {name!r}.{did_you_mean(name, self.capabilities)}"
             raise OlaneError(message, ErrorCode.INVALID_CAPABILITY)
-        key = f"c{len(self.state.steps) + 1}"
-        if capability.orchestrates and not (
-            capability.description or capability.requires_approval or capability.timeout
-        ):
-            call = LaneCall(self, key, can_wait=True)
-            call.config = value_of(config)
-            return self.calls.cycle_of(name, await capability.run(call))
-        result = await self.calls.attempt(key, CAPABILITIES, name, config or "{}")
+        result = await self.calls.attempt(key, CAPABILITIES, name, self.state.config or "{}")
         self.answer(result)
-        after = result.next or FIRST_CAPABILITY
-        return Cycle(name, after, result.value, result.error, result.config)
-
-    def _check_budgets(self, out_of_time: bool = False) -> None:
-        start, used = self.state.start, self.state.usage.total_tokens
-        if start.token_budget and used >= start.token_budget:
-            self.fail(
-                "budget",
-                f"The lane used {used:,} tokens, and its token_budget is {start.token_budget:,}.",
-            )
-        if start.time_budget_ms and (out_of_time or self.running_ms >= start.time_budget_ms):
-            message = (
-                f"The lane ran for its whole time_budget of {start.time_budget_ms / 1000:g} s."
-            )
-            self.fail("budget", message, ErrorCode.TIMEOUT)
+        return Cycle(
+            name, result.next or FIRST_CAPABILITY, result.value, result.error, result.config
+        )
 
     def release(self, *, now: bool) -> None:
         """Give the lane up for another owner: now, or as soon as no side effect is running."""
@@ -260,8 +207,7 @@ class Runner:
         with suppress(StoreError):  # `_finish` meets it again
             close_journal(self._journal, *statuses)
         self._journal.stop_flushing()
-        if self._deadline:
-            self._deadline.cancel()
+        self.budgets.stop_clock()
         if self._work:
             self._work.cancel()
         if self.has_children and self.state.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import Factory, define, field, frozen
+from attrs import Factory, define, field
 
 from olane._errors import ErrorCode, OlaneError
 from olane._json import encodable, from_json
@@ -31,6 +31,7 @@ from olane.records import (
 
 FIRST_CAPABILITY = "evaluate"
 STOP = "stop"
+_RUNNING = LaneStatus.RUNNING
 _NEW = Status(LaneStatus.PENDING)
 
 
@@ -85,7 +86,7 @@ class CallState:
         }
 
 
-@frozen
+@define
 class Step:
     """One cycle: the model's reply if it had one, and the calls that were answered in it."""
 
@@ -162,7 +163,7 @@ class LaneState:
 
     def apply(self, record: Record, time: int) -> Any:
         """Take in one record, or raise and change nothing. Returns what readers are shown."""
-        if self.status is not LaneStatus.RUNNING and self.status.ended:
+        if self.status is not _RUNNING and self.status.ended:
             raise _illegal(f"is {self.status}, and takes no more records")
         shown = _FOLDS[type(record)](self, record, time)
         self._time = time
@@ -200,6 +201,12 @@ class LaneState:
         self._say(record, len(record.text))
 
     def _reply(self, record: Reply, _: int) -> None:
+        # It comes from a plugin, and one of the wrong types could never be read back.
+        texts = type(record.text) is str
+        for request in record.calls:
+            texts &= type(request.id) is type(request.name) is type(request.arguments) is str
+        if not texts:
+            raise _illegal("takes only a reply whose text, ids, names and arguments are strings")
         self._say(record, len(record.text))
         self.reply = self._step_reply = record
         self.turns += 1

@@ -62,7 +62,7 @@ class Tool:
     def options(self) -> dict[str, Any]:
         return {key: getattr(self, key) for key in ToolOptions.__annotations__}
 
-    @property
+    @functools.cached_property
     def repeatable(self) -> bool:
         return self.read_only or self.idempotent
 

@@ -15,10 +15,10 @@ from olane._options import (
     LANE_ID,
     LaneOptions,
     check_options,
-    in_reach,
     options_as_json,
     scope_text,
 )
+from olane._reach import Catalog
 from olane._registry import no_node, prefixes
 from olane._runner import Runner
 from olane._shape import Shape
@@ -37,6 +37,7 @@ __all__ = [
     "Batch",
     "Block",
     "CallState",
+    "Catalog",
     "Draft",
     "Journal",
     "LaneInfo",
@@ -59,7 +60,6 @@ __all__ = [
     "encodable",
     "from_json",
     "home",
-    "in_reach",
     "logger",
     "no_node",
     "now_ms",

@@ -6,8 +6,7 @@ Times are whole milliseconds, since languages disagree on how to encode a float.
 
 from typing import Literal, TypeAlias
 
-from attrs import field, frozen
-from attrs.validators import instance_of
+from attrs import frozen
 
 from olane._status import LaneStatus
 
@@ -141,16 +140,16 @@ class Notice:
 class ToolCall:
     """A call that a model asked for, under the model's own id."""
 
-    id: str = field(validator=instance_of(str))
-    name: str = field(validator=instance_of(str))
-    arguments: Json = field(validator=instance_of(str))
+    id: str
+    name: str
+    arguments: Json
 
 
 @frozen
 class Reply:
     """One turn of the model. `native` is the provider's form, kept when it must go back as is."""
 
-    text: str = field(default="", validator=instance_of(str))
+    text: str = ""
     calls: tuple[ToolCall, ...] = ()
     stop: Stop = "end"
     usage: Usage = NO_USAGE

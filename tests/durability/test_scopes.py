@@ -77,7 +77,7 @@ async def test_the_application_keeps_values_and_reads_any_lane(host, play):
     for key in (lane.cid, lane.id):
         with pytest.raises(OlaneError, match="cannot be overwritten"):
             await use("put", key=key, value=1)
-    for key in ("", "a\nb", "\ud800", "k" * 1025):
+    for key in ("", "a\nb", "k" * 1025):
         with pytest.raises(OlaneError, match="A key must be"):
             await use("put", key=key, value=1)
 

@@ -7,6 +7,7 @@ from olane.testing._models import FunctionModel, ScriptedModel
 from olane.testing._recordings import check_recording
 
 if TYPE_CHECKING:
+    from olane.testing._models_suite import ModelConformance as ModelConformance
     from olane.testing._stores import StoreConformance as StoreConformance
     from olane.testing._transports import TransportConformance as TransportConformance
 
@@ -14,6 +15,7 @@ __all__ = ["FunctionModel", "ScriptedModel", "check_recording"]
 
 # These need pytest, so they load on first use.
 _SUITES = {
+    "ModelConformance": "olane.testing._models_suite",
     "StoreConformance": "olane.testing._stores",
     "TransportConformance": "olane.testing._transports",
 }

@@ -18,7 +18,7 @@ async def first_prompt(call: Call) -> Prompt:
     runner = call.runner
     start, prompts = runner.state.start, runner.prompts
     acts = CapabilityType.EXECUTE in runner.capabilities
-    draft, offered = Draft(runner.tools() if acts else {}), {}
+    draft, offered = Draft(dict(runner.reach.catalog.for_models) if acts else {}), {}
     for name, capability in runner.capabilities.items() if acts else ():
         if await capability.prepare(call, draft) and capability.description:
             offered[CAPABILITIES, name] = capability.tool
@@ -44,12 +44,7 @@ async def first_prompt(call: Call) -> Prompt:
 async def _specs(
     runner: Runner, listed: dict[tuple[str, str], Tool], complete: bool, acts: bool
 ) -> tuple[ToolSpec, ...]:
-    node_at, own = runner.router.registry.get, {}
-    absent = [
-        entry
-        for entry in runner.state.start.reach
-        if not (node_at(entry) or node_at(entry.rpartition("/")[0]))
-    ]
+    absent, own = runner.reach.catalog.absent, {}
     if acts and (absent or not complete):
         own[USE] = Shape.of(Use)
     if listed or own:

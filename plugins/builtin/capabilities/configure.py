@@ -129,7 +129,7 @@ class Configure(Capability):
 
     async def prepare(self, call: Call, draft: Draft) -> bool:
         lacking = {}
-        for address, name in call.runner.tools(hidden=True):
+        for address, name in call.runner.reach.catalog.tools:
             if name == "missing_settings":
                 with suppress(OlaneError):  # its tools will say what is wrong
                     lacking[address] = (await call.use(address, name, key=address))["missing"]

@@ -42,14 +42,15 @@ class Evaluate(Capability):
         state = runner.state
         if state.conversation is None:
             runner.record(await first_prompt(call))
-        for skipped in [call for call in state.turn if not call.result] if state.unanswered else ():
-            runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
+        if state.unanswered:
+            for skipped in [each for each in state.turn if not each.result]:
+                runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
         for step in _unseen_steps(state):
             runner.record(Notice(await _report(runner, step)))
         if runner.history.tokens > _FULL * runner.model.context_tokens and _can_summarize(runner):
             return CapabilityResult("summarize")
         reply = await ask(runner, runner.history.conversation, runner.emit)
-        if reply.stop == "end" and reply.calls and not _is_typed_answer(runner, reply):
+        if reply.stop == "end" and reply.calls and not (runner.output and _is_answer(reply)):
             runner.record(reply)
             return CapabilityResult("execute")
         return await _judge(runner, reply)
@@ -82,8 +83,8 @@ def _can_summarize(runner: Runner) -> bool:
     )
 
 
-def _is_typed_answer(runner: Runner, reply: Reply) -> bool:
-    return bool(runner.output) and len(reply.calls) == 1 and reply.calls[0].name == FINAL_ANSWER
+def _is_answer(reply: Reply) -> bool:
+    return len(reply.calls) == 1 and reply.calls[0].name == FINAL_ANSWER
 
 
 async def _judge(runner: Runner, reply: Reply) -> CapabilityResult:

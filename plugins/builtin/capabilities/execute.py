@@ -102,10 +102,10 @@ def _is_read_only(runner: Runner, call: CallState) -> bool:
 
 
 def _target(runner: Runner, call: CallState) -> tuple[str, str, Json]:
-    spec = runner.state.tools.get(call.name)
-    if spec and spec.address:
-        return spec.address, spec.method, call.arguments
-    if spec and spec.name == USE:
+    request = call.request
+    if request and (spec := runner.state.tools.get(request.name)) and spec.address:
+        return spec.address, spec.method, request.arguments
+    if call.name == name_of(runner.state, USE):
         use = _arguments(runner, call, Use)
         if use["address"] == CAPABILITIES:  # or one that was not offered could be called
             raise OlaneError(f"{CAPABILITIES} is not a node.", ErrorCode.NOT_FOUND)

@@ -57,13 +57,13 @@ class MultipleStep(Capability):
 
 def _specialists(runner: Runner) -> list[tuple[str, str]]:
     """The other nodes that take intents and say what they are for."""
-    start, takers = runner.state.start, runner.tools(hidden=True) | runner.tools()
+    start, catalog = runner.state.start, runner.reach.catalog
     return [
-        (node.address, node.description[:300])
-        for node in runner.nodes()
+        (address, node.description[:300])
+        for address, node in catalog.nodes.items()
         if node.description
-        and (node.address, "intent") in takers
-        and node.address not in (start.node, start.caller)
+        and (address, "intent") in catalog.tools
+        and address not in (start.node, start.caller)
     ]
 
 

@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
+from weakref import WeakKeyDictionary
 
 from olane import Call, Capability, CapabilityResult, CapabilityType, OlaneError, hookimpl
-from olane.kit import Draft, Runner, Tool
+from olane.kit import Catalog, Draft, Tool
 
 if TYPE_CHECKING:
     from olane.plugins.capabilities._index import ToolIndex
 
 KNOWLEDGE = "search_knowledge"
 _MOST_RESULTS = 20
-_INDEXES_KEPT = 8
 
 
 class Query(TypedDict):
@@ -29,7 +29,7 @@ class Search(Capability):
     def __init__(self, *, most_listed: int = 40) -> None:
         """With more tools than `most_listed`, or too much text, a lane searches for them."""
         self._most_listed = most_listed
-        self._indexes: dict[object, tuple[asyncio.Future[ToolIndex], list[str]]] = {}
+        self._indexes: WeakKeyDictionary[Catalog, asyncio.Future[ToolIndex]] = WeakKeyDictionary()
 
     async def prepare(self, call: Call, draft: Draft) -> bool:
         runner = call.runner
@@ -49,41 +49,33 @@ class Search(Capability):
 
     async def run(self, call: Call) -> CapabilityResult:
         runner, query = call.runner, call.config["query"]
-        await runner.locate_reach()
-        index, sources = await self._index(runner)
+        await runner.reach.refresh()
+        catalog = runner.reach.catalog
+        index = await self._index(catalog)
         best = index.best(query, max(1, min(call.config.get("limit", 5), _MOST_RESULTS)))
         found: dict[str, Any] = {"tools": [_told(*key, tool) for key, tool in best]}
-        nodes = {address: runner.router.registry.get(address) for (address, _), _ in best}
-        found["nodes"] = {
-            address: node.description
-            for address, node in nodes.items()
-            if node and node.description
-        }
+        described = {address: catalog.nodes[address].description for (address, _), _ in best}
+        found["nodes"] = {address: text for address, text in described.items() if text}
+        sources = [
+            address for address in catalog.nodes if (address, KNOWLEDGE) in catalog.for_models
+        ]
         answers = await asyncio.gather(*(_ask(call, address, query) for address in sources))
         found["knowledge"] = dict(zip(sources, answers, strict=True))
         return CapabilityResult(
             result={key: value for key, value in found.items() if value or key == "tools"}
         )
 
-    async def _index(self, runner: Runner) -> "tuple[ToolIndex, list[str]]":
+    async def _index(self, catalog: Catalog) -> "ToolIndex":
         from olane.plugins.capabilities._index import ToolIndex
 
-        nodes = runner.nodes()
-        key = runner.reach, tuple(nodes)
-        if (entry := self._indexes.pop(key, None)) is None:
-            tools = runner.tools()
-            sources = [address for address, name in tools if name == KNOWLEDGE]
-            others = {key: tool for key, tool in tools.items() if key[1] != KNOWLEDGE}
-            described = {str(node.address): node.description for node in nodes}
-            entry = (
-                asyncio.get_running_loop().run_in_executor(None, ToolIndex, others, described),
-                sources,
+        if catalog not in self._indexes:
+            tools = {key: tool for key, tool in catalog.for_models.items() if key[1] != KNOWLEDGE}
+            nodes = {address: node.description for address, node in catalog.nodes.items()}
+            self._indexes[catalog] = asyncio.get_running_loop().run_in_executor(
+                None, ToolIndex, tools, nodes
             )
-        self._indexes[key] = entry
-        if len(self._indexes) > _INDEXES_KEPT:
-            del self._indexes[next(iter(self._indexes))]
-        building, sources = entry
-        return building.result() if building.done() else await asyncio.shield(building), sources
+        building = self._indexes[catalog]
+        return building.result() if building.done() else await asyncio.shield(building)
 
 
 def _size(tools: Iterable[Tool]) -> int:

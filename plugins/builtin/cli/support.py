@@ -61,6 +61,10 @@ class Console:
 
     async def ask(self, prompt: str) -> str | None:
         """A line from the terminal, or None at the end of input."""
+        with contextlib.suppress(ImportError):  # which Windows raises
+            import termios
+
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)  # nothing typed earlier is an answer
         self.note(prompt, end=" ", bold=True)
         loop = asyncio.get_running_loop()
         line: asyncio.Future[bytes] = loop.create_future()

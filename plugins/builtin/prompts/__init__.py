@@ -9,6 +9,7 @@ from typing import Any
 
 import olane.prompts
 from olane import ErrorCode, OlaneError, PromptLoader, hookimpl
+from olane.kit import describe
 
 __all__ = ["JinjaPromptLoader"]
 
@@ -47,22 +48,30 @@ class JinjaPromptLoader(PromptLoader):
         return self._render(f"messages/{name}", params, provider)
 
     def _render(self, name: str, params: Mapping[str, Any], provider: str | None) -> str | None:
-        import jinja2
-
         try:
             if (name, provider) not in self._templates:
-                names = [f"{name}.{provider}.j2", f"{name}.j2"]
-                self._templates[name, provider] = None
-                self._templates[name, provider] = self._environment.select_template(names)
-            template = self._templates[name, provider]
-            return template and str(template.render(params)).rstrip("\n")
-        except jinja2.TemplateError as error:
-            if isinstance(error, jinja2.TemplatesNotFound):
-                return None
-            self._templates.pop((name, provider), None)
-            line = f", line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            message = f"The template {name}.j2{line} is wrong: {type(error).__name__}: {error}"
+                self._templates[name, provider] = self._load(name, provider)
+            found = self._templates[name, provider]
+            return (
+                found if found is None or type(found) is str else found.render(params).rstrip("\n")
+            )
+        except Exception as error:  # a template can raise anything
+            line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
+            message = f"The template {name}.j2{line} is wrong: {describe(error)}"
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
+
+    def _load(self, name: str, provider: str | None) -> Any:
+        """A template; or its text, if that is always the same; or None if there is none."""
+        import jinja2
+
+        environment = self._environment
+        try:
+            template = environment.select_template([f"{name}.{provider}.j2", f"{name}.j2"])
+        except jinja2.TemplatesNotFound:
+            return None
+        source = environment.loader.get_source(environment, template.name)[0]
+        template.globals = dict(template.globals)  # a ChainMap doubles the cost of a render
+        return template if "{" in source else template.render().rstrip("\n")
 
 
 def _read_overrides(folder: Path) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """JSON-RPC frames."""
 
-import json
 from typing import Any, TypeAlias
+
+import msgspec
 
 from olane import ErrorCode, OlaneError, UnknownOutcomeError
 from olane.kit import describe, from_json, to_json
@@ -10,17 +11,19 @@ VERSION = 1
 Request: TypeAlias = dict[str, Any]
 _ENVELOPE_DEPTH = 8  # around a value of the deepest nesting allowed
 _CODES = frozenset(ErrorCode)
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+_encode = msgspec.json.Encoder().encode
 
 
 def request(message: Request) -> bytes:
-    """The message must hold only JSON's own types."""
-    return _bytes(f'{{"jsonrpc":"2.0","olane":{VERSION},{_encode(message)[1:]}')
+    """A call's `params` are already in JSON's own types, and are the bulk of it."""
+    if "address" not in message or not str(message["method"]).isascii():
+        message = from_json(to_json(message, 400), 400)
+    return _encode({"jsonrpc": "2.0", "olane": VERSION} | message)
 
 
 def success(request_id: Any, data: str) -> bytes:
-    spelt = request_id if type(request_id) is int else _encode(request_id)
-    return _bytes(f'{{"jsonrpc":"2.0","id":{spelt},"result":{{"success":true,"data":{data}}}}}')
+    form = b'{"jsonrpc":"2.0","id":%b,"result":{"success":true,"data":%b}}'
+    return form % (_encode(request_id), data.encode())
 
 
 def failure(request_id: Any, error: OlaneError) -> bytes:
@@ -32,11 +35,7 @@ def failure(request_id: Any, error: OlaneError) -> bytes:
     if isinstance(error, UnknownOutcomeError):
         told["unknownOutcome"] = True
     result = {"success": False, "error": told}
-    return _bytes(_encode({"jsonrpc": "2.0", "id": request_id, "result": result}))
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="backslashreplace")  # a lone surrogate becomes its JSON escape
+    return to_json({"jsonrpc": "2.0", "id": request_id, "result": result}, 400).encode()
 
 
 def parse(data: bytes, nesting: int) -> dict[str, Any]:

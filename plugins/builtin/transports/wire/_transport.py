@@ -133,7 +133,10 @@ class WireTransport(Transport):
         flags: list[bool] | None,
         timeout: float | None = None,
     ) -> Any:
-        message, meta = {"address": address, "method": method, "params": params}, self._meta()
+        message, meta = (
+            {"address": str(address), "method": method and str(method), "params": params},
+            self._meta(),
+        )
         if origin := call.origin:
             meta |= {
                 "origin": origin_as_json(origin),
