@@ -129,7 +129,7 @@ async def test_a_worker_runs_the_lane_and_temporal_learns_nothing_of_it(
 ):
     lane = await pool.submit("A private wish: do mail", "o://shop", scope="private")
     async with worker():
-        assert (await pool.wait(lane)).result == "A private answer."
+        assert (await lane.wait()).result == "A private answer."
         assert await workflow(lane).result() == {
             "status": "completed",
             "cid": lane.cid,
@@ -145,7 +145,7 @@ async def test_one_id_is_one_lane_however_often_it_is_submitted(pool, worker, qu
         for _ in range(2):
             lanes = [pool.submit("do mail", "o://shop", id=queue) for _ in range(3)]
             for lane in await asyncio.gather(*lanes):
-                await pool.wait(lane)
+                await lane.wait()
     assert log == ["mail by worker"]
 
 
@@ -154,10 +154,10 @@ async def test_an_answer_in_the_store_starts_the_workflow_again(
     pool, worker, workflow, log, intent
 ):
     async with worker():
-        lane = await pool.wait(await pool.submit(intent, "o://shop"))
+        lane = await (await pool.submit(intent, "o://shop")).wait()
         assert ((await workflow(lane).result())["status"], log) == ("waiting", [])
         await lane.approve()
-        assert ((await pool.wait(lane)).status, log) == ("completed", ["refund by worker"])
+        assert ((await lane.wait()).status, log) == ("completed", ["refund by worker"])
 
 
 async def test_temporal_s_timer_wakes_a_lane(pool, worker, workflow, monkeypatch):
@@ -189,7 +189,7 @@ async def test_cancelling_the_workflow_cancels_the_lane(pool, worker, workflow, 
         await workflow(lane).cancel()
         with pytest.raises(WorkflowFailureError):
             await workflow(lane).result()
-        assert (await pool.wait(lane)).status == "cancelled"
+        assert (await lane.wait()).status == "cancelled"
 
 
 async def test_a_worker_that_stops_leaves_its_lane_to_the_next(pool, worker, log):
@@ -197,8 +197,29 @@ async def test_a_worker_that_stops_leaves_its_lane_to_the_next(pool, worker, log
         lane = await pool.submit("do mail, do hang", "o://shop")
         await until_logged(log, "hang by worker")
     async with worker("next"):
-        assert (await pool.wait(lane)).status == "completed"
+        assert (await lane.wait()).status == "completed"
     assert log == ["mail by worker", "hang by worker", "hang by next"]
+
+
+async def test_a_lane_that_another_host_runs_is_left_to_it_until_that_one_stops(
+    member, worker, client, queue, log
+):
+    async with member("worker") as (host, pool):
+        lane = await host.lanes.submit("do hang", "o://shop", id=queue)
+        await until_logged(log, "hang by worker")
+        await pool.submit("do hang", "o://shop", id=queue)
+        handle = client.get_workflow_handle(f"olane:{lane.id}")
+
+        async def advancing():
+            pending = (await handle.describe()).raw_description.pending_activities
+            return pending and pending[0].last_worker_identity
+
+        async with worker("next"):
+            await until(advancing)
+            assert log == ["hang by worker"]
+            await host.stop(host.nodes["o://shop"])
+            assert (await handle.result())["status"] == "completed"
+    assert log == ["hang by worker", "hang by next"]
 
 
 async def test_a_lane_that_a_worker_cannot_resume_is_tried_until_one_can(
@@ -214,7 +235,7 @@ async def test_a_lane_that_a_worker_cannot_resume_is_tried_until_one_can(
         assert await last_failure() == "NOT_CONFIGURED"
     assert "cannot resume here" in caplog.text
     async with worker():
-        assert ((await pool.wait(lane)).status, log) == ("completed", ["mail by worker"])
+        assert ((await lane.wait()).status, log) == ("completed", ["mail by worker"])
 
 
 async def test_a_lane_that_is_submitted_while_temporal_refuses_is_not_lost(
@@ -224,7 +245,7 @@ async def test_a_lane_that_is_submitted_while_temporal_refuses_is_not_lost(
     lane = await Pool(host, refusing).submit("do mail", "o://shop")
     assert "is stored, and waits for Temporal" in caplog.text
     async with worker():
-        assert ((await pool.wait(lane)).status, log) == ("completed", ["mail by worker"])
+        assert ((await lane.wait()).status, log) == ("completed", ["mail by worker"])
 
 
 async def test_a_failed_lane_is_not_tried_again(pool, worker, workflow, log):

@@ -159,14 +159,14 @@ async def test_the_server_decides_who_gets_in_and_a_password_is_never_shown(star
     async with host_on(right) as serving, host_on(right) as caller:
         await serving.start(Desk())
         assert await caller.use("o://desk", "who") == "o://peer/nats"
-    for wrong, code in (
-        (url, ErrorCode.NOT_AUTHORIZED),
-        (url.replace("//", f"//app:{secret}@"), ErrorCode.NOT_AUTHORIZED),
-        (url.replace("//", f"//{secret}@"), ErrorCode.NOT_AUTHORIZED),
-        (f"{url}?token={secret}", ErrorCode.NOT_CONFIGURED),
+    for wrong, words in (
+        (url, "refused the login"),
+        (url.replace("//", f"//app:{secret}@"), "refused the login"),
+        (url.replace("//", f"//{secret}@"), "refused the login"),
+        (f"{url}?token={secret}", "not of the form"),
     ):
         error = await refusal(host_on(wrong).__aenter__())
-        assert error.code is code
+        assert words in error.message
         assert secret not in "".join(traceback.format_exception(error)) + caplog.text
 
 

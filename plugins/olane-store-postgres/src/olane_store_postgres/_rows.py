@@ -17,9 +17,11 @@ COLUMNS = [field.name for field in fields(LaneInfo)]
 _WRITTEN = [name for name in COLUMNS if name != "signalled"]
 _CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
 
+_FEW = 8  # so many blocks go as parameters of their own, which is quicker than arrays
+_MANY = "unnest(%(cids)b::bytea[], %(data)b::bytea[]) WITH ORDINALITY"
 _BLOCKS = """, blocks AS (
     INSERT INTO blocks SELECT number, %(position)s::bigint + n - 1, cid, data
-    FROM lane, unnest(%(cids)b::bytea[], %(data)b::bytea[]) WITH ORDINALITY AS new (cid, data, n))
+    FROM lane, {} AS new (cid, data, n))
 """
 _SHARED = """, shared AS (
     INSERT INTO shared SELECT new.* FROM lane, unnest(%(links)b::bytea[], %(linked)b::bytea[]) new
@@ -41,17 +43,21 @@ def writing(batch: Batch) -> Statement:
         "id": batch.lane,
         "position": batch.position,
         "length": batch.position + len(batch.blocks),
-        "cids": [cid for cid, _ in batch.blocks],
-        "data": [data for _, data in batch.blocks],
         "links": list(batch.shared),
         "linked": list(batch.shared.values()),
     }
+    few = len(batch.blocks) if len(batch.blocks) <= _FEW else 0
+    for n, (cid, data) in enumerate(batch.blocks[:few], 1):
+        values[f"cid{n}"], values[f"data{n}"] = cid, data
+    if not few:
+        values["cids"] = [cid for cid, _ in batch.blocks]
+        values["data"] = [data for _, data in batch.blocks]
     kind = batch.position == 0, bool(info), bool(batch.shared), batch.sync, batch.release
-    return _sql(*kind), values
+    return _sql(few, *kind), values
 
 
 @cache
-def _sql(new: bool, indexed: bool, shares: bool, sync: bool, release: bool) -> str:
+def _sql(few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: bool) -> str:
     owner = "NULL" if release else ME
     if new:
         lane = (
@@ -66,8 +72,10 @@ def _sql(new: bool, indexed: bool, shares: bool, sync: bool, release: bool) -> s
             f"UPDATE lanes SET owner = {owner}, length = %(length)s{changes}"
             f" WHERE id = %(id)s AND owner IS NOT DISTINCT FROM {ME} AND length = %(position)s"
         )
+    rows = ", ".join(f"(%(cid{n})b, %(data{n})b, {n})" for n in range(1, few + 1))
+    blocks = _BLOCKS.format(f"(VALUES {rows})" if few else _MANY)
     return (
-        f"WITH lane AS ({lane} RETURNING number){_BLOCKS}{_SHARED if shares else ''}"
+        f"WITH lane AS ({lane} RETURNING number){blocks}{_SHARED if shares else ''}"
         f" SELECT {SYNC if sync else 'true'} FROM lane"
     )
 

@@ -32,7 +32,7 @@ CREATE INDEX ON lanes (number) WHERE rerun_on_start;
 CREATE TABLE blocks (
     lane bigint, position bigint, cid bytea NOT NULL, data bytea NOT NULL,
     PRIMARY KEY (lane, position)
-);
+) WITH (toast_tuple_target = 8160);
 CREATE TABLE shared (cid bytea PRIMARY KEY, data bytea NOT NULL);
 CREATE TABLE shared_uses (lane bigint, cid bytea, PRIMARY KEY (lane, cid));
 CREATE INDEX ON shared_uses (cid);

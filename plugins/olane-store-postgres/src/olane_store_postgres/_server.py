@@ -47,7 +47,7 @@ class Server:
         self.name = f"postgresql://{host}/{database}"
 
     async def connect(self) -> Connection:
-        options = _DEFAULTS | self._options | {"client_encoding": "utf8"}
+        options: dict[str, Any] = _DEFAULTS | self._options | {"client_encoding": "utf8"}
         db = await psycopg.AsyncConnection.connect(autocommit=True, **options)
         try:
             await db.execute(_SETTINGS)

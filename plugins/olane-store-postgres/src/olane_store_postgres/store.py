@@ -70,7 +70,8 @@ class _Open(NamedTuple):
 
 async def _become_owner(db: Connection) -> None:
     await db.execute(
-        "SELECT pg_advisory_lock(%(key)s::bigint), set_config('olane.owner', %(key)s::text, false)",
+        "SELECT pg_advisory_lock(%(key)s::bigint), set_config('olane.owner', %(key)s::text, false),"
+        " set_config('plan_cache_mode', 'force_generic_plan', false)",  # each finds rows by key
         {"key": secrets.randbits(63)},
     )
 

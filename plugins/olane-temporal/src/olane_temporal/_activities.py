@@ -3,13 +3,13 @@
 import asyncio
 import random
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from olane import ErrorCode, Host, Lane, OlaneError, OwnershipError
-from olane.kit import describe, from_json, logger, now_ms, scope_text
+from olane import ErrorCode, Host, OlaneError, OwnershipError
+from olane.kit import LaneInfo, describe, from_json, logger, now_ms, scope_text
 from olane_temporal._workflow import ADVANCE, CANCEL, HEARTBEAT, Progress
 
 SCHEDULES = scope_text({"olane-temporal": "schedules"})
@@ -22,44 +22,46 @@ class Activities:
 
     @activity.defn(name=ADVANCE)
     async def advance(self, lane_id: str, schedule: str | None) -> Progress:
-        """Run the lane until it ends or waits. If another host has it, follow it there."""
+        """Run the lane until it ends or waits. If another host has it, wait for that one."""
         async with _reporting(lane_id):
-            info = await self._host.store.info(lane_id)
-            if info is None and schedule:
-                info = (await self._enqueue(lane_id, schedule)).info
-            if info is None:
-                raise _NotStored(f"Lane {lane_id} is not in this worker's store.")
-            if not info.can_go_on(now_ms()):
-                return Progress(info.status.value, info.cid, None if info.held else info.due)
-            lane = await self._host.lanes.load(lane_id)
-            # Lanes that died together go on apart, or one that kills its host would fail them all.
-            await asyncio.sleep(random.uniform(0, _SPREAD_SECONDS * lane.state.crashes))
-            with suppress(OwnershipError):
-                await self._host.lanes.take_over(lane_id)
-            return _progress(await lane.wait())
+            if schedule and not await self._host.store.info(lane_id):
+                await self._enqueue(lane_id, schedule)
+            while (info := await self._info(lane_id)).can_go_on(now_ms()):
+                lane = await self._host.lanes.load(lane_id)
+                # Lanes that died together go on apart, or one that kills its host would fail all.
+                await asyncio.sleep(random.uniform(0, _SPREAD_SECONDS * lane.state.crashes))
+                try:
+                    await self._host.lanes.take_over(lane_id)
+                    await lane.wait()
+                except OwnershipError:
+                    await self._host.store.changed()
+            return _progress(info)
 
     @activity.defn(name=CANCEL)
     async def cancel(self, lane_id: str) -> Progress:
         async with _reporting(lane_id):
-            if not await self._host.store.info(lane_id):
-                raise _NotStored(f"Lane {lane_id} is not in this worker's store.")
-            lane = await self._host.lanes.load(lane_id)
-            await lane.cancel()
-            return _progress(lane)
+            await self._info(lane_id)
+            await (await self._host.lanes.load(lane_id)).cancel()
+            return _progress(await self._info(lane_id))
 
-    async def _enqueue(self, lane_id: str, schedule: str) -> Lane:
+    async def _info(self, lane_id: str) -> LaneInfo:
+        if info := await self._host.store.info(lane_id):
+            return info
+        raise _NotStored(f"Lane {lane_id} is not in this worker's store.")
+
+    async def _enqueue(self, lane_id: str, schedule: str) -> None:
         if not (plan := await self._host.store.get(SCHEDULES, schedule)):
             raise _NotStored(f"The schedule {schedule} is not in this worker's store.")
         intent, node, options = from_json(plan)
-        return await self._host.lanes.enqueue(intent, node, **options, id=lane_id)
+        await self._host.lanes.enqueue(intent, node, **options, id=lane_id)
 
 
 class _NotStored(OlaneError):
     code = ErrorCode.NOT_FOUND
 
 
-def _progress(lane: Lane) -> Progress:
-    return Progress(lane.status.value, lane.cid, lane.info.due)
+def _progress(info: LaneInfo) -> Progress:
+    return Progress(info.status.value, info.cid, None if info.held else info.due)
 
 
 @asynccontextmanager

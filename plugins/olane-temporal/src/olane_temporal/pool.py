@@ -60,12 +60,6 @@ class Pool:
             )
         return lane
 
-    async def wait(self, lane: Lane) -> Lane:
-        """As `lane.wait()`, but it never runs the lane in this host."""
-        while (await self._host.lanes.info(lane.id)).can_go_on(now_ms()):
-            await self._host.store.changed()
-        return await self._host.lanes.load(lane.id)
-
     async def schedule(
         self,
         name: str,

@@ -20,9 +20,9 @@ __all__ = ["NatsTransport"]
 
 _RETRY_SECONDS = 0.25
 _SERVER = re.compile(r"([\w.-]+|\[[0-9A-Fa-f:.]+\])(:\d{1,5})?")
-_DEFAULTS = {"name": "olane", "connect_timeout": 5, "ping_interval": 10}
+_DEFAULTS: dict[str, Any] = {"name": "olane", "connect_timeout": 5, "ping_interval": 10}
 # nats-py's own reconnection would send, blind, the frames that it had kept back meanwhile.
-_FIXED = {
+_FIXED: dict[str, Any] = {
     "allow_reconnect": False,
     "max_reconnect_attempts": 1,
     "reconnect_time_wait": 0,
@@ -88,13 +88,16 @@ class NatsTransport(WireTransport):
             await _hang_up(connection, "could not be reached")
             if not isinstance(error, NatsError | OSError):
                 raise
-            cause = describe(causes[0] if causes else error)
-            code = ErrorCode.FAILED_TO_DIAL_TARGET
-            raise OlaneError(
-                f"NATS at {self._where} cannot be reached: {cause}",
-                ErrorCode.NOT_AUTHORIZED if "authorization" in cause.lower() else code,
-            ) from None
+            raise self._explain(causes[0] if causes else error) from None
         return connection
+
+    def _explain(self, cause: Exception) -> OlaneError:
+        if "authorization" in str(cause).lower():
+            return OlaneError(f"NATS at {self._where} refused the login.", ErrorCode.NOT_AUTHORIZED)
+        # The server hangs up as it refuses, and sometimes that arrives first.
+        hint = " It may have refused the login." if isinstance(cause, ConnectionResetError) else ""
+        message = f"NATS at {self._where} cannot be reached: {describe(cause)}.{hint}"
+        return OlaneError(message, ErrorCode.FAILED_TO_DIAL_TARGET)
 
     async def _stay_connected(self) -> None:
         while connection := self._connection:
