@@ -10,10 +10,14 @@ nox.options.default_venv_backend = "uv|venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 DISTRIBUTIONS = sorted(str(path.parent) for path in Path("plugins").glob("olane-*/pyproject.toml"))
+BENCHMARKS = ["peers", "durable", "processes", "search", "learned_paths", "features", "viewer"]
+BENCHMARKS += ["agents_hook", "mcp_calls"]
 
 
 def install(session, *packages, groups=()):
     grouped = nox.project.dependency_groups(PROJECT, *groups)
+    # Without bytecode, each process that a test starts would compile the SDKs again.
+    session.env["UV_COMPILE_BYTECODE"] = "1"
     session.install("--constraint", "requirements.lock", *packages, *grouped)
 
 
@@ -75,7 +79,7 @@ def benchmarks(session):
     """Olane beside its peers. Name scripts after `--` to run only those."""
     install(session, EVERYTHING, groups=["outside", "benchmarks"])
     missed = []
-    for name in session.posargs or ["peers", "processes", "search", "learned_paths", "features"]:
+    for name in session.posargs or BENCHMARKS:
         try:
             session.run("python", f"benchmarks/{name}.py")
         except nox.command.CommandFailed:
@@ -88,11 +92,14 @@ def benchmarks(session):
 def lock(session):
     """Pin every dependency in requirements.lock."""
     session.install("uv")
-    projects = ["pyproject.toml", *(f"{folder}/pyproject.toml" for folder in DISTRIBUTIONS)]
-    groups = [f"--group={name}" for name in PROJECT["dependency-groups"]]
+    wanted = [*nox.project.dependency_groups(PROJECT, *PROJECT["dependency-groups"])]
+    for folder in (".", *DISTRIBUTIONS):
+        project = nox.project.load_toml(f"{folder}/pyproject.toml")["project"]
+        for group in (project["dependencies"], *project.get("optional-dependencies", {}).values()):
+            wanted += [each for each in group if not each.startswith("olane")]
+    listing = Path(session.create_tmp(), "requirements.in")
+    listing.write_text("\n".join(wanted), encoding="utf-8")
     session.run(
-        *("uv", "pip", "compile", "--universal", "--python-version=3.11", "--all-extras", *groups),
-        *("--no-annotate", "--no-emit-package=olane", "--custom-compile-command=nox -s lock"),
-        *("--output-file=requirements.lock", "--quiet", *projects, "-"),
-        stdin=None,
+        *("uv", "pip", "compile", "--universal", "--python-version=3.11", "--no-annotate"),
+        *("--custom-compile-command=nox -s lock", "--output-file=requirements.lock", "-q", listing),
     )

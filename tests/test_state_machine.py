@@ -197,8 +197,7 @@ class Lanes(RuleBasedStateMachine):
     def time_passes(self, where):
         async def flush():
             for lane in self.processes[where].host.lanes.active_lanes:
-                lane._journal.stop_flushing()
-                lane._journal._flush()
+                lane._journal.flush()
 
         self.processes[where].run(flush())
 
@@ -295,7 +294,7 @@ class Lanes(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
     """What a crash loses must not depend on the clock. `time_passes` stands in for it."""
-    monkeypatch.setattr("olane._journal._FLUSH_SECONDS", 1e6)
+    monkeypatch.setattr("olane._owner._FLUSH_SECONDS", 1e6)
 
 
 TestLanes = Lanes.TestCase

@@ -12,9 +12,6 @@ from olane._state import LaneState, Step
 from olane._store import Batch, LaneInfo, Store
 from olane.records import Record, Start, Status
 
-# Records that no commit follows, such as those before a slow read, are written after this long.
-_FLUSH_SECONDS = 0.02
-
 
 def now_ms() -> int:
     return time.time_ns() // 1_000_000
@@ -40,7 +37,6 @@ class Journal:
         self._sync = self._release = False
         self._writing: asyncio.Future[None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
-        self._timer: asyncio.TimerHandle | None = None
 
     @classmethod
     async def read(cls, store: Store, info: LaneInfo) -> "Journal":
@@ -70,8 +66,6 @@ class Journal:
         self.head = block[0]
         if cls is Status or cls is Start:
             self._indexed = False
-        if self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
 
     def _begin(self, record: Record, time: int) -> Record:
         if not (isinstance(record, Start) and record.id == self.id):
@@ -106,16 +100,9 @@ class Journal:
         self._waiters.append(waiter := self._writing.get_loop().create_future())
         return waiter
 
-    def stop_flushing(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-
-    def _flush(self) -> None:
-        self._timer = None
-        if self._blocks and self._writing:
-            self._timer = asyncio.get_running_loop().call_later(_FLUSH_SECONDS, self._flush)
-        elif self._blocks and not self.failure:
+    def flush(self) -> None:
+        """Start writing what no commit has taken yet."""
+        if self._blocks and not (self._writing or self.failure):
             self._write()
 
     def _write(self) -> None:

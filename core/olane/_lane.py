@@ -179,13 +179,15 @@ class Lane(Answering):
 
     async def wait(self) -> "Lane":
         """Return when the lane has ended or needs an answer, in whichever process it runs."""
-        async with lending_place():
-            while await self._manager._owner.follow(self):
-                pass
-            if self._listening and asyncio.current_task() not in self._listening:
-                # A moment for `on_chunk` and `stream_to` to catch up; slower ones go on alone.
-                await asyncio.wait(self._listening, timeout=1)
+        await lending_place(self._settle())
         return self
+
+    async def _settle(self) -> None:
+        while await self._manager._owner.follow(self):
+            pass
+        if self._listening and asyncio.current_task() not in self._listening:
+            # A moment for `on_chunk` and `stream_to` to catch up; slower ones go on alone.
+            await asyncio.wait(self._listening, timeout=1)
 
     def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
         """The events after a position, until the lane ends or (by default) needs an answer."""

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _RETRY_SECONDS = 30
 _SUSPECT_CRASHES = 2
+# Records that no commit follows, such as those before a slow read, are written after this long.
+_FLUSH_SECONDS = 0.02
 _UNSTORABLE = ("capabilities", "on_chunk", "model", "prompt_loader")
 
 
@@ -42,7 +44,7 @@ class Owner:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unreleased: set[str] = set()  # lanes put down while the store was failing
         self._tasks: set[asyncio.Task[Any]] = set()
-        self.adopts = False
+        self.adopts = self._flushing = False
         self._closed = False
 
     def check_open(self) -> None:
@@ -89,9 +91,20 @@ class Owner:
         self.owned[lane.id] = self._known[lane.id] = lane
         self._kept.pop(lane.id, None)
         lane._enqueued = False
+        if not self._flushing:
+            self._flushing = True
+            self.loop.call_later(_FLUSH_SECONDS, self._flush)
         if self._closed:
             lane._runner.release(now=True)
         return lane
+
+    def _flush(self) -> None:
+        for lane in self.owned.values():
+            if lane._runner and not lane._runner.stopped:
+                lane._journal.flush()
+        self._flushing = bool(self.owned)
+        if self._flushing:
+            self.loop.call_later(_FLUSH_SECONDS, self._flush)
 
     def begin(self, lane: Lane) -> None:
         if (runner := lane._runner) and not (runner.started or runner.stopped):

@@ -1,8 +1,7 @@
 """The limit on lanes that run at once."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable
 from contextvars import ContextVar
 
 _current: ContextVar["Place | None"] = ContextVar("place", default=None)
@@ -35,17 +34,15 @@ class Place:
         self._put_back()
 
 
-@asynccontextmanager
-async def lending_place() -> AsyncIterator[None]:
+async def lending_place(waiting: Awaitable[None]) -> None:
     """A lane that waits for another holds no place, or parents could shut their children out."""
     place = _current.get()
     if place is None or place._loop is not asyncio.get_running_loop():
-        yield
-        return
+        return await waiting
     place._lent += 1
     place._put_back()
     try:
-        yield
+        return await waiting
     finally:
         place._lent -= 1
         if not (place._lent or place._gone):

@@ -125,6 +125,8 @@ class Runner:
             try:
                 await self._preflight()
                 await self._loop()
+                if self._close(_POSTFLIGHT, _COMPLETED):
+                    await self._finish()  # the usual end needs no second task
             except* Suspended:
                 await self.calls.until_idle()
                 waits = tuple(self.calls.waits.values())
@@ -150,7 +152,7 @@ class Runner:
         if state.crashes >= _MAX_CRASHES:
             self.fail("crashes", f"The lane's host died {state.crashes} times at the same step.")
         await self._place.take()
-        self.record(Status(LaneStatus.PREFLIGHT))
+        self.record(_PREFLIGHT)
         if self._resumed:
             await self.commit()  # so that a crash is counted, however soon it comes
         if factory := self.manager._services.deps:
@@ -159,7 +161,7 @@ class Runner:
             await self.reach.refresh()
         if start.previous:
             await self.history.load(self.manager)
-        self.record(Status(LaneStatus.RUNNING))
+        self.record(_RUNNING)
         self.budgets.start_clock()
 
     async def _loop(self) -> None:
@@ -180,8 +182,7 @@ class Runner:
         if error := state.steps[-1].error:
             config = value_of(state.config)
             reason = config.get("reason") if isinstance(config, dict) else None
-            return self.fail(str(reason or "error"), error, ErrorCode.UNKNOWN)
-        return self.stop(Status(LaneStatus.POSTFLIGHT), Status(LaneStatus.COMPLETED))
+            self.fail(str(reason or "error"), error, ErrorCode.UNKNOWN)
 
     async def _as_a_call(self, key: str, name: str) -> Cycle:
         if name not in self.capabilities:
@@ -199,15 +200,20 @@ class Runner:
         if now or not self.calls.effects:
             self.stop(RELEASED)
 
-    def stop(self, *statuses: Status) -> None:
-        """Write the last records at once, so that nothing can start after this returns."""
+    def _close(self, *statuses: Status) -> bool:
+        """Append the last records, unless that is done. Nothing can start after this."""
         if self.stopped:
-            return
+            return False
         self.stopped = True
-        with suppress(StoreError):  # `_finish` meets it again
-            close_journal(self._journal, *statuses)
-        self._journal.stop_flushing()
         self.budgets.stop_clock()
+        with suppress(StoreError):  # `_finish` meets it again
+            _append_last(self._journal, *statuses)
+        return True
+
+    def stop(self, status: Status) -> None:
+        """End this stretch at once, whatever it is in the middle of."""
+        if not self._close(status):
+            return
         if self._work:
             self._work.cancel()
         if self.has_children and self.state.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):
@@ -218,7 +224,7 @@ class Runner:
 
     async def _finish(self) -> None:
         try:
-            if self._work and not self._work.done():
+            if self._work and not (self._work.done() or self._work is asyncio.current_task()):
                 await asyncio.wait([self._work], timeout=1)  # time for a tool to clean up
             await self.manager._owner.put_down(self.lane)
         finally:
@@ -228,11 +234,13 @@ class Runner:
             self.lane._feed.wake()
 
 
+_PREFLIGHT, _RUNNING = Status(LaneStatus.PREFLIGHT), Status(LaneStatus.RUNNING)
+_POSTFLIGHT, _COMPLETED = Status(LaneStatus.POSTFLIGHT), Status(LaneStatus.COMPLETED)
 RELEASED = Status(LaneStatus.PENDING, "released")
 CANCELLED = Status(LaneStatus.CANCELLED, "cancelled", "The lane was cancelled.")
 
 
-def close_journal(journal: Journal, *statuses: Status) -> None:
+def _append_last(journal: Journal, *statuses: Status) -> None:
     """Append an owner's last records. A lane that ends leaves no call without an answer."""
     last = statuses[-1]
     if last.status.ended:

@@ -26,6 +26,7 @@ CREATE TABLE lanes (
 );
 CREATE INDEX lanes_by_cid ON lanes (cid);
 CREATE INDEX lanes_by_scope ON lanes (scope);
+CREATE INDEX lanes_by_node ON lanes (node, scope);
 CREATE INDEX lanes_by_parent ON lanes (parent) WHERE parent IS NOT NULL;
 CREATE INDEX lanes_by_previous ON lanes (previous) WHERE previous IS NOT NULL;
 CREATE INDEX lanes_by_owner ON lanes (owner) WHERE owner IS NOT NULL;
