@@ -8,8 +8,7 @@ from olane.plugins.models.anthropic import AnthropicModel
 from olane.plugins.models.local import LocalModel
 from olane.plugins.models.openai import OpenAIModel
 from olane.records import Reply
-from olane.testing import FunctionModel, ScriptedModel
-from olane.testing._models_suite import ModelConformance
+from olane.testing import FunctionModel, ModelConformance, ScriptedModel
 
 
 def _turn(turns, taken):

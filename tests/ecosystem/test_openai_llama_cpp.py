@@ -9,7 +9,7 @@ import pytest
 from olane import Conversation, LaneNode, tool
 from olane.plugins.models.openai import OpenAIModel
 from olane.records import Notice
-from olane.testing._models_suite import ModelConformance
+from olane.testing import ModelConformance
 
 pytestmark = pytest.mark.local_model
 

@@ -98,7 +98,7 @@ class ModelConformance:
         conversation.messages += [
             *(Reply(" ", (cut,), "cut"), (Answer(cut, "The call was cut off.", True),)),
             *(Reply("", (whole,)), (Answer(whole, "47 euros \ud83d", False),)),
-            *(Reply(""), Notice("Now tell me the price. Call no tool.")),
+            *(Reply(""), Notice("So what does a teapot cost?")),
         ]
         reply = await _reply(model_for(_PRICING[1:]), conversation)
         # A small model may look the price up again, which is as good a way to go on.
