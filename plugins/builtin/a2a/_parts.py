@@ -6,9 +6,9 @@ from typing import Any
 
 from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError
-from google.protobuf.json_format import MessageToDict, ParseDict
+from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
-from olane.kit import encodable, to_json
+from olane.kit import encodable, from_json, to_json
 
 _EXACT = 2**53
 _DEEPEST = 20  # protobuf's limit of 100 levels counts three for each of JSON's
@@ -18,11 +18,10 @@ def part_of(value: Any) -> Part:
     """A data part holds only doubles, so what it would change goes as JSON text."""
     if isinstance(value, str):
         return Part(text=encodable(value))
-    with suppress(ValueError, OverflowError):
-        if (text := to_json(value, _DEEPEST)) == encodable(text):
-            part: Part = ParseDict({"data": value}, Part())
-            if value_of(part) == value:
-                return part
+    with suppress(ValueError, OverflowError, ParseError):
+        part: Part = ParseDict({"data": from_json(to_json(value), _DEEPEST)}, Part())
+        if value_of(part) == value:
+            return part
     return Part(text=encodable(to_json(value, 400)), media_type="application/json")
 
 
