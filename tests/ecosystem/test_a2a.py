@@ -261,7 +261,9 @@ async def test_parts_become_text_or_a_clear_error(client):
         await send(client, " ")
 
 
-@pytest.mark.parametrize("value", [{"n": [1, 2.5, None]}, 2**53 + 1, 10**400, {"a": "\ud83d"}])
+@pytest.mark.parametrize(
+    "value", [{"n": [1, 2.5, None]}, 2**53 + 1, 10**400, json.loads("[" * 150 + "]" * 150)]
+)
 def test_a_result_never_changes_on_its_way(value):
     from olane.plugins.a2a._parts import part_of, value_of
 

@@ -22,7 +22,7 @@ def part_of(value: Any) -> Part:
         part: Part = ParseDict({"data": from_json(to_json(value), _DEEPEST)}, Part())
         if value_of(part) == value:
             return part
-    return Part(text=encodable(to_json(value, 400)), media_type="application/json")
+    return Part(text=to_json(value, 400), media_type="application/json")
 
 
 def value_of(part: Part) -> Any:

@@ -49,7 +49,7 @@ def request(conversation: Conversation) -> dict[str, str]:
                 for each in message
             ]
             messages.append({"role": "tool", "parts": parts})
-    found = {"gen_ai.input.messages": encodable(to_json(messages))}
+    found = {"gen_ai.input.messages": to_json(messages)}
     if len(new) == len(conversation.messages):
         found["gen_ai.system_instructions"] = to_json([_text(conversation.system)])
     return found
@@ -66,7 +66,7 @@ def response(reply: Reply) -> dict[str, str]:
             {"type": "tool_call", "id": call.id, "name": call.name, "arguments": arguments}
         )
     message = {"role": "assistant", "parts": parts, "finish_reason": finish_reason(reply)}
-    return {"gen_ai.output.messages": encodable(to_json([message]))}
+    return {"gen_ai.output.messages": to_json([message])}
 
 
 def _text(text: str) -> dict[str, Any]:
