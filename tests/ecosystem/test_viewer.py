@@ -10,6 +10,7 @@ from contextlib import closing
 import pytest
 from viewer_support import MARKUP, Shop
 
+from helpers import Gate
 from olane import Answer, Host, LaneFailedError, LaneStatus, OlaneError, UnknownOutcomeError, tool
 from olane.plugins.viewer import page_html, serve
 from olane.plugins.viewer._timeline import Family
@@ -211,6 +212,23 @@ async def test_every_kind_of_wait_can_be_answered_once(web, shop, call, form, to
         "no longer waits"
         in (await web.post(f"lanes/{lane.id}", data=form, headers=web.origin)).text
     )
+
+
+async def test_a_call_can_be_approved_while_the_one_before_it_runs(web, host):
+    gate = Gate(requires_approval=True)
+    shop = await host.start(Shop(tools=[gate.tool]))
+    turns = [[("block", {}), ("refund", {"order": "A"})], "Done."]
+    lane = await shop.run("Go.", model=ScriptedModel(turns))
+    first, second = lane.waiting_on
+    await lane.approve(first.id)
+    await gate.entered.wait()
+    page = (await web.get(f"lanes/{lane.id}")).text
+    assert (first.id in page, second.id in page) == (False, True)
+    form = {"wait": second.id, "action": "approve"}
+    await web.post(f"lanes/{lane.id}", data=form, headers=web.origin)
+    gate.opened.set()
+    assert (await lane.wait()).result == "Done."
+    assert shop.refunded == ["A"]
 
 
 async def test_an_answer_shows_though_no_host_runs_the_lane_and_cancel_works(web, host, shop):

@@ -215,7 +215,8 @@ def _matcher(text: str) -> Callable[[LaneInfo], bool]:
 
 async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> str:
     """The wait's id binds the answer to the call and the arguments that the page showed."""
-    if not (wait := lane.state.waits.get(wait_id)) or wait not in lane.waiting_on:
+    wait = lane.state.waits.get(wait_id)
+    if not wait or wait_id in lane.state.signals or lane.status.ended:
         raise OlaneError("That call no longer waits.", ErrorCode.INVALID_STATE)
     call = f"{lane.id}/{wait.call}"
     match action:

@@ -87,6 +87,7 @@ class Timeline:
         self._spawns: dict[str, tuple[str, Cycle]] = {}
         self._shown: list[Prompt | Notice | Answer] = []
         self._asked: list[str] = []  # the calls of the last reply
+        self._waits: list[Wait] = []  # those of its last wait
         self._afresh = False
         self._marks = [(info.created, 0, False)]  # a time, the clock then, and whether it runs
 
@@ -189,6 +190,8 @@ class Timeline:
         self._marks.append((at, self.clock(at), runs))
         if record.reason in _EVENTS:
             self._open_cycle().events.append((time, _EVENTS[record.reason], None, None))
+        if record.waits:
+            self._waits = [wait for wait in record.waits if not wait.lane]
         for wait in record.waits:
             if wait.lane:
                 self._spawns[wait.lane] = wait.call, self._open_cycle()
@@ -226,9 +229,21 @@ class Timeline:
                 return index
         return len(self.cycles)
 
+    def _is_over(self, key: str) -> bool:
+        return key in self._runs and self._runs[key].end is not None
+
     def open_waits(self) -> list[Wait]:
-        waits = self.state.last_status.waits if self.state and not self.damage else ()
-        return [wait for wait in waits if not wait.lane]
+        """One answer wakes the lane. The other waits stay on the page while it runs."""
+        if not (state := self.state) or self.damage or state.status.ended:
+            return []
+
+        return [
+            wait
+            for wait in self._waits
+            if wait.id not in state.signals
+            and not any(map(self._is_over, (wait.call, *_above(wait.call))))
+            and (wait.kind != "time" or state.status is LaneStatus.WAITING)
+        ]
 
 
 class Family:
