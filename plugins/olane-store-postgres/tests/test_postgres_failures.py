@@ -126,7 +126,7 @@ async def test_a_host_that_outlives_a_crash_of_the_server_goes_on_from_what_was_
         assert lane.position > 1
         sql(url, "DELETE FROM olane.blocks WHERE position > 0")
         first = cid_text(sql(url, "SELECT cid FROM olane.blocks")[0][0])
-        sql(url, f"UPDATE olane.lanes SET length = 1, status = 'pending', cid = '{first}'")
+        sql(url, f"UPDATE olane.lanes SET status = 'pending', cid = '{first}'")
         answer.set()
         with suppress(StoreError):
             await lane.wait()

@@ -295,8 +295,10 @@ def test_the_readme_runs(store, temporal, monkeypatch):
     assert done.stdout == "It is 3.\n", done.stderr
 
 
-def test_the_command_names_a_server_that_it_cannot_use(tmp_path):
+def test_the_command_says_why_it_cannot_use_temporal(tmp_path, temporal, monkeypatch):
+    monkeypatch.setenv("TEMPORAL_NAMESPACE", "missing")
     (tmp_path / "tools.py").write_text("import olane\nnode = olane.LaneNode('o://n')")
-    command = "-m olane.plugins.cli temporal-worker tools.py --temporal 127.0.0.1:port --json"
-    done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
-    assert (done.returncode, "--temporal" in json.loads(done.stdout)["error"]) == (1, True)
+    for address, words in (("127.0.0.1:port", "invalid port"), (temporal, "missing is not found")):
+        command = f"-m olane.plugins.cli temporal-worker tools.py --temporal {address} --json"
+        done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+        assert (done.returncode, words in json.loads(done.stdout)["error"]) == (1, True)

@@ -1,6 +1,7 @@
 """Telling other hosts that something was written, by LISTEN and NOTIFY."""
 
 import asyncio
+import uuid
 from contextlib import suppress
 
 import psycopg
@@ -14,7 +15,7 @@ _POLL_SECONDS = 0.5  # nobody announces that an owner died, or that a lane is du
 
 
 class Changes:
-    """A notification is only a hint: it carries nothing, and losing one costs half a second.
+    """A notification is only a hint: it carries no data, and losing one costs half a second.
 
     It is sent after a write and not with it, since PostgreSQL commits the transactions that notify
     one at a time.
@@ -25,10 +26,13 @@ class Changes:
         self._loop = asyncio.get_running_loop()
         self._written, self._heard = asyncio.Event(), asyncio.Event()
         self._heard_at = self._loop.time()
+        self._name, self._here_too = uuid.uuid4().hex, False
         self._teller = self._loop.create_task(self._tell())
         self._listener = self._loop.create_task(self._listen())
 
-    def announce(self) -> None:
+    def announce(self, *, here_too: bool = True) -> None:
+        """A host need not be woken by the records of the lanes that it is running."""
+        self._here_too |= here_too
         self._written.set()
 
     async def wait(self) -> None:
@@ -52,16 +56,18 @@ class Changes:
             await asyncio.sleep(_GAP_SECONDS)
 
     async def _notify(self) -> None:
+        skip, self._here_too = "" if self._here_too else self._name, False
         with suppress(StoreError, TimeoutError):
             async with asyncio.timeout(1):
-                await self._session.query("NOTIFY olane")
+                await self._session.query("SELECT pg_notify('olane', %(skip)s)::text", skip=skip)
 
     async def _listen(self) -> None:
         while not self._listener.cancelling():  # psycopg may turn a cancellation into its own error
             with suppress(psycopg.Error, OSError):
                 async with await self._server.connect() as db:
                     await db.execute("LISTEN olane")
-                    async for _ in db.notifies():
-                        self._heard.set()
-                        self._heard, self._heard_at = asyncio.Event(), self._loop.time()
+                    async for notice in db.notifies():
+                        if notice.payload != self._name:
+                            self._heard.set()
+                            self._heard, self._heard_at = asyncio.Event(), self._loop.time()
             await asyncio.sleep(_POLL_SECONDS)

@@ -17,6 +17,9 @@ COLUMNS = [field.name for field in fields(LaneInfo)]
 _WRITTEN = [name for name in COLUMNS if name != "signalled"]
 _CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
 
+# The owner is not tested with `=`, so that only the index of ids can serve.
+_OURS_TO_WRITE = f"""id = %(id)s AND owner IS NOT DISTINCT FROM {ME} AND %(position)s::bigint - 1 =
+    (SELECT position FROM blocks WHERE lane = number ORDER BY position DESC LIMIT 1)"""
 _FEW = 8  # so many blocks go as parameters of their own, which is quicker than arrays
 _MANY = "unnest(%(cids)b::bytea[], %(data)b::bytea[]) WITH ORDINALITY"
 _BLOCKS = """, blocks AS (
@@ -42,7 +45,6 @@ def writing(batch: Batch) -> Statement:
     values |= {
         "id": batch.lane,
         "position": batch.position,
-        "length": batch.position + len(batch.blocks),
         "links": list(batch.shared),
         "linked": list(batch.shared.values()),
     }
@@ -61,21 +63,20 @@ def _sql(few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: 
     owner = "NULL" if release else ME
     if new:
         lane = (
-            f"INSERT INTO lanes (owner, length, {', '.join(_WRITTEN)})"
-            f" VALUES ({owner}, %(length)s, {', '.join(f'%({name})s' for name in _WRITTEN)})"
-            " ON CONFLICT (id) DO NOTHING"
+            f"INSERT INTO lanes (owner, {', '.join(_WRITTEN)})"
+            f" VALUES ({owner}, {', '.join(f'%({name})s' for name in _WRITTEN)})"
+            " ON CONFLICT (id) DO NOTHING RETURNING number"
         )
+    elif few and not (indexed or release):
+        # No lock is needed: nobody can take or delete a lane while its owner's statement runs.
+        lane = f"SELECT number FROM lanes WHERE {_OURS_TO_WRITE}"
     else:
         changes = "".join(f", {name} = %({name})s" for name in _CHANGING if indexed)
-        # The owner is not tested with `=`, so that only the index of ids can serve.
-        lane = (
-            f"UPDATE lanes SET owner = {owner}, length = %(length)s{changes}"
-            f" WHERE id = %(id)s AND owner IS NOT DISTINCT FROM {ME} AND length = %(position)s"
-        )
+        lane = f"UPDATE lanes SET owner = {owner}{changes} WHERE {_OURS_TO_WRITE} RETURNING number"
     rows = ", ".join(f"(%(cid{n})b, %(data{n})b, {n})" for n in range(1, few + 1))
     blocks = _BLOCKS.format(f"(VALUES {rows})" if few else _MANY)
     return (
-        f"WITH lane AS ({lane} RETURNING number){blocks}{_SHARED if shares else ''}"
+        f"WITH lane AS ({lane}){blocks}{_SHARED if shares else ''}"
         f" SELECT {SYNC if sync else 'true'} FROM lane"
     )
 

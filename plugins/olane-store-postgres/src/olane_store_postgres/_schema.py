@@ -16,7 +16,7 @@ CREATE TABLE lanes (
     updated bigint NOT NULL, scope bytea NOT NULL, cycles bigint NOT NULL, tokens bigint NOT NULL,
     parent text COLLATE "C", previous text COLLATE "C", due bigint, held boolean NOT NULL,
     rerun_on_start boolean NOT NULL, signalled boolean NOT NULL DEFAULT false,
-    owner bigint, length bigint NOT NULL,
+    owner bigint,
     wake bigint GENERATED ALWAYS AS (CASE
         WHEN held OR status IN ('completed', 'failed', 'cancelled') THEN NULL
         WHEN signalled OR status != 'waiting' THEN 0

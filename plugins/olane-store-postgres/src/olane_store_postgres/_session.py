@@ -26,6 +26,7 @@ _CLOSING_SECONDS = 10
 class _Job(NamedTuple):
     work: Statement | Work
     future: asyncio.Future[Any]
+    then: Callable[[Any], Any] | None
 
 
 class Session:
@@ -44,9 +45,11 @@ class Session:
     def query(self, sql: str, **values: Any) -> asyncio.Future[Rows]:
         return self.submit((sql, values))
 
-    def submit(self, work: Statement | Work) -> asyncio.Future[Any]:
-        """A function runs in a transaction of its own."""
-        self._jobs.append(job := _Job(work, self._loop.create_future()))
+    def submit(
+        self, work: Statement | Work, then: Callable[[Any], Any] | None = None
+    ) -> asyncio.Future[Any]:
+        """A function runs in a transaction of its own. `then` maps the outcome, once committed."""
+        self._jobs.append(job := _Job(work, self._loop.create_future(), then))
         self._task = self._task or self._loop.create_task(self._serve())
         return job.future
 
@@ -110,8 +113,12 @@ class Session:
                 await self._run(db, [job], tries - 1)
         else:
             for job, outcome in zip(group, outcomes, strict=True):
-                if not job.future.done():
-                    job.future.set_result(outcome)
+                try:
+                    result = job.then(outcome) if job.then else outcome
+                    if not job.future.done():
+                        job.future.set_result(result)
+                except StoreError as refusal:
+                    self._fail([job], refusal)
         return None
 
     def _fail(self, jobs: list[_Job], error: Exception) -> None:

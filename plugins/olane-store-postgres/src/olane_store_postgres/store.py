@@ -6,7 +6,7 @@ makes all their writes. So whoever has lost the lock has lost the means to write
 
 import asyncio
 import secrets
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from attrs import evolve
@@ -18,7 +18,7 @@ from olane_store_postgres import _schema
 from olane_store_postgres._changes import Changes
 from olane_store_postgres._rows import COLUMNS, ME, info_of, name_of, writing
 from olane_store_postgres._server import SYNC, Connection, Server
-from olane_store_postgres._session import Rows, Session
+from olane_store_postgres._session import Rows, Session, Statement, Work
 
 __all__ = ["PostgresStore"]
 
@@ -108,24 +108,26 @@ class PostgresStore(Store):
     def _read(self, sql: str, **values: Any) -> asyncio.Future[Rows]:
         return self._open.reader.query(sql, **values)
 
-    def _write(self, sql: str, **values: Any) -> asyncio.Future[Rows]:
-        return self._announced(self._open.owner.query(sql, **values))
-
-    def _announced(self, written: asyncio.Future[Any]) -> asyncio.Future[Any]:
+    def _write(self, work: Statement | Work) -> asyncio.Future[None]:
         changes = self._open.changes
-        written.add_done_callback(lambda _: changes.announce())
-        return written
+        return self._open.owner.submit(work, lambda _: changes.announce())
 
-    def append(self, batch: Batch) -> Awaitable[None]:
-        return _accepted(batch, self._announced(self._open.owner.submit(writing(batch))))
+    def append(self, batch: Batch) -> asyncio.Future[None]:
+        owner, _, changes = self._open
+
+        def then(rows: Rows) -> None:
+            _check_written(batch, rows)
+            changes.announce(here_too=batch.release)
+
+        return owner.submit(writing(batch), then)
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         async def work(db: Connection) -> None:
             for batch in batches:
                 written = await db.execute(*writing(evolve(batch, sync=True, release=True)))
-                await _accepted(batch, written.fetchall())
+                _check_written(batch, await written.fetchall())
 
-        await self._announced(self._open.owner.submit(work))
+        await self._write(work)
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
         sql = f"SELECT cid, data FROM blocks WHERE lane = {_NUMBER} AND position >= %(first)s"
@@ -167,7 +169,7 @@ class PostgresStore(Store):
 
     async def release(self, lane: str) -> None:
         sql = f"UPDATE lanes SET owner = NULL WHERE id = %(lane)s AND owner = {ME}"
-        await self._write(sql, lane=name_of(lane))
+        await self._write((sql, {"lane": name_of(lane)}))
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         rows = await self._read(_CLAIMABLE, nodes=list(set(nodes)), limit=limit, now=now_ms())
@@ -175,7 +177,7 @@ class PostgresStore(Store):
 
     async def signal(self, lane: str, signal: Signal) -> Signal:
         values = {"lane": name_of(lane), "id": signal.id.encode()}
-        await self._write(_SIGNAL, **values, value=signal.value.encode())
+        await self._write((_SIGNAL, values | {"value": signal.value.encode()}))
         sql = f"SELECT value FROM signals WHERE lane = {_NUMBER} AND sha256(id) = sha256(%(id)s)"
         if not (rows := await self._read(sql, **values)):
             raise StoreError(f"No lane {lane!r}.", ErrorCode.NOT_FOUND)
@@ -217,7 +219,7 @@ class PostgresStore(Store):
                 await db.execute("LOCK TABLE shared IN EXCLUSIVE MODE")
                 await db.execute(_ERASE, {"numbers": [row[0] for row in rows]}, prepare=False)
 
-        await self._announced(self._open.owner.submit(work))
+        await self._write(work)
 
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
         change = (
@@ -227,7 +229,7 @@ class PostgresStore(Store):
             " ON CONFLICT (sha256(scope), sha256(key)) DO UPDATE SET value = excluded.value"
         )
         values = {"scope": scope.encode(), "key": key.encode(), "value": (value or "").encode()}
-        await self._write(f"WITH change AS ({change}) SELECT {SYNC}", **values)
+        await self._write((f"WITH change AS ({change}) SELECT {SYNC}", values))
 
     async def get(self, scope: Json, key: str) -> Json | None:
         sql = f"SELECT value FROM named_values WHERE {_THE_VALUE}"
@@ -251,8 +253,8 @@ class PostgresStore(Store):
         return dict(zip(("lanes", "values", "bytes"), row, strict=True))
 
 
-async def _accepted(batch: Batch, written: Awaitable[Rows]) -> None:
-    if not await written:
+def _check_written(batch: Batch, rows: Rows) -> None:
+    if not rows:
         raise OwnershipError(
             f"Lane {batch.lane} is not this host's to write at {batch.position}. A host loses its "
             "lanes with its connection to the store."

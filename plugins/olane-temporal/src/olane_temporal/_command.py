@@ -43,15 +43,21 @@ async def worker_command(
 
 
 async def _connect(address: str | None) -> "Client":
+    from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
     from temporalio.client import Client
     from temporalio.envconfig import ClientConfig
+    from temporalio.service import RPCError
 
     try:
         settings = ClientConfig.load_client_connect_config()
         settings["target_host"] = address or settings.get("target_host") or "localhost:7233"
-        return await Client.connect(**settings)
-    except (RuntimeError, ValueError) as error:
-        message = (
-            f"Temporal cannot be reached. Check --temporal or TEMPORAL_ADDRESS. {describe(error)}"
-        )
-        raise OlaneError(message, ErrorCode.FAILED_TO_DIAL_TARGET) from error
+        client = await Client.connect(**settings)
+        namespace = DescribeNamespaceRequest(namespace=client.namespace)
+        await client.workflow_service.describe_namespace(namespace)
+    except (RPCError, RuntimeError, ValueError) as error:
+        raise OlaneError(
+            "Temporal cannot be used. Check --temporal and the TEMPORAL_ variables. "
+            + describe(error).partition("\n")[0],
+            ErrorCode.FAILED_TO_DIAL_TARGET,
+        ) from error
+    return client
