@@ -16,8 +16,9 @@ def clean_environment(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def temporal():
+    """Each module has its own, so that none inherits the timers of 1,000 workflows."""
     with temporal_server() as address:
         yield address
 
