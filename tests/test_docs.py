@@ -30,7 +30,9 @@ async def run_page(page, monkeypatch):
     monkeypatch.setitem(sys.modules, "example", module)
     for block in blocks(page):
         code = compile(block, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
-        if inspect.iscoroutine(outcome := eval(code, vars(module))):
+        if "asyncio.run(" in block:
+            await asyncio.to_thread(exec, code, vars(module))
+        elif inspect.iscoroutine(outcome := eval(code, vars(module))):
             await outcome
     return module
 

@@ -7,6 +7,7 @@ import threading
 import uuid
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 import dag_cbor
 import pytest
@@ -458,3 +459,44 @@ def test_without_a_model_the_error_names_both_ways(monkeypatch):
     monkeypatch.setenv("OLANE_MODEL", "antropic:x")
     with pytest.raises(OlaneError, match="Did you mean anthropic"):
         olane.run("Go.")
+
+
+async def test_a_base_exception_in_a_tool_fails_the_lane(play):
+    async def check():
+        pytest.fail("Not so.")
+
+    with pytest.raises(LaneFailedError, match="Not so"):
+        await play([[("check", {})], "Done."], [check])
+
+
+async def test_a_typed_result_is_checked_after_a_restart():
+    turns = [[("final_answer", {"value": value})] for value in ("next Tuesday", "2030-01-02")]
+    model = ScriptedModel([[("gated", {})], *turns])
+    gated = tool(lambda: 1, name="gated", requires_approval=True)
+    async with Host(model=model) as host:
+        lane = await (await host.start(LaneNode("o://a", tools=[gated]))).run("When?", output=date)
+    async with Host(model=model) as host:
+        await host.start(LaneNode("o://a", tools=[gated]))
+        lane = await host.lanes.load(lane.id)
+        await lane.approve()
+        assert (await lane.wait()).result == "2030-01-02"
+
+
+async def test_a_summary_keeps_the_context_of_the_whole_conversation(host):
+    seen = []
+
+    def turn(conversation):
+        seen.append("summary" if conversation.aside else "RULE" in str(conversation.messages))
+        return "In short." if conversation.aside else "word " * 400
+
+    model = FunctionModel(turn)
+    model.context_tokens = 2000
+    lane = await (await host.start(LaneNode("o://a"))).run("Hello.", context="RULE", model=model)
+    for _ in range(5):
+        lane = await lane.follow_up("More.")
+    assert set(seen) == {True, "summary"}
+
+
+async def test_a_context_that_nearly_fills_the_window_is_not_summarised_in_vain(play):
+    lane = await play([adding(1)[0], "Done."], [add], context="word " * 98_000)
+    assert types(lane) == ["evaluate", "execute", "stop"]

@@ -119,7 +119,8 @@ class Lanes(RuleBasedStateMachine):
 
     def note_start(self, call):
         key, method = (call.lane.id, call.key), call.lane.state.calls[call.key].attempt.method
-        self.starts[key] += 1
+        # A crash can lose a turn that only read, and the next turn then has its keys.
+        self.starts[key] += method != "read"
         if method in ("write", "gated") and self.starts[key] > 1 + self.retries[key]:
             self.faults.append(f"{key} ran again unasked")
         if method == "gated" and key not in self.approved:
@@ -298,4 +299,4 @@ def no_clock(monkeypatch):
 
 
 TestLanes = Lanes.TestCase
-TestLanes.settings = settings(max_examples=100, stateful_step_count=40)
+TestLanes.settings = settings(max_examples=100, stateful_step_count=40, report_multiple_bugs=False)

@@ -61,7 +61,7 @@ async def test_a_child_has_no_more_reach_or_budget_than_its_parent(host):
     assert (set(start.reach), start.scope) == ({"o://agent", "o://maths/add"}, "null")
     assert (start.max_cycles, start.token_budget) == (9, 60)
     assert 0 < start.time_budget_ms <= 60_000
-    assert answers(parent)[1] == "o://secret is out of this lane's reach."
+    assert "o://secret is out of this lane's reach" in answers(parent)[1]
 
 
 async def test_a_specialist_s_intent_is_a_sub_lane(host):

@@ -5,10 +5,21 @@ import datetime
 import enum
 import functools
 import uuid
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Sequence, Set
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, NewType, NotRequired, TypedDict
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NewType,
+    NotRequired,
+    TypedDict,
+    TypeVar,
+)
 
 import attrs
 import msgspec
@@ -74,6 +85,22 @@ class Struct(msgspec.Struct):
     count: int
 
 
+class Sku(str):
+    __slots__ = ()
+
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Page(Generic[T]):
+    items: list[T]
+
+
+class Points(Page[Point]):
+    pass
+
+
 DAY = datetime.date(2027, 1, 2)
 CAT = {"kind": "cat", "born": "2027-01-02"}
 
@@ -99,6 +126,15 @@ CAT = {"kind": "cat", "born": "2027-01-02"}
         (datetime.date | str, "soon", "soon"),
         (NewType("Id", int), 1, 1),
         (set[int], [1, 2], {1, 2}),
+        (Set[int], [1, 1], {1}),
+        (Counter[str], {"a": 2}, Counter(a=2)),
+        (Sku, "A1", Sku("A1")),
+        (float | int, 2**60 + 1, 2**60 + 1),
+        (Literal[0, False], False, False),
+        (Page[Point], {"items": [{"x": 1}]}, Page([Point(1)])),
+        (Points, {"items": [{"x": 1}]}, Points([Point(1)])),
+        (TypeVar("P", bound=Point), {"x": 1}, Point(1)),
+        (tuple[Point, Point], [{"x": 1}, {"x": 2}], (Point(1), Point(2))),
         (Sequence[Colour], ["red"], [Colour.RED]),
         (tuple[int, str], [1, "a"], (1, "a")),
         (tuple[int, ...], [1, 2], (1, 2)),
@@ -331,3 +367,10 @@ def test_any_json_value_survives_the_round_trip_and_never_crashes_a_check(value)
         Shape.of(Box | list[Dog] | dict[int, Row]).parse(value, "f")
     except OlaneError as error:
         assert error.message.startswith("f(): ")  # noqa: PT017
+
+
+def test_a_schema_grows_with_the_classes_and_not_with_the_ways_to_reach_them():
+    hint = int
+    for level in range(16):
+        hint = dataclasses.make_dataclass(f"Level{level}", [("left", hint), ("right", hint)])
+    assert len(Shape.of(hint).text) < 30_000

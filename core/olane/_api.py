@@ -24,7 +24,7 @@ from olane._manager import LaneManager
 from olane._model import Answer, Conversation, Delta, Model
 from olane._node import Node
 from olane._options import LaneContext
-from olane._policy import Policy, ProposedCall
+from olane._policy import Decision, Policy, ProposedCall
 from olane._prompts import PromptLoader
 from olane._run import run
 from olane._services import Observer
@@ -41,6 +41,7 @@ __all__ = [
     "CapabilityResult",
     "CapabilityType",
     "Conversation",
+    "Decision",
     "Delta",
     "ErrorCode",
     "Event",

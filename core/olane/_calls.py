@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from olane._address import CAPABILITIES, Address
 from olane._capability import CapabilityResult
-from olane._errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
+from olane._errors import ErrorCode, OlaneError, Suspended, UnknownOutcomeError, describe
 from olane._json import from_json, to_json
 from olane._lane_call import LaneCall, digest
 from olane._policy import decide
@@ -21,10 +21,6 @@ if TYPE_CHECKING:
 _UNREACHED = (ErrorCode.FAILED_TO_DIAL_TARGET, ErrorCode.NOT_FOUND)
 
 
-class Suspended(BaseException):
-    """Unwinds a capability when its lane must wait. `except Exception` lets it pass."""
-
-
 class Calls:
     def __init__(self, runner: "Runner") -> None:
         self._runner: Runner = runner
@@ -34,6 +30,9 @@ class Calls:
         # From the store, not the journal: an imported journal cannot vouch for an approval.
         self.signals: dict[str, Json] = {}
         self.effects = 0  # running calls that are not safe to repeat
+        self.inner: dict[asyncio.Task[Result], str] = {}  # with their keys
+        self.spawning: set[str] = set()  # the keys of sub-lanes that have not been seen to end
+        self._retried: set[str] = set()
         self._running = 0
         self._idle: asyncio.Event | None = None
 
@@ -47,13 +46,10 @@ class Calls:
         if self._runner.closing and can_wait:
             raise Suspended
         known = self._state.calls.get(key)
-        again = known and (known.attempt or known.result)
-        if (
-            known
-            and again
-            and (result := self._recall(known, address, method, arguments, can_wait))
-        ):
-            return result
+        if known and (known.attempt or known.result):
+            result = self._recall(known, address, method, arguments, can_wait)
+            if result:
+                return result
         unsure = False
         while True:
             try:
@@ -69,13 +65,56 @@ class Calls:
                     unsure and error.code in _UNREACHED
                 )
                 known = self._state.calls.get(key)
-                if lost and known and known.attempt and not self._only_reads(known.attempt):
+                if known and known.attempt and await self._is_in_doubt(known.attempt, error, lost):
                     # Left to the model, a second try would be a new call with a new key.
+                    if known.attempt.repeatable and self._runner.closing and can_wait:
+                        raise Suspended from error
                     if known.attempt.repeatable and not unsure:
                         unsure = True
                         continue
                     self._resolution(known, describe(error), can_wait)
                 return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+
+    async def inner_attempt(
+        self, key: str, address: str, method: str | None, arguments: Json, can_wait: bool
+    ) -> Result:
+        """A call from inside another. Only the lane's end cuts a side effect off half way."""
+
+        async def whole() -> Result:
+            result = await self.attempt(key, address, method, arguments, can_wait)
+            self._runner.answer(result)
+            return result
+
+        task = asyncio.create_task(whole())
+        self.inner[task] = key
+        task.add_done_callback(self._inner_done)
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            call = self._state.calls.get(key)
+            if not (call and call.attempt) or self._only_reads(call.attempt):
+                task.cancel()
+            raise
+
+    def _inner_done(self, task: asyncio.Task[Result]) -> None:
+        del self.inner[task]
+        if not task.cancelled():
+            task.exception()  # its caller may be gone; a wait is in `waits` all the same
+
+    async def _is_in_doubt(self, attempt: Attempt, error: OlaneError, lost: bool) -> bool:
+        """Whether a failed call may have had an effect that its error does not own up to."""
+        within = f"{attempt.call}."
+        if running := [task for task, key in self.inner.items() if key.startswith(within)]:
+            await asyncio.wait(running)
+        if any(key.startswith(within) for key in self.spawning):
+            return True
+        if not (lost or error.code is ErrorCode.TIMEOUT or running):
+            return False
+        inner = (call for key, call in self._state.calls.items() if key.startswith(within))
+        effects = [call for call in inner if call.attempt and not self._only_reads(call.attempt)]
+        if effects and (lost or error.code is ErrorCode.TIMEOUT):
+            return True
+        return (lost and not self._only_reads(attempt)) or not all(call.result for call in effects)
 
     def _recall(
         self, call: CallState, address: str, method: str | None, arguments: Json, can_wait: bool
@@ -89,17 +128,35 @@ class Calls:
         safe = call.attempt.repeatable and (tool is None or tool.repeatable)
         if safe and _outcome_id(call) not in self._state.waits:
             return None
+        if not can_wait and call.key not in self._retried and self._is_inside_a_retry(call.key):
+            self._retried.add(call.key)
+            return None
         asked = self._state.waits.get(_outcome_id(call))
         return self._resolution(
             call, asked.question if asked else "Its host stopped while it ran.", can_wait
         )
 
+    def _is_inside_a_retry(self, key: str) -> bool:
+        """Only a person makes a side effect run again, and that covers the calls inside it."""
+        while key := key.rpartition(".")[0]:
+            outer = self._state.calls.get(key)
+            if outer and outer.attempt and outer.starts > 1 and not outer.attempt.repeatable:
+                return True
+        return False
+
+    async def admit_sub_lane(self, key: str, node: str, intent: str, can_wait: bool) -> None:
+        """A sub-lane on another node meets the policies as a call of that node's `intent`."""
+        await self._runner.reach.locate(node)
+        target = self._runner.reach.resolve(node, "intent", by_model=False)
+        await self._authorize(key, target, {"intent": intent}, can_wait)
+
     def _tool_of(self, attempt: Attempt) -> Tool | None:
         try:
-            target: Target = self.resolve(attempt.call, attempt.address, attempt.method)
+            target = self.resolve(attempt.call, attempt.address, attempt.method)
         except OlaneError:
             return None
-        return target.tool
+        found: Tool | None = target.tool
+        return found
 
     def _only_reads(self, attempt: Attempt) -> bool:
         tool = self._tool_of(attempt)

@@ -37,6 +37,13 @@ class ErrorCode(IntEnum):
     RECEIVE_FAILED = 4020
 
 
+_CODES = frozenset(ErrorCode)
+
+
+class Suspended(BaseException):
+    """Unwinds a capability when its lane must wait. `except Exception` lets it pass."""
+
+
 class OlaneError(Exception):
     """The base of all that Olane raises. A tool may raise it to choose the code."""
 
@@ -47,7 +54,7 @@ class OlaneError(Exception):
         self.message = message
         self.details = details
         if code is not None:
-            self.code = ErrorCode(code)
+            self.code = ErrorCode(code) if code in _CODES else ErrorCode.UNKNOWN
 
     def as_json(self) -> dict[str, Any]:
         return {"code": int(self.code), "message": self.message, "details": self.details}
@@ -104,6 +111,8 @@ _URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
 
 def describe(error: BaseException | str) -> str:
     """An exception as text for a journal or a log, without the secrets that we can recognise."""
+    if isinstance(error, BaseExceptionGroup):
+        return " ".join(dict.fromkeys(map(describe, error.exceptions[:5])))
     ours = isinstance(error, (OlaneError, str))
     text = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
     for name, value in os.environ.items():

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from attrs import frozen
 
@@ -34,7 +34,19 @@ class Event:
     `data` is a class of `olane.records`; for `step` it is a `Step`, and for `delta` a `Delta`.
     """
 
-    type: str
+    type: Literal[
+        "start",
+        "status",
+        "prompt",
+        "notice",
+        "reply",
+        "attempt",
+        "result",
+        "step",
+        "signal",
+        "child",
+        "delta",
+    ]
     data: Any
     time: int
     position: int | None = None
@@ -125,8 +137,13 @@ async def _deliver(
     if earlier:
         await asyncio.wait(earlier)
     events = runner.lane._feed.read(runner.first, more)
+
+    def unless_stale(event: Event) -> Any:
+        # A closing host has only so long, and records matter more than deltas.
+        return (event.position or not runner.manager._owner.closed) and listener(event)
+
     await deliver(
-        events, name, listener, lambda position: runner.done.is_set() and position > runner.last
+        events, name, unless_stale, lambda position: runner.done.is_set() and position > runner.last
     )
 
 

@@ -1,6 +1,6 @@
 """From a type hint to a JSON Schema, and to a function that makes the type from valid JSON."""
 
-import collections.abc
+import collections
 import dataclasses
 import datetime
 import decimal
@@ -8,6 +8,7 @@ import inspect
 import types
 import typing
 import uuid
+from collections import abc
 from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
@@ -27,6 +28,12 @@ _TEXTUAL = (
     *(datetime.datetime, datetime.date, datetime.time, datetime.timedelta),
     *(decimal.Decimal, uuid.UUID, bytes),
 )
+_COLLECTIONS: dict[Any, Any] = {
+    **{cls: cls for cls in (list, tuple, set, frozenset, collections.deque)},
+    **dict.fromkeys((abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
+    **dict.fromkeys((abc.Set, abc.MutableSet), set),
+}
+_MARKS = {"Required", "NotRequired", "ReadOnly", "Final"}
 EMPTY = inspect.Parameter.empty
 
 
@@ -43,11 +50,11 @@ class FieldError(ValueError):
         self.path, self.cause = path, cause
 
 
-def validator(schema: Schema) -> Any:
+def validator(schema: Schema, *, formats: bool = False) -> Any:
     import jsonschema_rs
 
     # Offline, so that a `$ref` in a stranger's schema cannot make us fetch anything.
-    return jsonschema_rs.validator_for(schema, offline=True)
+    return jsonschema_rs.validator_for(schema, offline=True, validate_formats=formats or None)
 
 
 def read_docstring(text: str | None) -> tuple[str, dict[str, str]]:
@@ -67,40 +74,48 @@ def _same(value: Any) -> Any:
 
 
 class Compiler:
-    """Compiles the hints of one root. Classes are written in place, unless they hold themselves."""
+    """Compiles the hints of one root. A class is written in place once, and referred to after."""
 
     def __init__(self) -> None:
         self.definitions: dict[str, Schema] = {}
-        self._open: dict[Any, tuple[str, list[Callable[[Any], Any]]]] = {}
+        self._seen: dict[Any, tuple[str, list[Compiled]]] = {}
 
     def rooted(self, schema: Schema) -> Schema:
         return schema | {"$defs": self.definitions} if self.definitions else schema
 
     def compile(self, hint: Any) -> Compiled:
         origin, args = typing.get_origin(hint), typing.get_args(hint)
-        if hint in (Any, object, EMPTY) or isinstance(hint, typing.TypeVar):
+        if hint in (Any, object, EMPTY):
             return {}, _same
+        if isinstance(hint, typing.TypeVar):
+            choices = hint.__constraints__ or (hint.__bound__ or Any,)
+            return self.compile(typing.Union[choices])  # noqa: UP007
+        if isinstance(hint, dataclasses.InitVar):
+            return self.compile(hint.type)
+        if hint is typing.LiteralString:
+            return self.compile(str)
         if hint is None or hint is type(None):
             return {"type": "null"}, _same
         if origin is Annotated:
             return self._annotated(hint, args[0], args[1:])
-        if origin in (typing.Required, typing.NotRequired):
+        if getattr(origin, "__name__", None) in _MARKS and not isinstance(origin, type):
             return self.compile(args[0])
         if origin is Literal:
             return self._choice(args)
         if origin in (typing.Union, types.UnionType):
-            return self._union([self.compile(arg) for arg in args])
+            # As a float, a large integer would lose digits.
+            ordered = sorted(args, key=lambda arg: arg is float) if int in args else args
+            return self._union([self.compile(arg) for arg in ordered])
         if isinstance(hint, typing.NewType):
             return self.compile(hint.__supertype__)
-        if type(hint).__name__ == "TypeAliasType":
-            return self._named(hint, lambda: self.compile(hint.__value__))
+        if type(alias := origin or hint).__name__ == "TypeAliasType":
+            given = dict(zip(alias.__type_params__, args, strict=False))
+            return self._named(hint, lambda: self.compile(_filled(alias.__value__, given)))
         if isinstance(origin or hint, type):
-            return self._class(origin or hint, args)
+            return self._class(hint, origin or hint, args)
         raise TypeError(f"{hint!r} has no JSON form")
 
-    def _class(self, cls: type[Any], args: tuple[Any, ...]) -> Compiled:
-        if cls in _SCALARS:
-            return {"type": _SCALARS[cls]}, cls
+    def _class(self, hint: Any, cls: type[Any], args: tuple[Any, ...]) -> Compiled:
         if issubclass(cls, Enum):
             return self._choice(tuple(cls))
         if issubclass(cls, PurePath):
@@ -108,16 +123,21 @@ class Compiler:
         if hasattr(cls, "__get_pydantic_core_schema__"):
             return self._pydantic(cls)
         if cls in _TEXTUAL or hasattr(cls, "__struct_fields__"):
-            return self._msgspec(cls)
+            return self._msgspec(hint)
+        if scalar := next((base for base in cls.__mro__ if base in _SCALARS), None):
+            return {"type": _SCALARS[scalar]}, cls
         if (fields := _fields_of(cls)) is not None:
-            return self._named(cls, lambda: self._instance(cls, fields))
+            given = _type_arguments(cls, args)
+            typed = [field._replace(hint=_filled(field.hint, given)) for field in fields]
+            return self._named(hint, lambda: self._instance(cls, typed))
         if cls is tuple and args and args[-1] is not ...:
             return self._tuple([self.compile(arg) for arg in args])
-        if issubclass(cls, collections.abc.Mapping):
-            return self._mapping(*(args or (str, Any)))
-        if issubclass(cls, collections.abc.Iterable):
+        if cls in (dict, abc.Mapping, abc.MutableMapping):
+            return self._mapping(dict, *(args or (str, Any)))
+        if cls in (collections.OrderedDict, collections.Counter):
+            return self._mapping(cls, *(args or (str, Any)))
+        if make := _COLLECTIONS.get(cls):
             schema, convert = self.compile(args[0] if args else Any)
-            make: Any = list if inspect.isabstract(cls) else cls
             return {"type": "array", "items": schema}, lambda items: make(map(convert, items))
         raise TypeError(f"{cls.__name__} has no JSON form")
 
@@ -159,19 +179,17 @@ class Compiler:
         return schema | ({"description": prose} if prose else {}), lambda v: cls(**convert(v))
 
     def _named(self, hint: Any, build: Callable[[], Compiled]) -> Compiled:
-        if hint in self._open:
-            name, later = self._open[hint]
-            self.definitions[name] = {}
-            return {"$ref": f"#/$defs/{name}"}, lambda value: later[0](value)
-        taken = {name for name, _ in self._open.values()} | set(self.definitions)
+        if hint in self._seen:
+            name, built = self._seen[hint]
+            self.definitions[name] = built[0][0] if built else {}
+            return {"$ref": f"#/$defs/{name}"}, lambda value: built[0][1](value)
+        taken = {name for name, _ in self._seen.values()} | set(self.definitions)
         name = hint.__name__ + (str(len(taken)) if hint.__name__ in taken else "")
-        _, later = self._open[hint] = name, []
-        schema, convert = build()
-        del self._open[hint]
-        later.append(convert)
+        _, built = self._seen[hint] = name, []
+        built.append(build())
         if name in self.definitions:
-            self.definitions[name] = schema
-        return schema, convert
+            self.definitions[name] = built[0][0]
+        return built[0]
 
     def _annotated(self, hint: Any, base: Any, notes: tuple[Any, ...]) -> Compiled:
         libraries = {type(note).__module__.partition(".")[0] for note in notes}
@@ -186,7 +204,9 @@ class Compiler:
         values = plain(options)
         kinds = {_SCALARS.get(type(value)) for value in values}
         typed = {"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else {}
-        return typed | {"enum": values}, lambda value: options[values.index(value)]
+        # To Python `False == 0`, and to JSON they differ.
+        keys = [(value, isinstance(value, bool)) for value in values]
+        return typed | {"enum": values}, lambda v: options[keys.index((v, isinstance(v, bool)))]
 
     def _union(self, branches: list[Compiled]) -> Compiled:
         validators = cache(lambda: [validator(self.rooted(schema)) for schema, _ in branches])
@@ -207,15 +227,15 @@ class Compiler:
         schema = {"type": "array", "prefixItems": [schema for schema, _ in items]} | size
         return schema, lambda values: tuple(c(v) for (_, c), v in zip(items, values, strict=True))
 
-    def _mapping(self, key: Any, value: Any = int) -> Compiled:
+    def _mapping(self, make: Any, key: Any, value: Any = int) -> Compiled:
         (names, to_key), (schema, convert) = self.compile(key), self.compile(value)
-        if key is int:
+        if names == {"type": "integer"}:
             names = {"pattern": "^(0|-?[1-9][0-9]*)$"}
         elif names.get("type", "string") != "string":
             raise TypeError(f"a key must be text or an integer, not {key!r}")
         keys = {"propertyNames": names} if set(names) - {"type"} else {}
         whole = {"type": "object", "additionalProperties": schema or True} | keys
-        return whole, lambda values: {to_key(k): convert(v) for k, v in values.items()}
+        return whole, lambda values: make({to_key(k): convert(v) for k, v in values.items()})
 
     def _msgspec(self, hint: Any) -> Compiled:
         import msgspec
@@ -252,6 +272,24 @@ class Compiler:
                 part.setdefault("additionalProperties", False)
         self.definitions |= inner
         return inner[schema["$ref"].rpartition("/")[2]] if set(schema) == {"$ref"} else schema
+
+
+def _filled(hint: Any, given: dict[Any, Any]) -> Any:
+    """A hint with its type variables replaced."""
+    if isinstance(hint, typing.TypeVar):
+        return given.get(hint, hint)
+    variables = getattr(hint, "__parameters__", ()) if typing.get_origin(hint) else ()
+    return hint[tuple(given.get(v, v) for v in variables)] if variables else hint
+
+
+def _type_arguments(cls: type[Any], args: tuple[Any, ...]) -> dict[Any, Any]:
+    """What each type variable of a generic class, and of its bases, stands for."""
+    given = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
+    for base in getattr(cls, "__orig_bases__", ()):
+        if isinstance(origin := typing.get_origin(base), type):
+            filled = tuple(_filled(arg, given) for arg in typing.get_args(base))
+            given = _type_arguments(origin, filled) | given
+    return given
 
 
 def _fields_of(cls: type[Any]) -> list[Field] | None:

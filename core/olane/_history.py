@@ -1,13 +1,12 @@
 """The conversation as the model gets it: that of the lanes before this one, then its own."""
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from attrs import evolve
 
 from olane._codec import cid_text
 from olane._model import Conversation, Message
-from olane._state import CallState, LaneState
+from olane._state import LaneState
 from olane.records import NO_USAGE, Reply
 
 if TYPE_CHECKING:
@@ -15,36 +14,45 @@ if TYPE_CHECKING:
 
 
 class History:
-    def __init__(self, state: LaneState) -> None:
+    def __init__(self, state: LaneState, manager: "LaneManager") -> None:
+        self._manager = manager
         self._states = [state]  # newest first
         self._earlier: list[LaneState] = []  # those that no summary has replaced
         self._joined: Conversation | None = None
         self._inherited = 0
         self._earlier_characters = 0
 
-    async def load(self, manager: "LaneManager") -> None:
-        while link := self._states[-1].start.previous:
-            self._states.append((await manager.load(cid_text(link))).state)
-        for state in self._states[1:]:
+    async def load(self) -> None:
+        """Back to the last summary, which is all that the model is shown."""
+        while not self._states[-1].summarized and (state := await self._load_next()):
             if state.conversation:
                 self._earlier.append(state)
                 self._earlier_characters += state.characters
-            if state.summarized:
-                break
 
-    def find_call(self, key: str) -> CallState | None:
-        return next((state.calls[key] for state in self._states if key in state.calls), None)
+    async def _load_next(self) -> LaneState | None:
+        if not (link := self._states[-1].start.previous):
+            return None
+        state = (await self._manager.load(cid_text(link))).state
+        if self._states[-1].start.previous == link:  # or another reader has just added it
+            self._states.append(state)
+        return state
 
-    def calls(self) -> Iterator[CallState]:
-        """Those of the whole conversation, oldest first."""
-        for state in reversed(self._states):
-            yield from state.calls.values()
+    async def lanes(self) -> list[LaneState]:
+        """This lane and every one before it, newest first."""
+        while await self._load_next():
+            pass
+        return self._states
+
+    @property
+    def characters(self) -> int:
+        state = self._states[0]
+        return state.characters + (0 if state.summarized else self._earlier_characters)
 
     @property
     def tokens(self) -> int:
         """About how much of the model's context is in use."""
         state = self._states[0]
-        guessed = (state.characters + (0 if state.summarized else self._earlier_characters)) // 3
+        guessed = self.characters // 3
         usage = state.reply.usage if state.reply else NO_USAGE
         counted = usage.input_tokens + usage.output_tokens
         return counted if counted > guessed else guessed

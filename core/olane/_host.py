@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from importlib.util import find_spec
@@ -27,6 +28,10 @@ from olane._transport import Transport
 
 N = TypeVar("N", bound=Node)
 _GRACE_SECONDS = 10
+_HINTS = {
+    "store": "A store is a URL, such as sqlite:///lanes.db. ",
+    "model": "One that was given as an object must be given again. ",
+}
 
 
 def home() -> Path:
@@ -133,14 +138,14 @@ class Host:
         self.router.policies = list(policies.values())
         self.router.tracer = collect("olane_tracer", lambda one: [("tracer", one)]).get("tracer")
         if self._default_model:
-            self._model(None)  # a mistyped name is reported now, not at the first lane
+            self.model(None)  # a mistyped name is reported now, not at the first lane
         store = self._given_store or os.environ.get("OLANE_STORE") or "sqlite:"
         if not isinstance(store, Store):
             store = self._factory("store", str(store))(str(store))
         return Services(
             router=self.router,
             store=store,
-            model=self._model,
+            model=self.model,
             prompt_loaders=list(filter(None, (self._prompt_loader, *default))),
             capabilities=collect("olane_capabilities", lambda all: ((str(c.type), c) for c in all)),
             policies=self.router.policies,
@@ -154,12 +159,14 @@ class Host:
         if name not in factories:
             raise OlaneError(
                 f"No plugin has the {kind} {name!r:.100}.{did_you_mean(name, factories)} "
-                f"There are: {', '.join(factories)}.{self._plugins.failures()}",
+                f"{_HINTS.get(kind, '')}There are: {', '.join(factories)}."
+                f"{self._plugins.failures()}",
                 ErrorCode.NOT_CONFIGURED,
             )
         return factories[name]
 
-    def _model(self, wanted: str | Model | None) -> Model:
+    def model(self, wanted: str | Model | None = None) -> Model:
+        """The model of this name, or the default one."""
         default = self._default_model
         wanted = wanted or default or os.environ.get("OLANE_MODEL") or _available_model()
         if isinstance(wanted, Model):
@@ -184,10 +191,25 @@ class Host:
         """Give a node its address: in this host and, if it is `public`, on the transport."""
         if not isinstance(node, Node) or not hasattr(node, "_olane_tools"):
             raise TypeError("start() takes a Node, whose __init__ calls super().__init__(address).")
-        self.lanes._owner.check_open()
+        owner = self.lanes._owner
+        owner.check_open()
         self.router.registry.check_free(node)
         if node._olane_host:
             raise OlaneError(f"{node.address} is running in another host.", ErrorCode.INVALID_STATE)
+        owner.starting += 1
+        try:
+            await self._add(node, public)
+        finally:
+            owner.starting, owner.started_at = owner.starting - 1, time.monotonic()
+        owner.refused.clear()
+        return node
+
+    @property
+    def settled(self) -> bool:
+        """Whether it has gone a moment without starting a node, so unattended work may begin."""
+        return self.lanes._owner.settled
+
+    async def _add(self, node: Node, public: bool) -> None:
         node._olane_host = self
         try:
             await node.on_start()
@@ -201,25 +223,30 @@ class Host:
             except BaseException:
                 await self.stop(node)
                 raise
-        self.lanes._owner.refused.clear()
         for observer in self.lanes._services.observers:
             try:
                 await observer.on_node_started(node)
             except Exception as error:
                 logger.warning("%s failed: %s", type(observer).__name__, describe(error))
-        return node
 
     async def stop(self, node: Node) -> None:
         """Release a node's lanes, and take its address back."""
-        if self.nodes.get(node.address) is node:
-            self.router.registry.remove(node)
+        owner, address = self.lanes._owner, str(node.address)
+        if self.nodes.get(address) is not node or address in owner.leaving:
+            return
+        owner.leaving.add(address)
+        try:
+            # It keeps its address meanwhile, since a side effect that is ending may call it.
             if self.router.transport:
-                await self.router.transport.withdraw(str(node.address))
-            await self.lanes._owner.release(node.address, _GRACE_SECONDS)
-            try:
-                await node.on_stop()
-            finally:
-                node._olane_host = None
+                await self.router.transport.withdraw(address)
+            await owner.release(address, _GRACE_SECONDS)
+        finally:
+            self.router.registry.remove(node)
+            owner.leaving.discard(address)
+        try:
+            await node.on_stop()
+        finally:
+            node._olane_host = None
 
     async def use(
         self,

@@ -25,7 +25,7 @@ class Journal:
     def __init__(self, lane_id: str, store: Store) -> None:
         self.id = lane_id
         self.store = store
-        self.entries: list[tuple[str, Any, int]] = []  # type, data and time
+        self.entries: list[tuple[Any, Any, int]] = []  # type, data and time
         self.head = self._saved_head = b""
         self.saved = 0
         self.held = False

@@ -34,6 +34,7 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
         raise OlaneError(message, ErrorCode.INVALID_STATE)
     kept: Any = {
         "caller": start.caller,
+        "model": start.model,
         "extra_instructions": start.extra_instructions,
         "reach": start.reach,
         "scope": value_of(start.scope),
@@ -43,13 +44,23 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
         "enabled_capability_types": start.capabilities if start.chosen else None,
         "output": value_of(start.output),
     }
-    live = {name: value for name, value in previous._options.items() if name in _CARRIED_OVER}
+    live = {
+        name: value
+        for name, value in previous._options.items()
+        if name in _CARRIED_OVER and value is not None
+    }
     return kept | live | options  # type: ignore[no-any-return]
 
 
 def start_after(previous: "Lane", start: Start) -> Start:
     if start.scope != previous.state.start.scope:
         raise OlaneError(f"No lane {previous.id!r}.", ErrorCode.NOT_FOUND)
+    before = previous.state.start
+    for name in sorted(set(before.policies) - set(start.policies)):
+        raise OlaneError(
+            f"Lane {previous.id} cannot be followed without its policy {name!r}.",
+            ErrorCode.NOT_CONFIGURED,
+        )
     return evolve(start, previous=previous._journal.head, earlier_turns=previous.state.turns)
 
 
@@ -71,6 +82,13 @@ def origin_of(lane: "Lane") -> Origin:
     )
 
 
+def objects_of(parent: "Lane", node: str) -> dict[str, Any]:
+    """What a sub-lane in the same process shares with its parent."""
+    start, own = parent.state.start, parent._options
+    loader = own.get("prompt_loader") if node == start.node else None
+    return {"model": own.get("model") or start.model, "prompt_loader": loader}
+
+
 def options_under(parent: Origin, options: LaneOptions) -> LaneOptions:
     kept: Any = {"caller": parent.node, "reach": parent.reach, "max_cycles": parent.max_cycles}
     given = {name: value for name, value in options.items() if value is not None}
@@ -85,10 +103,17 @@ def start_under(above: Origin, start: Start, services: Services) -> Start:
     for address, method in ((start.node, "intent"), (start.stream_to, "receive_stream")):
         if address and not Reach(above.reach, above.node, services.router).covers(address, method):
             raise OlaneError(f"{address} is out of this lane's reach.", ErrorCode.NOT_AUTHORIZED)
+    node_at = services.router.registry.get
     shared = [
+        start.node,
         *(entry for entry in start.reach if entry in above.reach),
-        *(entry for entry in start.reach if entry.rpartition("/")[0] in above.reach),
-        *(entry for entry in above.reach if entry.rpartition("/")[0] in start.reach),
+        # One tool of a node that the other lane has whole.
+        *(
+            entry
+            for narrow, wide in ((start.reach, above.reach), (above.reach, start.reach))
+            for entry in narrow
+            if entry.rpartition("/")[0] in wide and not node_at(entry)
+        ),
     ]
     # What the parent's model could not be offered, the child's is not offered either.
     offerable = {name for name, found in services.capabilities.items() if found.description}

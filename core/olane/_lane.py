@@ -171,11 +171,14 @@ class Lane(Answering):
         try:
             await self.wait()
         except asyncio.CancelledError:
-            if self._runner and not self._runner.closing:
-                self._runner.stop(CANCELLED)
-            elif self._is_remote:
-                self.cancel()
+            self._abandon()
             raise
+
+    def _abandon(self) -> None:
+        if self._runner and not self._runner.closing:
+            self._runner.stop(CANCELLED)
+        elif self._is_remote:
+            self.cancel()
 
     async def wait(self) -> "Lane":
         """Return when the lane has ended or needs an answer, in whichever process it runs."""
@@ -194,7 +197,8 @@ class Lane(Answering):
         if type(after) is not int or after < 0:
             raise OlaneError(f"after must be a position, 0 or more, got {after!r:.80}.")
         return self._feed.read(
-            after, lambda moved: self._manager._owner.follow(self, moved, through_waits)
+            after,
+            lambda moved: lending_place(self._manager._owner.follow(self, moved, through_waits)),
         )
 
     def __aiter__(self) -> AsyncIterator[Event]:
@@ -206,6 +210,8 @@ class Lane(Answering):
         If this host runs the lane, it is `cancelled` at once and starts nothing more.
         """
         owner = self._manager._owner
+        if owner.loop.is_closed():
+            owner.check_open()
         try:
             asyncio.get_running_loop()
         except RuntimeError:  # a synchronous tool's thread

@@ -6,8 +6,9 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 from uuid import NAMESPACE_URL, uuid5
 
+from olane._address import Address
 from olane._call import Call, Origin
-from olane._errors import OlaneError
+from olane._errors import OlaneError, UnknownOutcomeError
 from olane._journal import now_ms
 from olane._json import to_json
 from olane._kin import origin_of
@@ -72,8 +73,7 @@ class LaneCall(Call):
     ) -> Any:
         runner, key = self._runner, self._inner_key(key)
         arguments = to_json(runner.router.plain_params(method or address, params))
-        result = await runner.calls.attempt(key, address, method, arguments, self.can_wait)
-        runner.answer(result)
+        result = await runner.calls.inner_attempt(key, address, method, arguments, self.can_wait)
         if result.error is not None:
             raise OlaneError(result.error, result.code)
         return value_of(result.value)
@@ -87,11 +87,23 @@ class LaneCall(Call):
         **options: Unpack[LaneOptions],
     ) -> "Lane":
         runner, key = self._runner, self._inner_key(key)
-        options |= {"id": str(uuid5(NAMESPACE_URL, f"olane:{self.lane.id}/{key}/lane"))}
-        options |= {"parent_lane_id": self.lane.id}
+        node = str(Address(node or self.caller))
+        outer = runner.state.calls.get(self.key)
+        made = outer and outer.attempt
+        if node != self.caller and not (made and (made.address, made.method) == (node, "intent")):
+            await runner.calls.admit_sub_lane(key, node, intent, self.can_wait)
+        lane_id = str(uuid5(NAMESPACE_URL, f"olane:{self.lane.id}/{key}/lane"))
+        options |= {"id": lane_id, "parent_lane_id": self.lane.id}
         await runner.commit(sync=True)  # no child may be stored before its parent is
-        child = await runner.manager.submit(intent, node or self.caller, **options)
-        await child.wait()
+        runner.calls.spawning.add(key)
+        try:
+            child = await (await runner.manager.submit(intent, node, **options)).wait()
+        except OlaneError as error:
+            if isinstance(error, UnknownOutcomeError) or await runner.manager._store.info(lane_id):
+                raise UnknownOutcomeError(f"The sub-lane {lane_id} may go on. {error}") from error
+            runner.calls.spawning.discard(key)
+            raise
+        runner.calls.spawning.discard(key)
         if not child.status.ended:
             wait = Wait(f"lane:{child.id}", "lane", key, until=child.info.due, lane=child.id)
             if not self.can_wait:

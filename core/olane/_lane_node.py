@@ -32,7 +32,7 @@ class LaneNode(Node):
         self,
         intent: str,
         call: Call,
-        context: str | list[str] = "",
+        context: str | list[str] | None = None,
         streamTo: str | None = None,
         stream_to: str | None = None,
     ) -> dict[str, Any]:
@@ -45,11 +45,11 @@ class LaneNode(Node):
             # The steps are in the sub-lane's own journal, and would only crowd the parent's model.
             return _outcome(lane) | {"sequence": [step.type for step in lane.sequence]}
         options["caller"] = call.caller
-        lane = await self.submit(intent, **options)
+        lane = await self._olane_started().lanes._start_attended(intent, self, options)
         await lane._wait_or_cancel()
         return _outcome(lane)
 
-    @tool(read_only=True)
+    @tool(read_only=True, hidden=True)  # or a model could read lanes that had more reach
     async def replay(self, cid: str, call: Call) -> dict[str, Any]:
         """What a stored lane recorded. Nothing runs again."""
         scope = call.scope if call.origin else ANY_SCOPE

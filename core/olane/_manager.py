@@ -1,7 +1,7 @@
 """`host.lanes`: making lanes and finding them."""
 
 import asyncio
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Any, Unpack
 
 from attrs import evolve
@@ -17,6 +17,7 @@ from olane._lane import Lane
 from olane._node import Node
 from olane._options import LaneOptions, check_options, first_record, scope_text
 from olane._owner import Owner
+from olane._places import lending_place
 from olane._registry import no_node
 from olane._router import Router
 from olane._services import Services
@@ -85,25 +86,50 @@ class LaneManager:
 
         A transport passes the `origin` of a parent that is in another process.
         """
+        return await self._submit(intent, node, options, origin, self._owner.begin)
+
+    async def _submit(
+        self,
+        intent: str,
+        node: Node | str,
+        options: LaneOptions,
+        origin: Origin | None,
+        if_abandoned: Callable[[Lane], object],
+    ) -> Lane:
         if transport := self._transport_to(node):
-            check_options(options)
-            parent = await self._parent(options)
-            origin = _kin.origin_of(parent) if parent else None
-            lane = await transport.submit(intent, Address(str(node)), options, origin)
-            lane._is_remote = True
-            lane._options["output"] = options.get("output")
-            if listener := options.get("on_chunk"):
-                lane._listening = [
-                    self._owner.in_background(deliver(lane.events(), "on_chunk", listener))
-                ]
-            return lane
-        making = self._owner.in_background(self._create(intent, node, options, origin))
+            work = self._create_remote(transport, intent, Address(str(node)), options)
+            if options.get("parent_lane_id"):
+                return await lending_place(work)
+        else:
+            work = self._create(intent, node, options, origin)
+        making = self._owner.in_background(work)
         try:
             lane = await asyncio.shield(making)
         except asyncio.CancelledError:
-            making.add_done_callback(self._begin_if_made)
+            making.add_done_callback(
+                lambda done: done.cancelled() or done.exception() or if_abandoned(done.result())
+            )
+            if not transport:
+                await asyncio.wait([making])  # or the host could close first, and leave it to run
             raise
         self._owner.begin(lane)  # only now, so that the caller can read every delta
+        return lane
+
+    async def _create_remote(
+        self, transport: Transport, intent: str, address: str, options: LaneOptions
+    ) -> Lane:
+        check_options(options)
+        parent, previous = await self._parent(options), options.get("previous")
+        lane = await transport.submit(
+            intent, address, options, _kin.origin_of(parent) if parent else None
+        )
+        lane._is_remote = True
+        inherited = previous._options.get("output") if isinstance(previous, Lane) else None
+        lane._options["output"] = options.get("output", inherited)
+        if listener := options.get("on_chunk"):
+            lane._listening = [
+                self._owner.in_background(deliver(lane.events(), "on_chunk", listener))
+            ]
         return lane
 
     async def enqueue(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
@@ -127,18 +153,17 @@ class LaneManager:
         router.transport = self._services.router.transport
         return LaneManager(evolve(self._services, store=store, router=router, observers=()), 1)
 
-    def _begin_if_made(self, making: asyncio.Task[Lane]) -> None:
-        if not (making.cancelled() or making.exception()):
-            self._owner.begin(making.result())
-
     async def run(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
         """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
-        if options.get("id") or self._transport_to(node):
-            lane = await self.submit(intent, node, **options)
-        else:
-            lane = self._owner.take_up(self._new(*await self._plan(intent, node, options, None)))
+        lane = await self._start_attended(intent, node, options)
         await lane._run()
         return lane
+
+    async def _start_attended(self, intent: str, node: Node | str, options: LaneOptions) -> Lane:
+        """For a caller whose own cancellation cancels the lane."""
+        if options.get("id") or self._transport_to(node):
+            return await self._submit(intent, node, options, None, Lane._abandon)
+        return self._owner.take_up(self._new(*await self._plan(intent, node, options, None)))
 
     def _new(self, start: Start, options: LaneOptions) -> Lane:
         journal = Journal(start.id, self._store)
@@ -169,7 +194,7 @@ class LaneManager:
         lane = await self.load(start.id)
         if _request(lane.state.start) != _request(start):
             raise OlaneError(
-                f"The id {start.id!r} is taken by a lane with another node, intent or scope.",
+                f"The id {start.id!r} is taken, with another node, intent, context or scope.",
                 ErrorCode.INVALID_STATE,
             )
         lane._options = lane._options | options
@@ -191,7 +216,8 @@ class LaneManager:
         check_options(options)
         router, before = self._services.router, None
         address = str(node.address if isinstance(node, Node) else Address(node))
-        if address not in router.registry.nodes:
+        self._owner.check_open()
+        if address not in router.registry.nodes or address in self._owner.leaving:
             raise no_node(address, router.registry.nodes)
         if previous := options.pop("previous", None):
             before = await self.load(previous.id if isinstance(previous, Lane) else previous)
@@ -199,9 +225,8 @@ class LaneManager:
             options = _kin.options_after(before, options)
         if parent := await self._parent(options):
             origin = _kin.origin_of(parent)
-            options["model"] = (
-                options.get("model") or parent._options.get("model") or parent.state.start.model
-            )
+            given: Any = {name: value for name, value in options.items() if value is not None}
+            options = _kin.objects_of(parent, address) | given
         if origin:
             options = _kin.options_under(origin, options)
         if receiver := options.get("stream_to"):
@@ -301,4 +326,4 @@ class LaneManager:
 
 
 def _request(start: Start) -> tuple[object, ...]:
-    return start.node, start.intent, start.scope, start.parent, start.previous
+    return start.node, start.intent, start.context, start.scope, start.parent, start.previous

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 from olane._address import Address
 from olane._call import Call
 from olane._errors import ErrorCode, OlaneError
-from olane._tool import Tool, tool
+from olane._tool import Tool, is_tool, tool
 
 if TYPE_CHECKING:
     from olane._host import Host
 
 # Methods that Olane itself defines. A model is not offered them.
-PROTOCOL = frozenset({"ping", "whoami", "handshake", "intent", "replay", "receive_stream"})
+PROTOCOL = frozenset({"ping", "whoami", "handshake", "intent", "receive_stream"})
 
 
 class Node:
@@ -48,7 +48,7 @@ class Node:
                     f"{self.address} has two tools named {found.name!r}. "
                     "Rename one with tool(name=...)."
                 )
-            if found.name not in PROTOCOL:
+            if not (found.name in PROTOCOL or found.hidden):
                 found.signature  # noqa: B018  (a bad hint is reported now, not in a lane)
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -63,10 +63,18 @@ class Node:
                 )
 
     def _methods(self) -> Iterable[Any]:
-        # An override without @tool stays a tool, with the flags of the method that it overrides.
-        for name, marked in dict(_marked(reversed(type(self).__mro__))).items():
+        # An override is a tool too. With a @tool of its own it has those flags, and stays gated.
+        options: dict[str, dict[str, Any]] = {}
+        for name, marked in _marked(reversed(type(self).__mro__)):
+            guards = {
+                key: True
+                for key in ("requires_approval", "hidden")
+                if options.get(name, {}).get(key)
+            }
+            options[name] = {**marked.options, **guards, **marked.given}
+        for name, settings in options.items():
             if (method := getattr(self, name)) is not None:
-                yield tool(method, **marked.options)
+                yield tool(method, **settings)
 
     async def on_start(self) -> None:
         """Runs before the node gets any call."""
@@ -112,7 +120,11 @@ class Node:
     @tool(read_only=True)
     async def whoami(self) -> dict[str, Any]:
         """The node's address, description and tool names."""
-        names = [name for name in self._olane_tools if name not in PROTOCOL]
+        names = [
+            name
+            for name, each in self._olane_tools.items()
+            if not (name in PROTOCOL or each.hidden)
+        ]
         return {"address": self.address, "description": self.description, "tools": names}
 
     @tool(read_only=True)
@@ -133,7 +145,6 @@ def _marked(classes: Iterable[type]) -> Iterable[tuple[str, Tool]]:
     for cls in classes:
         for name, member in vars(cls).items():
             member = member.__func__ if isinstance(member, (staticmethod, classmethod)) else member
-            while not isinstance(member, Tool) and inspect.isfunction(member):
-                member = getattr(member, "__wrapped__", None)
+            member = inspect.unwrap(member, stop=is_tool) if callable(member) else member
             if isinstance(member, Tool):
                 yield name, member

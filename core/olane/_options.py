@@ -134,7 +134,7 @@ def scope_text(scope: Any) -> Json:
 
 def output_shape(output: Any) -> Shape | None:
     try:
-        return None if output is None else Shape.of(output)
+        return None if output is None else Shape.of(output, formats=True)
     except (TypeError, NameError) as error:
         raise _bad(f"output cannot be {output!r:.80}: {error}.") from error
 

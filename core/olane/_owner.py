@@ -23,10 +23,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _RETRY_SECONDS = 30
+_SETTLE_SECONDS = 0.25
 _SUSPECT_CRASHES = 2
 # Records that no commit follows, such as those before a slow read, are written after this long.
 _FLUSH_SECONDS = 0.02
-_UNSTORABLE = ("capabilities", "on_chunk", "model", "prompt_loader")
+_UNSTORABLE = ("capabilities", "on_chunk", "model", "prompt_loader", "output")
 
 
 class Owner:
@@ -44,13 +45,16 @@ class Owner:
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unreleased: set[str] = set()  # lanes put down while the store was failing
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.leaving: set[str] = set()  # nodes that are being stopped
+        self.starting, self.started_at = 0, 0.0
         self.adopts = self._flushing = False
-        self._closed = False
+        self.closed = False
 
     def check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise OlaneError(
-                "The host is closed. Its lanes are in the store.", ErrorCode.INVALID_STATE
+                "The host is closed. Its lanes are stored, for another host or the olane command.",
+                ErrorCode.INVALID_STATE,
             )
 
     def lock(self, lane_id: str) -> asyncio.Lock:
@@ -94,7 +98,7 @@ class Owner:
         if not self._flushing:
             self._flushing = True
             self.loop.call_later(_FLUSH_SECONDS, self._flush)
-        if self._closed:
+        if self.closed:
             lane._runner.release(now=True)
         return lane
 
@@ -157,15 +161,20 @@ class Owner:
     def _children(self, lane: Lane) -> Awaitable[Sequence[LaneInfo]]:
         return self._store.lanes(LaneQuery(parent=lane.id, scope=lane.state.start.scope))
 
+    def try_later(self, lane: Lane, error: OlaneError) -> None:
+        """Whoever waits for the lane here gets the error, and the host tries again by itself."""
+        lane._lost, self.refused[lane.id] = error, time.monotonic() + _RETRY_SECONDS
+
     async def put_down(self, lane: Lane) -> None:
         """Store a stopped lane's last records and give it up."""
         try:
-            if lane.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):
+            spawned = lane._runner and lane._runner.has_children
+            if lane.status.ended and (spawned or lane.status is not LaneStatus.COMPLETED):
                 await self._cancel_children(lane)
             await lane._journal.commit(sync=True, release=True)
         except StoreError as error:
             logger.error("Lane %s stopped, since it could not be stored: %s", lane.id, error)
-            lane._lost, self.refused[lane.id] = error, time.monotonic() + _RETRY_SECONDS
+            self.try_later(lane, error)
             lane._journal.rewind()
             try:
                 await self._store.release(lane.id)
@@ -217,7 +226,7 @@ class Owner:
             return True
         if lane._lost and not lane.status.ended:
             raise lane._lost
-        if lane.status.ended or (self._closed and lane.status is LaneStatus.WAITING):
+        if lane.status.ended or (self.closed and lane.status is LaneStatus.WAITING):
             return False
         self.check_open()
         seen, info = lane._journal.saved, await self._store.info(lane.id)
@@ -236,7 +245,15 @@ class Owner:
 
     def _can_run(self, lane: Lane) -> bool:
         for_others = lane._enqueued and not self.adopts
-        return lane.state.start.node in self._services.router.registry.nodes and not for_others
+        return lane.state.start.node in self._nodes() and not for_others
+
+    def _nodes(self) -> Collection[str]:
+        return self._services.router.registry.nodes.keys() - self.leaving
+
+    @property
+    def settled(self) -> bool:
+        """False while nodes are being started, since a lane may need the next one."""
+        return not self.starting and time.monotonic() - self.started_at > _SETTLE_SECONDS
 
     async def watch(self) -> None:
         """Act on cancellations from other hosts, and take up lanes that nobody runs."""
@@ -247,7 +264,7 @@ class Owner:
                     if (lane := self.owned.get(lane_id)) and lane._runner:
                         lane._runner.stop(CANCELLED)
                 await self._release_again()
-                if self.adopts and not self.places.locked():
+                if self.adopts and self.settled and not self.places.locked():
                     await self._adopt()
             except Exception as error:
                 logger.warning("The store could not be watched: %s", describe(error))
@@ -262,7 +279,7 @@ class Owner:
                 self._unreleased.remove(lane_id)
 
     async def _adopt(self) -> None:
-        nodes, now = self._services.router.registry.nodes, time.monotonic()
+        nodes, now = self._nodes(), time.monotonic()
         room = max(1, self._manager.max_lanes - len(self.owned))
         ready = await self._store.claimable(list(nodes), room + len(self.refused))
         self.refused = {each: self.refused[each] for each in ready if each in self.refused}
@@ -303,10 +320,11 @@ class Owner:
                         await runner.done.wait()
 
     async def close(self, grace: float) -> None:
-        self._closed = True
+        self.closed = True
         await self.release(None, grace)
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=1)
+        # Among these are the deliveries to `on_chunk`, `stream_to` and observers.
+        if self._tasks and (await asyncio.wait(self._tasks, timeout=grace))[1]:
+            logger.warning("The host closed before a slow listener had all its events.")
         for task in self._tasks:
             task.cancel()
         await self.release(None, 0)

@@ -3,7 +3,9 @@
 import asyncio
 from collections.abc import Awaitable
 from contextvars import ContextVar
+from typing import TypeVar
 
+T = TypeVar("T")
 _current: ContextVar["Place | None"] = ContextVar("place", default=None)
 
 
@@ -34,7 +36,7 @@ class Place:
         self._put_back()
 
 
-async def lending_place(waiting: Awaitable[None]) -> None:
+async def lending_place(waiting: Awaitable[T]) -> T:
     """A lane that waits for another holds no place, or parents could shut their children out."""
     place = _current.get()
     if place is None or place._loop is not asyncio.get_running_loop():

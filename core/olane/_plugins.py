@@ -66,18 +66,22 @@ class Plugins:
                 raise OlaneError("It is a class. Give an instance or a module.")
             self._manager.register(plugin, name)
             self.found[name] = PluginInfo(name, source, self._hooks_of(plugin))
+            if name.startswith("policy.") and "olane_policy" not in self.found[name].hooks:
+                raise OlaneError("It is named as a policy, and has no hook olane_policy.")
         except (Exception, SystemExit) as error:
             self._failed(name, error)
 
     def _hooks_of(self, plugin: object) -> tuple[str, ...]:
         callers = self._manager.get_hookcallers(plugin) or []
+        hooks = [name for name in vars(_hooks) if name.startswith("olane_")]
+        for name in set(hooks).intersection(dir(plugin)) - {caller.name for caller in callers}:
+            raise OlaneError(f"{name} is no hook until it is marked with @olane.hookimpl.")
         if not callers:
             raise OlaneError("It has no hook. Mark each with @olane.hookimpl.")
         for caller in callers:
             if not caller.has_spec():
-                known = [name for name in vars(_hooks) if name.startswith("olane_")]
                 raise OlaneError(
-                    f"There is no hook {caller.name}.{did_you_mean(caller.name, known)}"
+                    f"There is no hook {caller.name}.{did_you_mean(caller.name, hooks)}"
                 )
             if inspect.iscoroutinefunction(getattr(plugin, caller.name, None)):
                 raise OlaneError(f"{caller.name} must not be async.")
@@ -86,7 +90,8 @@ class Plugins:
     def _failed(self, name: str, error: BaseException, *, vital: bool = False) -> None:
         message = f"The plugin {name!r} failed to load: {describe(error)}"
         if vital or name in self._vital:
-            raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
+            source = self.found[name].source
+            raise OlaneError(f"{message} (from {source})", ErrorCode.NOT_CONFIGURED) from error
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
         self.found[name] = PluginInfo(name, self.found[name].source, error=describe(error))
@@ -101,7 +106,7 @@ class Plugins:
         for impl in getattr(self._manager.hook, hook).get_hookimpls():
             try:
                 value = impl.function(*(self._host for _ in impl.argnames))
-                named = [] if value is None else list(items(value))
+                named = [] if value is None else _named(hook, value, items)
             except Exception as error:
                 self._failed(impl.plugin_name, error, vital=hook == "olane_policy")
                 continue
@@ -118,6 +123,18 @@ class Plugins:
             for info in self.found.values()
             if info.error
         )
+
+
+def _named(
+    hook: str, value: Any, items: Callable[[Any], Iterable[tuple[str, Any]]]
+) -> list[tuple[str, Any]]:
+    try:
+        return list(items(value))
+    except (AttributeError, TypeError) as error:
+        wanted = getattr(_hooks, hook).__doc__
+        raise OlaneError(
+            f"{hook} returned {value!r:.80} ({error}). It must return: {wanted}"
+        ) from error
 
 
 def _as_plugin(given: object) -> object:

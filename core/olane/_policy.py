@@ -52,8 +52,9 @@ async def decide(
                 ProposedCall(lane, target.address, tool.name, value_of(arguments), *flags)
             )
         except Exception as error:
-            logger.error("The policy %s raised, and so denies: %s", policy.name, describe(error))
-            decision = "deny"
+            logger.error("The policy %s raised: %s", policy.name, describe(error))
+            message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
         if decision not in ("allow", "ask", None):
             message = f"The policy {policy.name!r} denies {tool.name}() at {target.address}."
             raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)

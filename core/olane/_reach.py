@@ -33,7 +33,12 @@ class Reach:
         self._listed, self._own_node, self._router = entries, own_node, router
 
     def covers(self, address: str, method: str) -> bool:
-        return address in self.entries or f"{address}/{method}" in self.entries
+        if address in self.entries:
+            return True
+        # An entry that is a node's name means that node, and not a tool of the one above it.
+        return (entry := f"{address}/{method}") in self.entries and not self._router.registry.get(
+            entry
+        )
 
     @cached_property
     def _names(self) -> frozenset[str]:

@@ -7,7 +7,7 @@ from olane._errors import ErrorCode, OlaneError
 from olane._options import capabilities_of
 from olane._services import Services
 from olane._state import FIRST_CAPABILITY, value_of
-from olane.records import ToolSpec
+from olane.records import Attempt, ToolSpec, Wait
 
 if TYPE_CHECKING:
     from olane._lane import Lane
@@ -42,6 +42,13 @@ async def _check(lane: "Lane", services: Services) -> None:
             spec.address == address and spec.method in tools for spec in state.tools.values()
         ):
             raise OlaneError(f"{address} has none of the tools that it had.")
+    # A call through `use`, or from inside a tool, is in no list.
+    started = [call.attempt for call in state.calls.values() if call.attempt and not call.result]
+    pending: list[Wait | Attempt] = [*state.last_status.waits, *started]
+    for each in pending:
+        if each.address not in ("", CAPABILITIES):
+            await services.router.locate(each.address)
+            registry.resolve(each.address, each.method)
     for call in state.turn:
         if (spec := state.tools.get(call.name)) and spec.address and not call.result:
             if spec.address == CAPABILITIES:

@@ -65,6 +65,10 @@ class Router:
         timeout: float | None = None,
     ) -> Any:
         """Values go through JSON both ways, so a call means the same in one process as in two."""
+        if not isinstance(method, str | None):
+            raise OlaneError(f"The method must be a string, got {method!r:.80}.")
+        if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
+            raise OlaneError(f"timeout must be a number of seconds above 0, got {timeout!r:.80}.")
         values = self.plain_params(method or address, params)
         if self.transport and address not in self.registry.nodes:
             if not self.registry.serves(address):
@@ -138,6 +142,8 @@ class Router:
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
+            if isinstance(error, ExceptionGroup) and error.subgroup(UnknownOutcomeError):
+                raise UnknownOutcomeError(describe(error)) from error
             raise OlaneError(describe(error), ErrorCode.UNKNOWN) from error
 
     async def _in_thread(self, tool: Tool, keywords: dict[str, Any]) -> Any:

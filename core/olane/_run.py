@@ -30,7 +30,7 @@ def run(
 
     async def main() -> Lane:
         # It must not adopt: other scripts' lanes have the same address, and other tools.
-        async with Host(model=options.pop("model", None), store=store, adopt=False) as host:
+        async with Host(model=options.get("model"), store=store, adopt=False) as host:
             for node in (agent, *(each for each in given if isinstance(each, Node))):
                 await host.start(node)
             return await agent.run(intent, **options)

@@ -7,8 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from olane._address import CAPABILITIES
 from olane._budgets import Budgets
-from olane._calls import Calls, Suspended
-from olane._errors import ErrorCode, ModelError, OlaneError, StoreError, describe, did_you_mean
+from olane._calls import Calls
+from olane._errors import (
+    ErrorCode,
+    ModelError,
+    OlaneError,
+    StoreError,
+    Suspended,
+    describe,
+    did_you_mean,
+)
 from olane._history import History
 from olane._journal import Journal
 from olane._lane_call import LaneCall
@@ -51,9 +59,10 @@ class Runner:
             and not (each.description or each.requires_approval or each.timeout)
         }
         self.deps: Any = None
-        self.history = History(self.state)
+        self.history = History(self.state, manager)
         self.calls: Calls = Calls(self)
-        self.started = self.closing = self.stopped = self.has_children = False
+        self.started = self.closing = self.stopped = False
+        self.has_children = resumed  # or may have
         self.done = asyncio.Event()
         self._journal = lane._journal
         self._resumed = resumed or self._journal.held
@@ -131,7 +140,12 @@ class Runner:
                 await self.calls.until_idle()
                 waits = tuple(self.calls.waits.values())
                 self.stop(Status(LaneStatus.WAITING, waits=waits) if waits else RELEASED)
-        except (Exception, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except (KeyboardInterrupt, SystemExit):
+            self.stop(RELEASED)
+            raise
+        except BaseException as error:  # a test's `pytest.fail`, say, must not leave it running
             if self.stopped or being_cancelled():
                 return self.stop(RELEASED)
             self.lane._cause = error
@@ -155,14 +169,26 @@ class Runner:
         self.record(_PREFLIGHT)
         if self._resumed:
             await self.commit()  # so that a crash is counted, however soon it comes
-        if factory := self.manager._services.deps:
-            self.deps = await factory(value_of(start.scope))
+        if self.manager._services.deps:
+            await self._build_deps()
         if self.router.transport:
             await self.reach.refresh()
         if start.previous:
-            await self.history.load(self.manager)
+            await self.history.load()
         self.record(_RUNNING)
         self.budgets.start_clock()
+
+    async def _build_deps(self) -> None:
+        assert self.manager._services.deps
+        try:
+            self.deps = await self.manager._services.deps(value_of(self.state.start.scope))
+        except Exception as cause:
+            error = OlaneError(f"Host(deps=...) raised {describe(cause)}", ErrorCode.NOT_CONFIGURED)
+            if not self.state.steps:
+                raise error from cause
+            # A lane with work behind it, perhaps approved, is worth another try.
+            self.manager._owner.try_later(self.lane, error)
+            raise Suspended from cause
 
     async def _loop(self) -> None:
         state = self.state
@@ -206,6 +232,8 @@ class Runner:
             return False
         self.stopped = True
         self.budgets.stop_clock()
+        for task in self.calls.inner:
+            task.cancel()
         with suppress(StoreError):  # `_finish` meets it again
             _append_last(self._journal, *statuses)
         return True
@@ -216,7 +244,7 @@ class Runner:
             return
         if self._work:
             self._work.cancel()
-        if self.has_children and self.state.status in (LaneStatus.CANCELLED, LaneStatus.FAILED):
+        if self.has_children and self.state.status.ended:
             for child in self.manager.active_lanes:
                 if child.state.start.parent == self.lane.id and child._runner:
                     child._runner.stop(CANCELLED)

@@ -13,18 +13,27 @@ from olane._json import plain, to_json
 class Shape:
     """A JSON Schema, and the way from a value that meets it to Python's types."""
 
-    def __init__(self, schema: Schema, convert: Callable[[Any], Any] = lambda value: value) -> None:
+    def __init__(
+        self,
+        schema: Schema,
+        convert: Callable[[Any], Any] = lambda value: value,
+        formats: bool = False,
+    ) -> None:
+        self.formats = formats
         self.schema = schema
         self.convert = convert
 
     @classmethod
-    def of(cls, source: Any) -> "Shape":
-        """The shape of a type hint, or of a JSON Schema. Raises `TypeError` for a bad one."""
+    def of(cls, source: Any, *, formats: bool = False) -> "Shape":
+        """The shape of a type hint, or of a JSON Schema. Raises `TypeError` for a bad one.
+
+        With `formats`, a schema's `format` is enforced too, as a type's conversion would.
+        """
         if not isinstance(source, Mapping):
             return _of_hint(source, repr(source))
-        shape = cls(plain(source))
+        shape = cls(plain(source), formats=formats)
         try:
-            shape._validator  # noqa: B018
+            _ = shape._validator
         except ValueError as error:
             raise TypeError(f"the schema is not valid: {str(error).splitlines()[0]}") from error
         return shape
@@ -35,7 +44,7 @@ class Shape:
 
     @cached_property
     def _validator(self) -> Any:
-        return validator(self.schema)
+        return validator(self.schema, formats=self.formats)
 
     def parse(self, value: Any, name: str) -> Any:
         """Check a value and convert it. Errors speak of it as the arguments of `name`."""

@@ -51,6 +51,7 @@ class Tool:
     requires_approval: bool = False
     timeout: float | None = field(default=None, validator=optional(gt(0)))
     hidden: bool = False
+    given: Mapping[str, Any] = field(factory=dict, repr=False)  # the options that were spelt out
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -75,7 +76,10 @@ class Tool:
     def signature(self) -> Signature:
         try:
             return self._read_signature()
-        except (TypeError, NameError, ValueError) as error:
+        except NameError as error:
+            hint = "A type that is named in a string must be defined at the top of its module."
+            raise TypeError(f"{self.name}() cannot be a tool: {error}. {hint}") from error
+        except (TypeError, ValueError) as error:
             raise TypeError(f"{self.name}() cannot be a tool: {error}.") from error
 
     def _read_signature(self) -> Signature:
@@ -96,6 +100,8 @@ class Tool:
         elif self.schema is not None:
             shape = _given_shape(self.schema, [p for p in parameters if p.name != call])
         else:
+            if any(p.kind is p.VAR_KEYWORD and "Unpack" in str(p.annotation) for p in parameters):
+                raise TypeError("take the TypedDict as one parameter, and not with Unpack")
             compiler = Compiler()
             fields = [_field(p, hints[p.name]) for p in named if p.name != call]
             schema, convert = compiler.fields(fields, descriptions)
@@ -118,9 +124,12 @@ class Tool:
 def _resolve_hints(source: Any, parameters: list[inspect.Parameter]) -> dict[str, Any]:
     # The return hint is left out: it may name a type that is imported only for checkers.
     holder = types.SimpleNamespace(__annotations__={p.name: p.annotation for p in parameters})
+    owner = type(getattr(source, "__self__", None))
     source = inspect.unwrap(source)
+    local = {each.__name__: each for each in getattr(source, "__type_params__", ())}
+    local |= {k: v for base in owner.__mro__ for k, v in vars(base).items() if isinstance(v, type)}
     names = getattr(source, "__globals__", None) or vars(inspect.getmodule(source) or typing)
-    return typing.get_type_hints(holder, names, include_extras=True)
+    return typing.get_type_hints(holder, names, local, include_extras=True)
 
 
 def _field(parameter: inspect.Parameter, hint: Any) -> Field:
@@ -163,9 +172,13 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
     source = function.func if isinstance(function, functools.partial) else function
     settings.setdefault("name", getattr(source, "__name__", type(source).__name__))
     settings.update(options)
-    made = Tool(function=function, **settings)
+    made = Tool(function=function, given=options, **settings)
     made.__dict__.update(__wrapped__=function, __name__=made.name, __doc__=source.__doc__)
     return made
+
+
+def is_tool(value: object) -> bool:
+    return isinstance(value, Tool)
 
 
 def _unmarked(function: Any) -> tuple[Any, dict[str, Any]]:
@@ -178,6 +191,6 @@ def _unmarked(function: Any) -> tuple[Any, dict[str, Any]]:
     if isinstance(function, functools.partial):
         inner, settings = _unmarked(function.func)
         return functools.partial(inner, *function.args, **function.keywords), settings
-    if isinstance(inner := getattr(function, "__wrapped__", None), Tool):
+    if isinstance(inner := inspect.unwrap(function, stop=is_tool), Tool):
         return function, inner.options
     return function, {}

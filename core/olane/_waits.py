@@ -50,6 +50,7 @@ class Answering:
 
     async def _waits(self, *, past: bool) -> "list[tuple[Lane, Wait]]":
         lane = cast("Lane", self)
+        lane._manager._owner.check_open()
         await lane._manager._owner.refresh(lane)
         found = []
         for wait in list(lane.state.waits.values()) if past else lane.waiting_on:

@@ -2,10 +2,9 @@
 
 from olane._address import CAPABILITIES
 from olane._call import Origin
-from olane._calls import Suspended
 from olane._capability import Draft
 from olane._codec import Block, cid_text
-from olane._errors import describe, did_you_mean, logger
+from olane._errors import Suspended, describe, did_you_mean, logger
 from olane._host import home
 from olane._journal import Journal, now_ms
 from olane._json import encodable, from_json, to_json

@@ -135,6 +135,8 @@ def test_the_doctor_says_what_is_missing_and_proves_delivery(user_home):
         return {check["name"]: check["detail"] for check in checks if not check["ok"]}, checks
 
     assert "olane agents install" in failures()[0]["claude-code hooks"]
+    cli("install", "claude-code")
+    assert "codex" not in cli("doctor")
     cli("install")
     failed, checks = failures("codex")
     assert list(failed) == ["codex trust"]

@@ -14,7 +14,7 @@ from olane import OlaneError
 from olane.kit import describe, one_line
 from olane.plugins.agents import _file, _presence
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._wiring import SERVER, Wiring
+from olane.plugins.agents._wiring import KINDS, SERVER, Wiring
 
 NEEDS_MCP = 'The MCP server needs the extra of that name: pip install ".[mcp]"'
 _INSTALL = "Run `olane agents install`."
@@ -28,8 +28,9 @@ class Check(NamedTuple):
 
 
 def examine(broker: Broker, kinds: Sequence[str]) -> list[Check]:
+    """With no `kinds`, those that are installed; or all, if none is."""
     checks = [_file_check(broker)]
-    for kind in kinds:
+    for kind in kinds or [kind for kind in KINDS if _is_installed(broker, kind)] or KINDS:
         try:
             wiring = Wiring.read(kind, broker.home)
             checks += [
@@ -38,6 +39,16 @@ def examine(broker: Broker, kinds: Sequence[str]) -> list[Check]:
         except OlaneError as error:
             checks.append(Check(kind, False, describe(error)))
     return checks
+
+
+def _is_installed(broker: Broker, kind: str) -> bool:
+    try:
+        wiring = Wiring.read(kind, broker.home)
+        wiring.set_hooks({})
+        wiring.set_server(None)
+    except OlaneError:
+        return True  # the checks will say what is wrong
+    return bool(wiring.changed_files())
 
 
 def _file_check(broker: Broker) -> Check:

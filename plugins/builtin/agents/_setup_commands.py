@@ -84,7 +84,7 @@ def _apply(
 async def doctor_command(console: Console, kinds: Sequence[str]) -> int:
     """Send a test message through the installed hooks, and say what is missing."""
     with Broker() as broker:
-        checks = await asyncio.to_thread(_doctor.examine, broker, kinds or KINDS)
+        checks = await asyncio.to_thread(_doctor.examine, broker, kinds)
     lines = (f"{'ok  ' if each.ok else 'FAIL'}  {each.name}: {each.detail}" for each in checks)
     console.report([each._asdict() for each in checks], "\n".join(lines))
     return 0 if all(each.ok for each in checks) else FAILED

@@ -36,7 +36,8 @@ async def excerpt(runner: Runner, text: str, size: int, call: str | None, start:
 
 async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
     key, offset = request["call"], request.get("offset", 0)
-    call = runner.history.find_call(key)
+    lanes = [runner.state] if key in runner.state.calls else await runner.history.lanes()
+    call = next((lane.calls[key] for lane in lanes if key in lane.calls), None)
     if not (call and call.result):
         raise OlaneError(
             f"{READ_RESULT}(): there is no result of a call {key!r:.80}.", ErrorCode.NOT_FOUND

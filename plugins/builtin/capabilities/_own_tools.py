@@ -25,11 +25,11 @@ def answer_shape(output: Shape) -> Shape:
     """
     schema = dict(output.schema)
     if schema.get("type") == "object":
-        return Shape(schema, lambda value: _checked(output, value))
+        return Shape(schema, lambda value: _checked(output, value), output.formats)
     definitions = {key: schema.pop(key) for key in ("$defs", "definitions") if key in schema}
     wrapper = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
     closed = wrapper | {"additionalProperties": False} | definitions
-    return Shape(closed, lambda arguments: _checked(output, arguments["value"]))
+    return Shape(closed, lambda arguments: _checked(output, arguments["value"]), output.formats)
 
 
 def _checked(output: Shape, value: Any) -> Any:

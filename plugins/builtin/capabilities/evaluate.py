@@ -47,7 +47,9 @@ class Evaluate(Capability):
                 runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
         for step in _unseen_steps(state):
             runner.record(Notice(await _report(runner, step)))
-        if runner.history.tokens > _FULL * runner.model.context_tokens and _can_summarize(runner):
+        if runner.history.tokens > _FULL * runner.model.context_tokens and _is_worth_a_summary(
+            runner
+        ):
             return CapabilityResult("summarize")
         reply = await ask(runner, runner.history.conversation, runner.emit)
         if reply.stop == "end" and reply.calls and not (runner.output and _is_answer(reply)):
@@ -73,6 +75,13 @@ async def _report(runner: Runner, step: Step) -> str:
     if len(text) > size:
         text = await excerpt(runner, text, size, step.calls[0].key if step.calls else None)
     return await runner.prompts.message("step", type=done.type, failed=bool(done.error), text=text)
+
+
+def _is_worth_a_summary(runner: Runner) -> bool:
+    """A summary repeats the first message, so it gains nothing where that fills the window."""
+    first = runner.history.conversation.messages[0]
+    rest = runner.history.characters - (len(first.text) if isinstance(first, Notice) else 0)
+    return rest // 3 > runner.model.context_tokens // 10 and _can_summarize(runner)
 
 
 def _can_summarize(runner: Runner) -> bool:

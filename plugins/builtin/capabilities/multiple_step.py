@@ -5,7 +5,15 @@ import graphlib
 from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
-from olane import Call, Capability, CapabilityResult, CapabilityType, OlaneError, hookimpl
+from olane import (
+    Call,
+    Capability,
+    CapabilityResult,
+    CapabilityType,
+    OlaneError,
+    UnknownOutcomeError,
+    hookimpl,
+)
 from olane.kit import Draft, Runner, did_you_mean, to_json
 
 _MOST_STEPS = 50
@@ -105,6 +113,8 @@ async def _run_step(
             context=context or "",
             extra_instructions=start.extra_instructions,
         )
+    except UnknownOutcomeError:
+        raise
     except OlaneError as error:
         return {"error": error.message}
     return {"error": lane.error} if lane.error else {"result": lane.result}

@@ -33,7 +33,7 @@ class Search(Capability):
 
     async def prepare(self, call: Call, draft: Draft) -> bool:
         runner = call.runner
-        knowledge = [key for key in draft.tools if key[1] == KNOWLEDGE]
+        knowledge = [key for key, tool in draft.tools.items() if _knows(tool)]
         for key in knowledge:
             del draft.tools[key]
         room = runner.model.context_tokens  # in characters, so about a third of the window
@@ -56,9 +56,10 @@ class Search(Capability):
         found: dict[str, Any] = {"tools": [_told(*key, tool) for key, tool in best]}
         described = {address: catalog.nodes[address].description for (address, _), _ in best}
         found["nodes"] = {address: text for address, text in described.items() if text}
-        sources = [
-            address for address in catalog.nodes if (address, KNOWLEDGE) in catalog.for_models
-        ]
+        offered = (
+            (address, catalog.for_models.get((address, KNOWLEDGE))) for address in catalog.nodes
+        )
+        sources = [address for address, tool in offered if tool and _knows(tool)]
         answers = await asyncio.gather(*(_ask(call, address, query) for address in sources))
         found["knowledge"] = dict(zip(sources, answers, strict=True))
         return CapabilityResult(
@@ -69,13 +70,17 @@ class Search(Capability):
         from olane.plugins.capabilities._index import ToolIndex
 
         if catalog not in self._indexes:
-            tools = {key: tool for key, tool in catalog.for_models.items() if key[1] != KNOWLEDGE}
+            tools = {key: tool for key, tool in catalog.for_models.items() if not _knows(tool)}
             nodes = {address: node.description for address, node in catalog.nodes.items()}
             self._indexes[catalog] = asyncio.get_running_loop().run_in_executor(
                 None, ToolIndex, tools, nodes
             )
         building = self._indexes[catalog]
         return building.result() if building.done() else await asyncio.shield(building)
+
+
+def _knows(tool: Tool) -> bool:
+    return tool.name == KNOWLEDGE and tool.signature.shape.schema.get("required") == ["query"]
 
 
 def _size(tools: Iterable[Tool]) -> int:

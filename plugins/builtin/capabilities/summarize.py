@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from olane import Call, Capability, CapabilityResult, Conversation, hookimpl
-from olane.kit import Runner
+from olane.kit import CallState, Runner
 from olane.plugins.capabilities._asking import ask
 from olane.plugins.capabilities._own_tools import READ_RESULT, name_of
 from olane.records import NO_USAGE, Notice, Prompt, Reply
@@ -19,9 +19,11 @@ class Summarize(Capability):
         runner = call.runner
         state, prompts, start = runner.state, runner.prompts, runner.state.start
         assert state.setup
+        lanes = await runner.history.lanes()
+        calls = [call for lane in reversed(lanes) for call in lane.calls.values()]
         system, summary, usage = await prompts.for_type("summarize"), "", NO_USAGE
         # In parts, and without the tools, since the whole may already be too much for the model.
-        for part in _parts(await _transcript(runner), runner.model.context_tokens):
+        for part in _parts(await _transcript(runner, calls), runner.model.context_tokens):
             request = await prompts.message(
                 "summary_request", intent=start.intent[:2000], summary=summary, part=part
             )
@@ -34,24 +36,27 @@ class Summarize(Capability):
                 )
                 return CapabilityResult("stop", error=error, config={"reason": "overflow"})
             summary, usage = reply.text, usage + reply.usage
+        # The background of the whole conversation stays, though an earlier lane was given it.
         given = {
-            "intent": start.intent,
-            "context": start.context,
-            "chat_history": start.chat_history,
+            name: "\n".join(
+                dict.fromkeys(filter(None, (getattr(lane.start, name) for lane in reversed(lanes))))
+            )
+            for name in ("context", "chat_history")
         }
+        given["intent"] = start.intent
         text = await prompts.message(
             "after_summary",
             opening=await prompts.message("intent", notes=[], **given),
             summary=summary,
-            effects=_effects(runner),
+            effects=_effects(calls, runner.model.context_tokens),
             read_tool=name_of(state, READ_RESULT),
         )
         runner.record(Prompt(state.setup, text, usage))
         return CapabilityResult()
 
 
-async def _transcript(runner: Runner) -> str:
-    keys = {id(call.request): call.key for call in runner.history.calls()}
+async def _transcript(runner: Runner, calls: list[CallState]) -> str:
+    keys = {id(call.request): call.key for call in calls}
     lines: list[tuple[str, str, str]] = []
     for message in runner.history.conversation.messages:
         if isinstance(message, (Notice, Reply)):
@@ -71,14 +76,14 @@ def _parts(text: str, window: int) -> Iterator[str]:
     return (text[at : at + size] for at in range(0, len(text), size))
 
 
-def _effects(runner: Runner) -> list[str]:
+def _effects(calls: list[CallState], window: int) -> list[str]:
     """From the journal, so that a poor summary cannot make the model repeat a side effect."""
     done = [
         f"{call.key} {call.attempt.method} {call.attempt.arguments[:200]}"
-        for call in runner.history.calls()
+        for call in calls
         if call.attempt and not call.attempt.repeatable and call.result and not call.result.error
     ]
-    return done[-min(_EFFECTS_LISTED, runner.model.context_tokens // 1000 + 1) :]
+    return done[-min(_EFFECTS_LISTED, window // 1000 + 1) :]
 
 
 @hookimpl

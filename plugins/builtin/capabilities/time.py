@@ -92,6 +92,8 @@ class Schedule(Capability):
         start, given = call.runner.state.start, call.config
         if given["every_seconds"] < _SHORTEST_SECONDS:
             return CapabilityResult(error=f"every_seconds must be at least {_SHORTEST_SECONDS}.")
+        self._host.model(start.model)  # raises now, and not at each occurrence, if it has none such
+        known = [name for name in start.capabilities if name in self._host.capabilities]
         made = await schedule(
             self._host,
             f"auto-{call.idempotency_key[:13]}",
@@ -106,7 +108,7 @@ class Schedule(Capability):
             max_cycles=start.max_cycles,
             token_budget=start.token_budget,
             time_budget=start.time_budget_ms and start.time_budget_ms / 1000,
-            enabled_capability_types=start.capabilities if start.chosen else None,
+            enabled_capability_types=known if start.chosen else None,
         )
         return CapabilityResult(result={"schedule": made.name, "first": made.first})
 

@@ -85,6 +85,8 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
             if lane.waiting_on
             else ""
         )
+        if waits and (await host.lanes.info(lane.id)).signalled:
+            waits = f"It has an answer that no host has taken up yet.\n{waits}"
     start = lane.state.start
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "model", "parent")
@@ -105,6 +107,7 @@ def _heading(lane: Lane) -> str:
         "CID": lane.cid,
         "Started": local_time(info.created),
         "Node": info.node,
+        "Scope": info.scope if lane.scope is not None else None,
         "Model": lane.state.start.model,
         "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out",
         "Part of": info.parent,

@@ -31,7 +31,7 @@ class _Commands(click.Group):
         try:
             return pkgutil.resolve_name(found) if isinstance(found, str) else found  # type: ignore[no-any-return]
         except Exception as error:
-            return _broken(cmd_name, f"It failed to load: {describe(error)}")
+            return _broken(cmd_name, f"The command {found} failed to load: {describe(error)}")
 
 
 def _broken(name: str, cause: str) -> click.Command:

@@ -124,7 +124,7 @@ def _as_text(node: dict[str, Any]) -> str:
             one_line(method["description"], 70),
         )
         for name, method in node["methods"].items()
-        if name not in PROTOCOL
+        if not (name in PROTOCOL or method["hidden"])
     ]
     takes_intents = "  (takes intents)" * ("intent" in node["methods"])
     heading = (

@@ -84,6 +84,8 @@ async def run_command(
             await host.router.locate(address)
         if "previous" in options:
             options["previous"] = await find_id(host, options["previous"])
+            if model:  # otherwise a conversation keeps its model
+                options["model"] = model
         lane = await host.lanes.submit(intent, agent, **options)
         return await _attend(console, lane, 0, _loading(files, mcp), store)
 

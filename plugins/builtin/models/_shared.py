@@ -31,7 +31,8 @@ class SdkModel(Model, Generic[Client]):
 
     def __init__(self, given: Client | None) -> None:
         self._given = given
-        self._making: asyncio.Future[Client] | None = None
+        # A client belongs to one event loop, and `olane.run` in two threads has two.
+        self._making: dict[asyncio.AbstractEventLoop, asyncio.Future[Client]] = {}
 
     @abstractmethod
     def _new_client(self) -> Client: ...
@@ -40,11 +41,12 @@ class SdkModel(Model, Generic[Client]):
         if self._given:
             return self._given
         # Importing an SDK takes about a second, which other lanes should not wait for.
-        self._making = self._making or asyncio.ensure_future(asyncio.to_thread(self._new_client))
-        return self._making.result() if self._making.done() else await asyncio.shield(self._making)
+        if (making := self._making.get(loop := asyncio.get_running_loop())) is None:
+            making = self._making[loop] = asyncio.ensure_future(asyncio.to_thread(self._new_client))
+        return making.result() if making.done() else await asyncio.shield(making)
 
     async def close(self) -> None:
-        making, self._making = self._making, None
+        making = self._making.pop(asyncio.get_running_loop(), None)
         if making and making.done() and not making.cancelled() and not making.exception():
             await making.result().close()
 

@@ -60,8 +60,8 @@ async def schedule(
     """Make or replace the schedule of this name. Calling it again at each start changes nothing."""
     if not _NAME.fullmatch(name):
         raise _bad(f"{name!r:.100} cannot name a schedule. Use up to 80 of A-Z a-z 0-9 _ . -")
-    if every < timedelta(seconds=1):
-        raise _bad(f"every must be a second or more, got {every}.")
+    if not timedelta(seconds=1) <= every <= timedelta(days=3660):
+        raise _bad(f"every must be a second or more, and at most ten years, got {every}.")
     if first and first.tzinfo is None:
         raise _bad("first needs a time zone.")
     if not intent.strip():

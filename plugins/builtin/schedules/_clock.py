@@ -38,7 +38,7 @@ class Scheduler(Node):
             try:
                 if not ticks % 4:
                     await self._read_book(again=not ticks % _REREAD_TICKS)
-                for known in self._book.values():
+                for known in self._book.values() if self._host.settled else ():
                     await self._start_if_due(known)
             except Exception as error:
                 logger.warning("A scheduled lane was not started: %s", describe(error))

@@ -10,7 +10,6 @@ from olane.kit import describe, from_json, to_json
 VERSION = 1
 Request: TypeAlias = dict[str, Any]
 _ENVELOPE_DEPTH = 8  # around a value of the deepest nesting allowed
-_CODES = frozenset(ErrorCode)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -65,7 +64,6 @@ def outcome(result: Any) -> Any:
             return result["data"]
         told = result["error"]
         kind = UnknownOutcomeError if told.get("unknownOutcome") else OlaneError
-        code = told["code"] if told["code"] in _CODES else ErrorCode.UNKNOWN
-        return kind(str(told["message"]), code, told.get("details"))
+        return kind(str(told["message"]), told["code"], told.get("details"))
     except (AttributeError, KeyError, TypeError):
         return UnknownOutcomeError("The reply is malformed.", ErrorCode.INVALID_RESPONSE)

@@ -1,5 +1,6 @@
 """A remote node as a local one, so that reach, policy and the journal treat both alike."""
 
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -18,7 +19,15 @@ class StandIn(Node):
         address = described["address"]
         tools = [_tool(address, name, each, forward) for name, each in described["methods"].items()]
         super().__init__(address, tools=tools, description=described["description"])
+        self._methods_read, self.read_at = described["methods"], time.monotonic()
         self.paths: dict[str, tuple[str, Mapping[str, Any]]] = {}
+
+    def still_fits(self, described: dict[str, Any]) -> bool:
+        self.read_at = time.monotonic()
+        return (described["methods"], described["description"]) == (
+            self._methods_read,
+            self.description,
+        )
 
     def learn(self, path: str, method: str, params: Mapping[str, Any]) -> None:
         if len(self.paths) >= 1024:

@@ -1,6 +1,7 @@
 """Calling other processes."""
 
 import asyncio
+import time
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from olane.plugins.transports.wire._server import MOVED, Server
 from olane.plugins.transports.wire._stand_in import StandIn
 from olane.records import Signal
 
+_FRESH_SECONDS = 1  # for which a node's tools are not read again
 _LATE_SECONDS = 0.5  # the serving host applies a deadline itself, and knows more about the call
 
 
@@ -163,13 +165,14 @@ class WireTransport(Transport):
     async def locate(self, address: str) -> Node:
         name, _ = await self._route(address)
         known = self._stand_ins.get(name)
-        if known and (address == name or address[len(name) + 1 :] in known.paths):
+        fresh = known and time.monotonic() - known.read_at < _FRESH_SECONDS
+        if known and fresh and (address == name or address[len(name) + 1 :] in known.paths):
             return known
         described = await self._request(
             address, {"method": "rpc.describe", "params": {"address": address}}
         )
         name = described["address"]
-        if name not in self._stand_ins:
+        if name not in self._stand_ins or not self._stand_ins[name].still_fits(described):
             self._stand_ins[name] = StandIn(described, self._call)
         if described["path"]:
             self._stand_ins[name].learn(*described["path"])
@@ -202,13 +205,17 @@ class WireTransport(Transport):
         self, address: str, message: Request, store: RemoteStore, lane_id: str, parent: Origin
     ) -> Lane:
         """On one store, the child is followed there. Otherwise its parent stays up for it."""
-        host = self.host
+        host, notes = self.host, list[Request]()
         try:
             while not await host.store.info(lane_id):
-                outcome = await self._request(address, message)
-                lane_id = outcome["lane"]
+                outcome = await self._request(address, message, notes.append)
                 if not await host.store.info(lane_id):
                     await (store.copy_to(host, lane_id) if outcome["ended"] else asyncio.sleep(0.5))
+        except OlaneError as error:
+            if not await host.store.info(lane_id):
+                if notes:  # so it was made
+                    raise UnknownOutcomeError(error.message, error.code) from error
+                raise
         except asyncio.CancelledError:
             if (await host.lanes.load(parent.lane)).status.ended:
                 with suppress(OlaneError):
