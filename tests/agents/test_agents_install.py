@@ -136,7 +136,7 @@ def test_the_doctor_says_what_is_missing_and_proves_delivery(user_home):
 
     assert "olane agents install" in failures()[0]["claude-code hooks"]
     cli("install", "claude-code")
-    assert "codex" not in cli("doctor")
+    assert not any("codex" in check["name"] for check in cli("doctor", "--json"))
     cli("install")
     failed, checks = failures("codex")
     assert list(failed) == ["codex trust"]

@@ -89,12 +89,15 @@ def test_a_bad_message_is_refused_with_its_cause(broker, content, options, cause
 
 def test_parts_come_back_as_they_were_sent(broker):
     parts = [
-        MessagePart("text", "nul \0, emoji 🙂, half \ud83d, '; DROP TABLE messages; --"),
+        MessagePart("text", "nul \0, emoji 🙂, '; DROP TABLE messages; --"),
         MessagePart("data", data={"z": 2**70, "a": [0, False, None]}),
         MessagePart.from_json({"kind": "file", "file": {"uri": "file:///a", "mimeType": "a/b"}}),
     ]
     broker.send("ann", "bob", parts)
-    assert broker.inbox("bob")[0].message.parts == parts
+    broker.send("ann", "bob", "half \ud83d")
+    whole, half = broker.inbox("bob")
+    assert whole.message.parts == parts
+    assert half.message.parts[0].text == "half \\ud83d"
 
 
 def test_a_mistyped_or_ambiguous_recipient_gets_candidates_and_no_inbox(broker, session):

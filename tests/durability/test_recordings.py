@@ -57,7 +57,7 @@ class NewInSubLane(Shop):
 
 
 class Ungated(Shop):
-    @tool
+    @tool(requires_approval=False)
     async def refund(self, cents: int) -> str:
         return "refunded"
 
