@@ -11,7 +11,7 @@ from pathlib import Path
 PEERS = {
     "agno": ["agno==3.1.*", "anthropic==2.25.*"],
     "dbos": ["dbos==3.9.*"],
-    "langgraph": ["langgraph==1.3.*", "langgraph-checkpoint-sqlite", "aiosqlite"],
+    "langgraph": ["langgraph==1.3.*", "langchain", "langgraph-checkpoint-sqlite", "aiosqlite"],
 }
 _CONTESTANTS = Path(__file__).parent / "contestants"
 _QUIET = {

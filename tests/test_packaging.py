@@ -41,7 +41,7 @@ def install(source, clone, folder, extra=""):
         assert {"olane/py.typed", "olane/prompts/evaluate.j2", "olane/plugins/cli/main.py"} < set(
             names
         )
-    url = wheel.as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
+    url = wheel.as_uri() if source == "wheel" else f"git+file://localhost{clone}"
     venv.create(folder / "env", with_pip=True)
     run(folder / "env/bin/pip", "install", "--no-compile", f"olane{extra} @ {url}")
     shutil.copy(clone / "docs/examples/shop.py", folder)
@@ -67,7 +67,7 @@ def test_an_install_with_no_extras_runs_and_shows_a_lane(source, clone, tmp_path
     done = run(olane, "run", "Where is order A17?", "--tools", "shop.py", cwd=tmp_path)
     check_the_answer(olane, done, tmp_path)
     assert "FAILED" not in run(olane, "plugins").stdout
-    assert "failed to load" not in run(olane, "--help").stdout
+    assert "failed to load" not in run(olane, "--help").stdout.replace("why any failed", "")
 
 
 @pytest.mark.local_model

@@ -1,6 +1,7 @@
 """Which node has which address."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from attrs import Factory, frozen
@@ -32,6 +33,11 @@ def prefixes(address: str) -> Iterator[str]:
     while name != "o:/":
         yield name
         name = name.rpartition("/")[0]
+
+
+@lru_cache(maxsize=1024)
+def _all_prefixes(address: str) -> tuple[str, ...]:
+    return tuple(prefixes(address))
 
 
 def no_node(address: str, known: Iterable[str]) -> OlaneError:
@@ -80,7 +86,7 @@ class Registry:
 
     def serves(self, address: str) -> bool:
         """Whether a node of this host has this address, or the start of it."""
-        return address in self.nodes or any(name in self.nodes for name in prefixes(address))
+        return not self.nodes.keys().isdisjoint(_all_prefixes(address))
 
     def find(self, address: str) -> tuple[Node, str]:
         """The node with the longest name that the address starts with, and the rest of the path."""

@@ -65,7 +65,7 @@ class Router:
         timeout: float | None = None,
     ) -> Any:
         """Values go through JSON both ways, so a call means the same in one process as in two."""
-        if not isinstance(method, str | None):
+        if not (method is None or isinstance(method, str)):
             raise OlaneError(f"The method must be a string, got {method!r:.80}.")
         if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
             raise OlaneError(f"timeout must be a number of seconds above 0, got {timeout!r:.80}.")

@@ -47,7 +47,7 @@ class Reader:
 
     def look_again(self) -> None:
         """The descriptor is edge-triggered, and a send may have used the edge up."""
-        if not (self._due or self._closed) and self.socket.get(_EVENTS) & _POLLIN:
+        if not (self._due or self._closed):
             self._due = True
             self._loop.call_soon(self.drain)
 
