@@ -152,10 +152,10 @@ def measure(work, sizes):
             os.chdir(folder)
             os.environ["OLANE_HOME"] = folder
             outcomes.append(asyncio.run(work(size)))
-    print(f"\n{work.__name__.replace('_', ' ').capitalize():<40}{sizes[0]:>10,}{sizes[1]:>10,}")
+    print(f"\n{work.__name__.replace('_', ' ').capitalize():<40}{sizes[0]:>11,}{sizes[1]:>11,}")
     for what in [what for what in timings if what not in targets_before]:
         print(
-            f"  {what:<38}" + "".join(f"{seconds * 1e3:>7,.0f} ms" for seconds in timings[what]),
+            f"  {what:<38}" + "".join(f"{seconds * 1e3:>8,.0f} ms" for seconds in timings[what]),
             flush=True,
         )
     return outcomes

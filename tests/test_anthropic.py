@@ -273,9 +273,7 @@ async def test_a_result_of_two_megabytes_is_stored_whole_and_can_be_paged(api, c
             return turn(use("act"))
         if len(request["messages"]) == 3:
             return turn(use("read_result", {"call": more[1], "offset": int(more[2])}))
-        return (
-            turn(use("read_result", {"call": more[1], "offset": len(whole) - 8})) if more else DONE
-        )
+        return turn(use("read_result", {"call": "act", "offset": len(whole) - 8})) if more else DONE
 
     api.script = page
     lane = await (await claude(counted(whole)[0])).run("Go.")

@@ -315,6 +315,10 @@ class LaneManager:
         lane = await self.load(ref, scope=options.get("scope", ANY_SCOPE))
         lane._options = lane._options | options
         if not await self._owner.take_over(lane):
+            if self._owner.must_wait(lane):
+                raise OwnershipError(
+                    f"Lane {lane.id} keeps losing its host, and must wait for another that does."
+                )
             raise OwnershipError(f"Lane {lane.id} is being run by another host.")
         return lane
 

@@ -116,7 +116,7 @@ class Owner:
             runner.start()
 
     async def take_over(self, lane: Lane, *, to_cancel: bool = False) -> bool:
-        """Claim a stored lane and start it. False if another host has it."""
+        """Claim a stored lane and start it. False if another host has it, or it must wait."""
         self.check_open()
         return await asyncio.shield(self.in_background(self._take_over(lane, to_cancel)))
 
@@ -126,7 +126,7 @@ class Owner:
                 await lane._runner.done.wait()
             if lane._runner or lane.status.ended:
                 return True
-            if not await self._store.claim(lane.id):
+            if (not to_cancel and self.must_wait(lane)) or not await self._store.claim(lane.id):
                 return False
             try:
                 await lane._journal.refresh()
@@ -136,9 +136,9 @@ class Owner:
             except BaseException:
                 await self._store.release(lane.id)
                 raise
-            if lane.status.ended:
+            if lane.status.ended or (not to_cancel and self.must_wait(lane)):
                 await self._store.release(lane.id)
-                return True
+                return lane.status.ended
             if blameless:
                 # Dated from its last record, so that the time without a host is not running time.
                 lane._journal.append(Status(LaneStatus.PENDING, "orphaned"), lane.info.updated)
@@ -149,6 +149,14 @@ class Owner:
             if to_cancel and lane._runner:
                 lane._runner.stop(CANCELLED)
             return True
+
+    def must_wait(self, lane: Lane) -> bool:
+        """Suspects run one at a time, or one that kills its host would get the others failed."""
+        return (
+            lane.state.crashes >= _SUSPECT_CRASHES
+            and lane.state.start.parent not in self.owned
+            and any(each.state.crashes > _SUSPECT_CRASHES for each in self.owned.values())
+        )
 
     async def _was_with_a_child(self, lane: Lane) -> bool:
         """Then the crash is the sub-lane's to count, and that one's progress clears it."""
@@ -284,21 +292,13 @@ class Owner:
         ready = await self._store.claimable(list(nodes), room + len(self.refused))
         self.refused = {each: self.refused[each] for each in ready if each in self.refused}
         due = [each for each in ready if self.refused.get(each, now) <= now]
-        suspects = asyncio.Lock()
-        await asyncio.gather(*(self._adopt_one(each, suspects) for each in due[:room]))
+        await asyncio.gather(*map(self._adopt_one, due[:room]))
 
-    async def _adopt_one(self, lane_id: str, suspects: asyncio.Lock) -> None:
+    async def _adopt_one(self, lane_id: str) -> None:
         try:
             lane = await self._manager.load(lane_id)
-            if lane.state.crashes < _SUSPECT_CRASHES:
-                await self.take_over(lane)
-                return
-            # One at a time, or a lane that kills its host would get its neighbours failed too.
-            async with suspects:
-                if any(each.state.crashes > _SUSPECT_CRASHES for each in self.owned.values()):
-                    self.refused[lane_id] = time.monotonic() + 1
-                else:
-                    await self.take_over(lane)
+            if not await self.take_over(lane) and self.must_wait(lane):
+                self.refused[lane_id] = time.monotonic() + 1
         except OlaneError as error:
             if lane_id not in self.refused:
                 logger.warning("%s", error)

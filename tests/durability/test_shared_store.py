@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 
 import pytest
 from victims import KILLED, die
@@ -170,20 +171,25 @@ def poisoned(site, where):
     return {"turns": [[("work", {})], "Done."], "tools": [work], "deps": deps}
 
 
-async def serve_until_all_end(site, where, scopes):
-    async with site.host(**poisoned(site, where), adopt=True) as host:
+async def serve_until_all_end(site, where, scopes, adopt):
+    async with site.host(**poisoned(site, where), adopt=adopt) as host:
         if not await host.lanes.list():
             for scope in scopes:
                 await host.lanes.submit("Work.", "o://shop", scope=scope)
-        while not all(info.status.ended for info in await host.lanes.list()):  # noqa: ASYNC110
+        while left := [info.id for info in await host.lanes.list() if not info.status.ended]:
+            for lane in () if adopt else left:  # as an engine's worker does
+                with suppress(OwnershipError):
+                    await host.lanes.take_over(lane)
             await asyncio.sleep(0.02)
 
 
 @pytest.mark.outside
-@pytest.mark.parametrize("where", ["tool", "deps"])
-async def test_a_lane_that_keeps_killing_its_host_is_failed_and_its_neighbours_are_not(site, where):
+@pytest.mark.parametrize(("where", "adopt"), [("tool", True), ("deps", True), ("tool", False)])
+async def test_a_lane_that_keeps_killing_its_host_is_failed_and_its_neighbours_are_not(
+    site, where, adopt
+):
     for _ in range(15):
-        if await site.run(serve_until_all_end, where, ["calm", "calm", "poison"]) == 0:
+        if await site.run(serve_until_all_end, where, ["calm", "calm", "poison"], adopt) == 0:
             break
     async with site.host() as host:
         poison, *calm = [await host.lanes.load(info.id) for info in await host.lanes.list()]

@@ -36,6 +36,9 @@ async def excerpt(runner: Runner, text: str, size: int, call: str | None, start:
 
 async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
     key, offset = request["call"], request.get("offset", 0)
+    # A model often gives the tool's name, and means its latest result.
+    named = (each for each in reversed(runner.state.calls.values()) if each.result and each.request)
+    key = next((each.key for each in named if each.name == key), key)
     lanes = [runner.state] if key in runner.state.calls else await runner.history.lanes()
     call = next((lane.calls[key] for lane in lanes if key in lane.calls), None)
     if not (call and call.result):

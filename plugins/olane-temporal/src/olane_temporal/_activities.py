@@ -1,7 +1,6 @@
 """What a worker does for Temporal. Each activity is safe to repeat, and to run twice at once."""
 
 import asyncio
-import random
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -13,7 +12,6 @@ from olane.kit import LaneInfo, describe, from_json, logger, now_ms, scope_text
 from olane_temporal._workflow import ADVANCE, CANCEL, HEARTBEAT, Progress
 
 SCHEDULES = scope_text({"olane-temporal": "schedules"})
-_SPREAD_SECONDS = 5
 
 
 class Activities:
@@ -28,8 +26,6 @@ class Activities:
                 await self._enqueue(lane_id, schedule)
             while (info := await self._info(lane_id)).can_go_on(now_ms()):
                 lane = await self._host.lanes.load(lane_id)
-                # Lanes that died together go on apart, or one that kills its host would fail all.
-                await asyncio.sleep(random.uniform(0, _SPREAD_SECONDS * lane.state.crashes))
                 try:
                     await self._host.lanes.take_over(lane_id)
                     await lane.wait()
