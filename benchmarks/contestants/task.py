@@ -74,6 +74,8 @@ def _database_bytes():
     import sqlite3
     from contextlib import closing
 
+    if not DATABASE.exists():
+        return 0
     with closing(sqlite3.connect(DATABASE, timeout=60)) as db:
         sql = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
         return db.execute(sql).fetchone()[0]
@@ -105,7 +107,7 @@ async def _measure(build):
     if settings.mode == "together":
         wall, cpu = await _timed(run, settings.lanes)
         return {"seconds": wall, "cpu_seconds": cpu, "peak_mb": _peak_mb()}
-    before = DATABASE.exists() and _database_bytes()
+    before = _database_bytes()
     samples, stop = [], time.perf_counter() + settings.seconds
     while len(samples) < 3 or time.perf_counter() < stop:
         samples.append(await _timed(run))
