@@ -5,7 +5,8 @@ import asyncio
 import inspect
 import re
 import sys
-import types
+from importlib.machinery import SourceFileLoader
+from importlib.util import module_from_spec, spec_from_loader
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def blocks(page):
 
 
 async def run_page(page, monkeypatch):
-    module = types.ModuleType("example")
+    module = module_from_spec(spec_from_loader("example", SourceFileLoader("example", str(page))))
     monkeypatch.setitem(sys.modules, "example", module)
     for block in blocks(page):
         code = compile(block, str(page), "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
