@@ -53,9 +53,9 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
 
 
 def start_after(previous: "Lane", start: Start) -> Start:
-    if start.scope != previous.state.start.scope:
-        raise OlaneError(f"No lane {previous.id!r}.", ErrorCode.NOT_FOUND)
     before = previous.state.start
+    if start.scope != before.scope:
+        raise OlaneError(f"No lane {previous.id!r}.", ErrorCode.NOT_FOUND)
     for name in sorted(set(before.policies) - set(start.policies)):
         raise OlaneError(
             f"Lane {previous.id} cannot be followed without its policy {name!r}.",
@@ -65,10 +65,8 @@ def start_after(previous: "Lane", start: Start) -> Start:
 
 
 def origin_of(lane: "Lane") -> Origin:
-    start, spent = (
-        lane.state.start,
-        (lane._runner.budgets if lane._runner else lane.state).running_ms,
-    )
+    start = lane.state.start
+    spent = (lane._runner.budgets if lane._runner else lane.state).running_ms
     return Origin(
         lane=start.id,
         node=start.node,
@@ -82,11 +80,13 @@ def origin_of(lane: "Lane") -> Origin:
     )
 
 
-def objects_of(parent: "Lane", node: str) -> dict[str, Any]:
+def objects_of(parent: "Lane", node: str) -> LaneOptions:
     """What a sub-lane in the same process shares with its parent."""
     start, own = parent.state.start, parent._options
-    loader = own.get("prompt_loader") if node == start.node else None
-    return {"model": own.get("model") or start.model, "prompt_loader": loader}
+    shared: LaneOptions = {"model": own.get("model") or start.model}
+    if node == start.node and (loader := own.get("prompt_loader")) is not None:
+        shared["prompt_loader"] = loader
+    return shared
 
 
 def options_under(parent: Origin, options: LaneOptions) -> LaneOptions:

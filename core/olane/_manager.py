@@ -225,10 +225,10 @@ class LaneManager:
             options = _kin.options_after(before, options)
         if parent := await self._parent(options):
             origin = _kin.origin_of(parent)
-            given: Any = {name: value for name, value in options.items() if value is not None}
-            options = _kin.objects_of(parent, address) | given
         if origin:
             options = _kin.options_under(origin, options)
+        if parent:
+            options = _kin.objects_of(parent, address) | options
         if receiver := options.get("stream_to"):
             await router.locate(receiver)
             router.registry.find(receiver)

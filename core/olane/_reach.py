@@ -36,9 +36,8 @@ class Reach:
         if address in self.entries:
             return True
         # An entry that is a node's name means that node, and not a tool of the one above it.
-        return (entry := f"{address}/{method}") in self.entries and not self._router.registry.get(
-            entry
-        )
+        entry = f"{address}/{method}"
+        return entry in self.entries and not self._router.registry.get(entry)
 
     @cached_property
     def _names(self) -> frozenset[str]:
