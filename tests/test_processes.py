@@ -401,7 +401,9 @@ async def echo(value: int):
 @pytest.mark.outside
 async def test_a_flood_of_calls_is_all_answered_with_flat_memory_and_descriptors(leader, tmp_path):
     (tmp_path / "slow.py").write_text(_SLOW)
-    async with olane("serve", tmp_path / "slow.py") as child:
+    async with olane("serve", tmp_path / "slow.py") as child, joined() as host:
+        # The first call imports the validator, whose files would count as descriptors.
+        assert await host.use("o://slow", "echo", {"value": 0}) == 0
         server, samples = psutil.Process(child.pid), []
         idle = server.num_fds()
         pipe = asyncio.subprocess.PIPE
