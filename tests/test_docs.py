@@ -12,12 +12,12 @@ from pathlib import Path
 import pytest
 
 import olane
-from olane import _hooks
-from olane._options import LaneOptions
+from olane._host import hooks
+from olane._lanes.options import LaneOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-HOOKS = [name for name in vars(_hooks) if name.startswith("olane_")]
+HOOKS = [name for name in vars(hooks) if name.startswith("olane_")]
 
 
 def blocks(page):

@@ -7,17 +7,13 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = {
-    "values": "_address _errors _status records _json _limits _hints _shape "
-    "_model _codec _store _state _trace",
-    "journal and router": "_journal _call _tool _node _registry _policy _tracer _transport _router",
-    "lane": "_capability _prompts _services _options _kin _events _places _history "
-    "_lane_call _calls _budgets _reach _runner _waits _lane _resume _owner _manager _lane_node",
-    "host": "_hooks _plugins _host _run _api kit __init__",
-}
-LAYER_OF = {name: rank for rank, names in enumerate(LAYERS.values()) for name in names.split()}
+LAYERS = ["_values records", "_journal", "_nodes", "_lanes", "_host", "_api kit __init__"]
+RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 NOT_IN_THE_CORE = {"anthropic", "openai", "zmq", "sqlite3", "jinja2", "click", "mcp", "xllamacpp"}
-CORE = sorted((ROOT / "core" / "olane").glob("*.py"))
+PACKAGE = ROOT / "core" / "olane"
+CORE = sorted(
+    path.relative_to(PACKAGE) for glob in ("*.py", "_*/*.py") for path in PACKAGE.glob(glob)
+)
 PLUGINS = [*(ROOT / "plugins" / "builtin").rglob("*.py"), *ROOT.glob("plugins/olane-*/src/**/*.py")]
 
 
@@ -36,11 +32,11 @@ def imports_of(path):
     return set(imports(ast.parse(path.read_bytes())))
 
 
-@pytest.mark.parametrize("path", CORE, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CORE, ids=str)
 def test_the_core_imports_only_downwards_and_no_plugin_or_engine(path):
-    found = imports_of(path)
+    found, rank = imports_of(PACKAGE / path), RANK[path.parts[0].removesuffix(".py")]
     own = {name.split(".")[1] for name in found if name.startswith("olane.")}
-    assert {name for name in own if LAYER_OF.get(name, len(LAYERS)) > LAYER_OF[path.stem]} == set()
+    assert {name for name in own if RANK.get(name, len(LAYERS)) > rank} == set()
     assert {name.partition(".")[0] for name in found} & NOT_IN_THE_CORE == set()
 
 

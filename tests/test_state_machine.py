@@ -295,7 +295,7 @@ class Lanes(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
     """What a crash loses must not depend on the clock. `time_passes` stands in for it."""
-    monkeypatch.setattr("olane._owner._FLUSH_SECONDS", 1e6)
+    monkeypatch.setattr("olane._lanes.owner._FLUSH_SECONDS", 1e6)
 
 
 TestLanes = Lanes.TestCase

@@ -1,9 +1,23 @@
 """The names that `import olane` gives."""
 
-from olane._address import Address
-from olane._call import Call
-from olane._capability import Capability, CapabilityResult, CapabilityType
-from olane._errors import (
+from olane._host.hooks import hookimpl
+from olane._host.host import Host
+from olane._host.run import run
+from olane._journal.state import Step
+from olane._lanes.capability import Capability, CapabilityResult, CapabilityType
+from olane._lanes.events import Event
+from olane._lanes.lane import Lane
+from olane._lanes.lane_node import LaneNode
+from olane._lanes.manager import LaneManager
+from olane._lanes.options import LaneContext
+from olane._lanes.prompts import PromptLoader
+from olane._lanes.services import Observer
+from olane._nodes.call import Call
+from olane._nodes.node import Node
+from olane._nodes.policy import Decision, Policy, ProposedCall
+from olane._nodes.tool import tool
+from olane._values.address import Address
+from olane._values.errors import (
     BudgetError,
     ErrorCode,
     LaneFailedError,
@@ -14,23 +28,9 @@ from olane._errors import (
     StoreError,
     UnknownOutcomeError,
 )
-from olane._events import Event
-from olane._hooks import hookimpl
-from olane._host import Host
-from olane._lane import Lane
-from olane._lane_node import LaneNode
-from olane._limits import Limits
-from olane._manager import LaneManager
-from olane._model import Answer, Conversation, Delta, Model
-from olane._node import Node
-from olane._options import LaneContext
-from olane._policy import Decision, Policy, ProposedCall
-from olane._prompts import PromptLoader
-from olane._run import run
-from olane._services import Observer
-from olane._state import Step
-from olane._status import LaneStatus
-from olane._tool import tool
+from olane._values.limits import Limits
+from olane._values.model import Answer, Conversation, Delta, Model
+from olane._values.status import LaneStatus
 
 __all__ = [
     "Address",

@@ -1,32 +1,32 @@
 """The rest of the plugin API: what the built-in plugins use beyond `olane` and `olane.records`."""
 
-from olane._address import CAPABILITIES
-from olane._call import Origin
-from olane._capability import Draft
-from olane._codec import Block, cid_text
-from olane._errors import Suspended, describe, did_you_mean, logger
-from olane._host import home
-from olane._journal import Journal, now_ms
-from olane._json import encodable, from_json, to_json
-from olane._manager import ANY_SCOPE
-from olane._node import PROTOCOL
-from olane._options import (
+from olane._host.host import home
+from olane._journal.as_text import one_line, printable
+from olane._journal.chain import Journal, now_ms
+from olane._journal.codec import Block, cid_text
+from olane._journal.state import CallState, LaneState, text_of, value_of
+from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
+from olane._lanes.capability import Draft
+from olane._lanes.manager import ANY_SCOPE
+from olane._lanes.options import (
     LANE_ID,
     LaneOptions,
     check_options,
     options_as_json,
     scope_text,
 )
-from olane._reach import Catalog
-from olane._registry import no_node, prefixes
-from olane._runner import Runner
-from olane._shape import Shape
-from olane._state import CallState, LaneState, text_of, value_of
-from olane._store import Batch, LaneInfo, LaneQuery, Store
-from olane._tool import Tool
-from olane._trace import one_line, printable
-from olane._tracer import Span, Tracer, traced
-from olane._transport import Transport
+from olane._lanes.reach import Catalog
+from olane._lanes.runner import Runner
+from olane._nodes.call import Origin
+from olane._nodes.node import PROTOCOL
+from olane._nodes.registry import no_node, prefixes
+from olane._nodes.tool import Tool
+from olane._nodes.tracer import Span, Tracer, traced
+from olane._nodes.transport import Transport
+from olane._values.address import CAPABILITIES
+from olane._values.errors import Suspended, describe, did_you_mean, logger
+from olane._values.json import encodable, from_json, to_json
+from olane._values.shape import Shape
 
 __all__ = [
     "ANY_SCOPE",

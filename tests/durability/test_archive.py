@@ -16,7 +16,7 @@ from multiformats import CID, varint
 
 from helpers import Gate
 from olane import Call, ErrorCode, Host, OlaneError, tool
-from olane._codec import cid_of
+from olane._journal.codec import cid_of
 from olane.plugins.archive import _car, export_lane, import_lanes, verify, verify_file
 from olane.testing import ScriptedModel
 

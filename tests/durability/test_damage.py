@@ -8,8 +8,8 @@ from contextlib import closing
 
 import pytest
 
-import olane._options
-import olane._owner
+import olane._lanes.options
+import olane._lanes.owner
 from helpers import Gate, add, adding, until
 from olane import ErrorCode, Host, LaneNode, OlaneError, StoreError, tool
 from olane.kit import cid_text
@@ -105,7 +105,7 @@ async def test_a_file_that_is_newer_or_not_ours_is_left_alone(site, statements, 
 
 
 async def test_a_journal_of_a_newer_version_is_refused_by_name(site, monkeypatch):
-    monkeypatch.setattr(olane._options, "JOURNAL_VERSION", 2)
+    monkeypatch.setattr(olane._lanes.options, "JOURNAL_VERSION", 2)
     async with site.host(tools=[]) as host:
         lane = await host.lanes.run("From the future.", "o://shop")
         with pytest.raises(StoreError, match=r"version 2.*Upgrade") as refused:
@@ -139,7 +139,7 @@ async def test_a_path_may_hold_any_character(tmp_path):
 async def fill_the_disk(site, room):
     """Files may grow by only `room` bytes until the lane has stopped."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    olane._owner._RETRY_SECONDS = 0
+    olane._lanes.owner._RETRY_SECONDS = 0
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     @tool

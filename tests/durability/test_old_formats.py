@@ -9,7 +9,7 @@ import attrs
 from family import Shop, next_turn
 
 from olane import records
-from olane._codec import TAGS
+from olane._journal.codec import TAGS
 from olane.plugins.archive import import_lanes, verify
 from olane.testing import FunctionModel
 

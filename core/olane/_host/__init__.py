@@ -1,0 +1,1 @@
+"""The host, and how it finds its plugins."""

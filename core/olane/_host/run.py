@@ -1,0 +1,62 @@
+"""The one-line way in."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Unpack
+
+from olane._host.host import Host
+from olane._journal.store import Store
+from olane._lanes.lane import Lane
+from olane._lanes.lane_node import LaneNode
+from olane._lanes.options import LaneOptions
+from olane._nodes.node import Node
+
+
+def run(
+    intent: str,
+    *,
+    tools: Iterable[Callable[..., Any] | Node] = (),
+    store: str | Store | None = None,
+    **options: Unpack[LaneOptions],
+) -> Lane:
+    """Run one lane over some functions and nodes, in a host of its own, and return it.
+
+    It blocks, and works from any thread and inside a running event loop, as in a notebook.
+    """
+    given = list(tools)
+    agent = LaneNode("o://agent", tools=[each for each in given if not isinstance(each, Node)])
+
+    async def main() -> Lane:
+        # It must not adopt: other scripts' lanes have the same address, and other tools.
+        async with Host(model=options.get("model"), store=store, adopt=False) as host:
+            for node in (agent, *(each for each in given if isinstance(each, Node))):
+                await host.start(node)
+            return await agent.run(intent, **options)
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        return _on_another_thread(main)
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        return runner.run(main())
+
+
+def _on_another_thread(main: Callable[[], Any]) -> Lane:
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+    loop = runner.get_loop()
+    task: asyncio.Task[Lane] = loop.create_task(main(), context=contextvars.copy_context())
+
+    def drive() -> Lane:
+        with runner:
+            return loop.run_until_complete(task)
+
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            return thread.submit(drive).result()
+        except KeyboardInterrupt:
+            loop.call_soon_threadsafe(task.cancel)
+            raise

@@ -1,0 +1,1 @@
+"""A lane's record: its blocks, the state that they fold into, and what a store must do."""

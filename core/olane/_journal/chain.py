@@ -1,0 +1,229 @@
+"""One lane's hash chain: appending to it, committing it, and reading it back checked."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from olane._journal import codec
+from olane._journal.codec import Block
+from olane._journal.state import LaneState, Step
+from olane._journal.store import Batch, LaneInfo, Store
+from olane._values.errors import ErrorCode, OlaneError, StoreError, describe
+from olane.records import Record, Start, Status
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Journal:
+    """`append` changes the state at once; `commit` makes it last. Readers see `entries[:saved]`."""
+
+    state: LaneState
+
+    def __init__(self, lane_id: str, store: Store) -> None:
+        self.id = lane_id
+        self.store = store
+        self.entries: list[tuple[Any, Any, int]] = []  # type, data and time
+        self.head = self._saved_head = b""
+        self.saved = 0
+        self.held = False
+        self.failure: StoreError | None = None
+        self.on_saved: Callable[[], None] | None = None
+        self._blocks: list[Block] = []
+        self._shared: dict[bytes, bytes] = {}
+        self._indexed = True
+        self._sync = self._release = False
+        self._writing: asyncio.Future[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+
+    @classmethod
+    async def read(cls, store: Store, info: LaneInfo) -> "Journal":
+        journal = cls(info.id, store)
+        journal.held = info.held
+        blocks = await store.read(info.id)
+        await journal.take(blocks, 0, store.read_shared)
+        journal.check_index(info, blocks)
+        return journal
+
+    def check_index(self, info: LaneInfo, blocks: Sequence[Block]) -> None:
+        """A chain cannot show that its last blocks are gone, and no hash covers the index."""
+        if not any(codec.cid_text(cid) == info.cid for cid, _ in reversed(blocks)):
+            raise StoreError(f"Lane {info.id} is damaged: its journal stops short of {info.cid}.")
+        if info.scope != self.state.start.scope:
+            raise StoreError(f"Lane {info.id} is damaged: the index has it under another scope.")
+
+    def append(self, record: Record, at: int | None = None) -> None:
+        if self.failure:
+            raise self.failure
+        now = at or now_ms()
+        record, block = codec.encode(record, self.head or None, now, self._shared)
+        cls = type(record)
+        shown = self.state.apply(record, now) if self.entries else self._begin(record, now)
+        self.entries.append((codec.TAGS[cls], shown, now))
+        self._blocks.append(block)
+        self.head = block[0]
+        if cls is Status or cls is Start:
+            self._indexed = False
+
+    def _begin(self, record: Record, time: int) -> Record:
+        if not (isinstance(record, Start) and record.id == self.id):
+            raise ValueError("it is not the start of this lane")
+        self.state = LaneState(record, time)
+        return record
+
+    def _fold(self, record: Record, cid: bytes, time: int) -> None:
+        shown = self.state.apply(record, time) if self.entries else self._begin(record, time)
+        self.entries.append((codec.TAGS[type(record)], shown, time))
+        self.head = cid
+
+    async def commit(self, *, sync: bool = False, release: bool = False) -> None:
+        """Write all that is appended. If the caller is cancelled, the write still goes through."""
+        self._release |= release
+        while writing := self.advance(sync):
+            sync = False
+            await writing
+
+    def advance(self, sync: bool) -> asyncio.Future[None] | None:
+        """Start the next write, unless one is under way. Until all is written, returns a wait."""
+        if sync:
+            self._sync = True  # for whichever write takes the blocks
+        due = self._blocks or self._sync or self._release or not self._indexed
+        if due and not (self._writing or self.failure):
+            self._write()
+        if self.failure:
+            raise self.failure
+        if not self._writing:
+            return None
+        # A future of the caller's own, so that its cancellation leaves the write alone.
+        self._waiters.append(waiter := self._writing.get_loop().create_future())
+        return waiter
+
+    def flush(self) -> None:
+        """Start writing what no commit has taken yet."""
+        if self._blocks and not (self._writing or self.failure):
+            self._write()
+
+    def _write(self) -> None:
+        info = None if self._indexed and self._blocks else self.info()
+        batch = Batch(
+            self.id, self.saved, self._blocks, self._shared, info, self._sync, self._release
+        )
+        self._blocks, self._shared, self._indexed = [], {}, True
+        self._sync = self._release = False
+        try:
+            pending = self.store.append(batch)
+        except Exception as error:
+            return self._settle(batch, error)
+        if pending is None:
+            return self._settle(batch, None)
+        self._writing = asyncio.ensure_future(pending)
+        self._writing.add_done_callback(
+            lambda done: self._settle(
+                batch, asyncio.CancelledError() if done.cancelled() else done.exception()
+            )
+        )
+        return None
+
+    def _settle(self, batch: Batch, error: BaseException | None) -> None:
+        self._writing = None
+        while self._waiters:
+            if not (waiter := self._waiters.pop(0)).done():
+                waiter.set_result(None)
+        if error:
+            self.failure = error if isinstance(error, StoreError) else StoreError(describe(error))
+            return
+        if batch.blocks:
+            self.saved += len(batch.blocks)
+            self._saved_head = batch.blocks[-1][0]
+        if self.on_saved:
+            self.on_saved()
+
+    def rewind(self) -> None:
+        """After a failed write, go back to what the store has."""
+        entries = self.entries[: max(self.saved, 1)]
+        self.entries, self._blocks, self._shared, self.failure = [], [], {}, None
+        self._sync = self._release = False
+        for _, shown, at in entries:
+            self._fold(
+                shown.record if isinstance(shown, Step) else shown,
+                self._saved_head or self.head,
+                at,
+            )
+
+    def unhold(self) -> None:
+        self.held, self._indexed = False, self._indexed and not self.held
+
+    def info(self) -> LaneInfo:
+        state, start = self.state, self.state.start
+        times = [wait.until for wait in state.last_status.waits if wait.until is not None]
+        return LaneInfo(
+            id=self.id,
+            node=start.node,
+            intent=start.intent[:200],
+            status=state.status,
+            cid=codec.cid_text(self.head),
+            created=state.created,
+            updated=self.entries[-1][2],
+            scope=start.scope,
+            cycles=len(state.steps),
+            tokens=state.usage.total_tokens,
+            parent=start.parent,
+            previous=codec.cid_text(start.previous) if start.previous else None,
+            due=min(times, default=None),
+            held=self.held,
+            rerun_on_start=state.rerun_on_start,
+        )
+
+    async def refresh(self) -> None:
+        """Take in what other owners have appended."""
+        # With unsaved records it is this host's own, and the store has nothing newer.
+        while (position := self.saved) == len(self.entries):
+            head, blocks = self.head, await self.store.read(self.id, position - 1)
+            if blocks and blocks[0][0] == head:
+                return await self.take(blocks[1:], position, self.store.read_shared)
+            # A database server that crashes can lose records that were not synced.
+            kept = Journal(self.id, self.store)
+            await kept.take(await self.store.read(self.id), 0, self.store.read_shared)
+            if kept.entries[:1] != self.entries[:1]:
+                raise OlaneError(f"Lane {self.id} was deleted.", ErrorCode.NOT_FOUND)
+            if self.head == head:
+                self.entries, self.state, self.saved = kept.entries, kept.state, kept.saved
+                self.head = self._saved_head = kept.head
+                break
+        return None
+
+    async def take(
+        self,
+        blocks: Sequence[Block],
+        position: int,
+        read_shared: Callable[[bytes], Awaitable[bytes | None]],
+    ) -> None:
+        """Check stored blocks and fold them in. Raises `StoreError` that names a bad one."""
+        for number, (cid, data) in enumerate(blocks, position + 1):
+            if not number % 256:
+                await asyncio.sleep(0)  # a long journal must not hold up the host's other lanes
+            try:
+                if codec.cid_of(data) != cid:
+                    raise ValueError("its bytes do not match its CID")
+                fields, link = codec.decode(data)
+                shared = None if link is None else await read_shared(link)
+                if link is not None and (shared is None or codec.cid_of(shared) != link):
+                    raise ValueError(
+                        f"the block {codec.cid_text(link)} that it links to is missing or altered"
+                    )
+                if number <= len(self.entries):
+                    continue  # another reader took it while this one waited
+                if fields["prev"] != (self.head or None) or type(fields["time"]) is not int:
+                    raise ValueError("it does not follow the block before it")
+                self._fold(codec.structure(fields, shared), cid, fields["time"])
+                self.saved, self._saved_head = number, cid
+            except StoreError:
+                raise
+            except Exception as error:
+                name = codec.cid_text(b"\x01\x71\x12\x20" + cid[-32:].rjust(32, b"\0"))
+                raise StoreError(
+                    f"Block {number} ({name}) of lane {self.id} is damaged: {error}",
+                    details={"lane": self.id, "position": number, "cid": name},
+                ) from error

@@ -1,0 +1,170 @@
+"""What a store must do. `olane.testing.StoreConformance` checks it."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Collection, Mapping, Sequence
+from typing import Any
+
+from attrs import define, frozen
+
+from olane._journal.codec import Block
+from olane._values.status import LaneStatus
+from olane.records import Json, Signal
+
+
+@frozen(kw_only=True)
+class LaneInfo:
+    """A lane's line in the store's index, as of its last change of status. Times are in ms.
+
+    A `held` lane (one that was imported, or never started) does not resume by itself.
+    The store sets `signalled`, and ignores it in a batch.
+    """
+
+    id: str
+    node: str
+    intent: str
+    status: LaneStatus
+    cid: str
+    created: int
+    updated: int
+    scope: Json = "null"
+    cycles: int = 0
+    tokens: int = 0
+    parent: str | None = None
+    previous: str | None = None
+    due: int | None = None
+    held: bool = False
+    rerun_on_start: bool = False
+    signalled: bool = False
+
+    def can_go_on(self, now: int) -> bool:
+        """Whether a host should take this lane up, if it has no owner."""
+        if self.held or self.status.ended:
+            return False
+        due = self.due is not None and self.due <= now
+        return self.status is not LaneStatus.WAITING or self.signalled or due
+
+
+@frozen(kw_only=True)
+class LaneQuery:
+    """Which lanes to list, newest first. `prefix` is of the id or the CID; `before` is an id."""
+
+    scope: Json | None = None
+    status: LaneStatus | None = None
+    node: str | None = None
+    parent: str | None = None
+    previous: str | None = None
+    prefix: str | None = None
+    rerun_on_start: bool | None = None
+    before: str | None = None
+    limit: int | None = None
+
+    def equalities(self) -> dict[str, Any]:
+        """The fields of `LaneInfo` that must have a given value."""
+        names = ("scope", "status", "node", "parent", "previous", "rerun_on_start")
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+@define
+class Batch:
+    """Blocks for one journal, from `position` on. At position 0 there is always an `info`."""
+
+    lane: str
+    position: int
+    blocks: Sequence[Block]
+    shared: Mapping[bytes, bytes]
+    info: LaneInfo | None = None
+    sync: bool = False
+    release: bool = False
+
+
+class Store(ABC):
+    """Journals, ownership, signals and named values.
+
+    An open store object is one owner. Its failures are `StoreError`s, and it never blocks the loop.
+    """
+
+    @abstractmethod
+    async def open(self) -> None: ...
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Give up every lane that this object owns."""
+
+    @abstractmethod
+    def append(self, batch: Batch) -> Awaitable[None] | None:
+        """Write all of a batch or none. Return None if that is already done.
+
+        Position 0 creates the lane and owns it. Raises `OwnershipError` unless this object is the
+        owner and the position is the journal's length. With `sync`, the lane as written so far
+        survives a power cut.
+        """
+
+    @abstractmethod
+    async def restore(self, batches: Sequence[Batch]) -> None:
+        """Create whole lanes with no owner, all or none, synced."""
+
+    @abstractmethod
+    async def read(self, lane: str, position: int = 0) -> Sequence[Block]: ...
+
+    @abstractmethod
+    async def read_shared(self, cid: bytes) -> bytes | None: ...
+
+    @abstractmethod
+    async def info(self, ref: str) -> LaneInfo | None:
+        """The lane with exactly this id or CID."""
+
+    @abstractmethod
+    async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]: ...
+
+    @abstractmethod
+    async def claim(self, lane: str) -> bool:
+        """Become the owner, unless another owner lives."""
+
+    @abstractmethod
+    async def release(self, lane: str) -> None: ...
+
+    @abstractmethod
+    async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
+        """The oldest lanes of these nodes that have no living owner and `can_go_on`."""
+
+    @abstractmethod
+    async def signal(self, lane: str, signal: Signal) -> Signal:
+        """Keep a signal, synced, and mark the lane and its ancestors as signalled.
+
+        The first signal of an id wins, and is the one returned.
+        """
+
+    @abstractmethod
+    async def take_signals(self, lane: str) -> Sequence[Signal]:
+        """All the lane's signals, in order. Clears its mark."""
+
+    @abstractmethod
+    async def owned_with(self, signal_id: str) -> Sequence[str]:
+        """The lanes that this object owns and that have this signal."""
+
+    async def changed(self) -> None:
+        """Return when another owner may have written something, and within a second."""
+        await asyncio.sleep(0.05)
+
+    @abstractmethod
+    async def delete(self, lanes: Collection[str]) -> None:
+        """Erase lanes, all or none, and the shared blocks that only they use.
+
+        Raises `OwnershipError` if one has a living owner.
+        """
+
+    @abstractmethod
+    async def put(self, scope: Json, key: str, value: Json | None) -> None:
+        """Keep a named value, synced. None removes it."""
+
+    @abstractmethod
+    async def get(self, scope: Json, key: str) -> Json | None: ...
+
+    @abstractmethod
+    async def keys(self, scope: Json, prefix: str) -> Sequence[str]:
+        """Sorted."""
+
+    @abstractmethod
+    async def usage(self) -> Mapping[str, int]:
+        """The counts of `lanes`, `values` and `bytes`."""

@@ -1,0 +1,1 @@
+"""Tools at addresses, and the one path by which a call reaches them."""

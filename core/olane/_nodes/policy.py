@@ -1,0 +1,62 @@
+"""Policies, and how their answers combine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from attrs import frozen
+
+from olane._journal.state import value_of
+from olane._nodes.registry import Target
+from olane._values.errors import ErrorCode, OlaneError, describe, logger
+from olane.records import Json
+
+if TYPE_CHECKING:
+    from olane._lanes.lane import Lane
+
+Decision: TypeAlias = Literal["allow", "ask", "deny"]
+
+
+@frozen
+class ProposedCall:
+    """A call, resolved and checked, before it starts. An outside client's call has no `lane`."""
+
+    lane: "Lane | None"
+    address: str
+    method: str
+    arguments: Any
+    read_only: bool
+    requires_approval: bool
+
+
+class Policy(ABC):
+    """A lane records its policies' names, and resumes only where all of them are present."""
+
+    name: str
+
+    @abstractmethod
+    async def check(self, call: ProposedCall) -> Decision | None:
+        """Deny beats ask, and ask beats allow. If all say None, the tool's own flag decides."""
+
+
+async def decide(
+    policies: Sequence[Policy], lane: "Lane | None", target: Target, arguments: Json
+) -> Literal["allow", "ask"] | None:
+    """Raises if the call is denied."""
+    tool, decisions = target.tool, set()
+    for policy in policies:
+        # Each gets its own copy of the arguments, so none can change what is approved or run.
+        flags = tool.read_only, tool.requires_approval
+        try:
+            decision = await policy.check(
+                ProposedCall(lane, target.address, tool.name, value_of(arguments), *flags)
+            )
+        except Exception as error:
+            logger.error("The policy %s raised: %s", policy.name, describe(error))
+            message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
+        if decision not in ("allow", "ask", None):
+            message = f"The policy {policy.name!r} denies {tool.name}() at {target.address}."
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+        decisions.add(decision)
+    return "ask" if "ask" in decisions else "allow" if "allow" in decisions else None

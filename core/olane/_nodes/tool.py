@@ -1,0 +1,196 @@
+"""Tools: plain functions, with flags and a schema."""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict, TypeVar, Unpack, overload
+
+from attrs import field, frozen
+from attrs.validators import and_, gt, instance_of, min_len, optional
+
+from olane._nodes.call import Call
+from olane._values.hints import EMPTY, Compiler, Field, read_docstring
+from olane._values.shape import Shape
+
+F = TypeVar("F", bound=Callable[..., Any])
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str
+    description: str
+    schema: Mapping[str, Any] | Shape
+    read_only: bool
+    idempotent: bool
+    requires_approval: bool
+    timeout: float | None
+    hidden: bool
+
+
+@frozen
+class Signature:
+    """What a function's hints and docstring say."""
+
+    description: str
+    shape: Shape
+    call_parameter: str | None
+
+
+@frozen(kw_only=True, eq=False, slots=False)
+class Tool:
+    """What `@tool` makes. It can still be called as the function that it wraps."""
+
+    function: Callable[..., Any]
+    name: str = field(validator=and_(instance_of(str), min_len(1)))
+    description: str | None = None
+    schema: Mapping[str, Any] | Shape | None = None
+    read_only: bool = False
+    idempotent: bool = False
+    requires_approval: bool = False
+    timeout: float | None = field(default=None, validator=optional(gt(0)))
+    hidden: bool = False
+    given: Mapping[str, Any] = field(factory=dict, repr=False)  # the options that were spelt out
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ToolOptions.__annotations__}
+
+    @functools.cached_property
+    def repeatable(self) -> bool:
+        return self.read_only or self.idempotent
+
+    @functools.cached_property
+    def is_async(self) -> bool:
+        call = type(self.function).__call__
+        return inspect.iscoroutinefunction(self.function) or inspect.iscoroutinefunction(call)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        try:
+            return self._read_signature()
+        except NameError as error:
+            hint = "A type that is named in a string must be defined at the top of its module."
+            raise TypeError(f"{self.name}() cannot be a tool: {error}. {hint}") from error
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{self.name}() cannot be a tool: {error}.") from error
+
+    def _read_signature(self) -> Signature:
+        source = self.function
+        parameters = list(inspect.signature(source).parameters.values())
+        if isinstance(source, functools.partial):
+            # What a partial has fixed (a tenant, a key) is not the model's to change.
+            parameters = [p for p in parameters if p.name not in source.keywords]
+            source = source.func
+        if inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
+            raise TypeError("it is a generator; return a list instead")
+        named = [p for p in parameters if p.kind not in _VARIADIC]
+        hints = _resolve_hints(source, named)
+        call = next((name for name, hint in hints.items() if hint in (Call, Call | None)), None)
+        prose, descriptions = read_docstring(source.__doc__)
+        if isinstance(self.schema, Shape):
+            shape = self.schema
+        elif self.schema is not None:
+            shape = _given_shape(self.schema, [p for p in parameters if p.name != call])
+        else:
+            if any(p.kind is p.VAR_KEYWORD and "Unpack" in str(p.annotation) for p in parameters):
+                raise TypeError("take the TypedDict as one parameter, and not with Unpack")
+            compiler = Compiler()
+            fields = [_field(p, hints[p.name]) for p in named if p.name != call]
+            schema, convert = compiler.fields(fields, descriptions)
+            shape = Shape(compiler.rooted(schema), convert)
+        return Signature(prose if self.description is None else self.description, shape, call)
+
+    def describe(self) -> dict[str, Any]:
+        """The tool as `handshake` gives it."""
+        return {
+            "description": self.signature.description,
+            "parameters": self.signature.shape.schema,
+            "readOnly": self.read_only,
+            "idempotent": self.idempotent,
+            "requiresApproval": self.requires_approval,
+            "timeout": self.timeout,
+            "hidden": self.hidden,
+        }
+
+
+def _resolve_hints(source: Any, parameters: list[inspect.Parameter]) -> dict[str, Any]:
+    # The return hint is left out: it may name a type that is imported only for checkers.
+    holder = types.SimpleNamespace(__annotations__={p.name: p.annotation for p in parameters})
+    owner = type(getattr(source, "__self__", None))
+    source = inspect.unwrap(source)
+    local = {each.__name__: each for each in getattr(source, "__type_params__", ())}
+    local |= {k: v for base in owner.__mro__ for k, v in vars(base).items() if isinstance(v, type)}
+    names = getattr(source, "__globals__", None) or vars(inspect.getmodule(source) or typing)
+    return typing.get_type_hints(holder, names, local, include_extras=True)
+
+
+def _field(parameter: inspect.Parameter, hint: Any) -> Field:
+    if parameter.kind is parameter.POSITIONAL_ONLY:
+        raise TypeError(f"{parameter.name!r} is positional-only, and tools are called by name")
+    if type(parameter.default).__name__ == "FieldInfo":
+        raise TypeError(f"write {parameter.name}: Annotated[type, Field(...)], not = Field(...)")
+    return Field(parameter.name, hint, parameter.default is EMPTY, parameter.default)
+
+
+def _given_shape(schema: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Shape:
+    if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
+        raise TypeError('its schema must be a mapping with "type": "object"')
+    shape, signature = Shape.of({"type": "object", **schema}), inspect.Signature(parameters)
+
+    def convert(arguments: dict[str, Any]) -> dict[str, Any]:
+        signature.bind(**arguments)
+        return arguments
+
+    shape.convert = convert
+    return shape
+
+
+@overload
+def tool(function: F, /, **options: Unpack[ToolOptions]) -> F: ...
+@overload
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
+def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
+    """Mark a function or a node's method as a tool.
+
+    A tool counts as a side effect unless it is `read_only`. After a crash it is called again
+    only if it is `read_only` or `idempotent`. `schema` takes the place of its type hints.
+    A `hidden` tool is for code: no model is offered it, or can call it.
+    """
+    if function is None:
+        return functools.partial(tool, **options)
+    if not callable(function):
+        raise TypeError(f"A tool must be a function, got {function!r:.80}.")
+    function, settings = _unmarked(function)
+    source = function.func if isinstance(function, functools.partial) else function
+    settings.setdefault("name", getattr(source, "__name__", type(source).__name__))
+    settings.update(options)
+    made = Tool(function=function, given=options, **settings)
+    made.__dict__.update(__wrapped__=function, __name__=made.name, __doc__=source.__doc__)
+    return made
+
+
+def is_tool(value: object) -> bool:
+    return isinstance(value, Tool)
+
+
+def _unmarked(function: Any) -> tuple[Any, dict[str, Any]]:
+    """The plain callable, and the options of a tool inside it: binding one keeps its flags."""
+    if isinstance(function, Tool):
+        return function.function, function.options
+    if isinstance(function, types.MethodType):
+        inner, settings = _unmarked(function.__func__)
+        return types.MethodType(inner, function.__self__), settings
+    if isinstance(function, functools.partial):
+        inner, settings = _unmarked(function.func)
+        return functools.partial(inner, *function.args, **function.keywords), settings
+    if isinstance(inner := inspect.unwrap(function, stop=is_tool), Tool):
+        return function, inner.options
+    return function, {}

@@ -1,0 +1,1 @@
+"""What every layer speaks in: addresses, errors, JSON, schemas, statuses and conversations."""

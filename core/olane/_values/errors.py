@@ -1,0 +1,128 @@
+"""Errors, each with a code that survives the wire."""
+
+import difflib
+import logging
+import os
+import re
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from olane._lanes.lane import Lane
+
+logger = logging.getLogger("olane")
+
+
+class ErrorCode(IntEnum):
+    UNKNOWN = 4001
+    NOT_FOUND = 4002
+    NOT_IMPLEMENTED = 4003
+    NOT_CONFIGURED = 4004
+    NOT_AUTHORIZED = 4005
+    MISSING_PARAMETERS = 4006
+    INVALID_PARAMETERS = 4007
+    INVALID_RESPONSE = 4008
+    INVALID_REQUEST = 4009
+    INVALID_STATE = 4010
+    INVALID_ACTION = 4011
+    INVALID_CREDENTIALS = 4012
+    TRANSPORT_NOT_SUPPORTED = 4013
+    FAILED_TO_DIAL_TARGET = 4014
+    INVALID_CAPABILITY = 4015
+    CONNECTION_LIMIT_REACHED = 4016
+    TIMEOUT = 4017
+    INTERNAL_ERROR = 4018
+    SEND_FAILED = 4019
+    RECEIVE_FAILED = 4020
+
+
+_CODES = frozenset(ErrorCode)
+
+
+class Suspended(BaseException):
+    """Unwinds a capability when its lane must wait. `except Exception` lets it pass."""
+
+
+class OlaneError(Exception):
+    """The base of all that Olane raises. A tool may raise it to choose the code."""
+
+    code = ErrorCode.INVALID_REQUEST
+
+    def __init__(self, message: str, code: int | None = None, details: Any = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.details = details
+        if code is not None:
+            self.code = ErrorCode(code) if code in _CODES else ErrorCode.UNKNOWN
+
+    def as_json(self) -> dict[str, Any]:
+        return {"code": int(self.code), "message": self.message, "details": self.details}
+
+
+class UnknownOutcomeError(OlaneError):
+    """A call started, and nobody knows whether it took effect."""
+
+    code = ErrorCode.TIMEOUT
+
+
+class ModelError(OlaneError):
+    """A model gave no reply. With `retry_after` (seconds; 0 if unknown) it is asked again."""
+
+    code = ErrorCode.INVALID_RESPONSE
+
+    def __init__(
+        self, message: str, code: int | None = None, *, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message, code)
+        self.retry_after = retry_after
+
+
+class StoreError(OlaneError):
+    """The store cannot be read or written, or what it holds is damaged."""
+
+    code = ErrorCode.INTERNAL_ERROR
+
+
+class OwnershipError(StoreError):
+    """Another host owns the lane, or wrote to it first."""
+
+    code = ErrorCode.INVALID_STATE
+
+
+class LaneFailedError(OlaneError):
+    """A lane ended as `failed`. Its history is on `lane`."""
+
+    code = ErrorCode.INTERNAL_ERROR
+    lane: "Lane"
+
+
+class MaxCyclesError(LaneFailedError):
+    """The lane used all its cycles."""
+
+
+class BudgetError(LaneFailedError):
+    """The lane used all its tokens or all its time."""
+
+
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
+
+
+def describe(error: BaseException | str) -> str:
+    """An exception as text for a journal or a log, without the secrets that we can recognise."""
+    if isinstance(error, BaseExceptionGroup):
+        return " ".join(dict.fromkeys(map(describe, error.exceptions[:5])))
+    ours = isinstance(error, (OlaneError, str))
+    text = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
+    for name, value in os.environ.items():
+        if len(value) >= 12 and _SECRET_NAME.search(name):
+            text = text.replace(value, f"[{name}]")
+    return _URL_PASSWORD.sub(r"\1:[password]@", text)
+
+
+def did_you_mean(wrong: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence with the near matches, led by a space, or nothing."""
+    by_lower = {name.lower(): prefix + name for name in known}
+    near = difflib.get_close_matches(wrong[:200].lower(), by_lower, cutoff=0.7)
+    return f" Did you mean {' or '.join(by_lower[name] for name in near)}?" if near else ""

@@ -1,0 +1,109 @@
+"""Strict checking of JSON values, with errors that a model can act on."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from functools import cached_property, lru_cache
+from typing import Any
+
+from olane._values.errors import ErrorCode, OlaneError, did_you_mean
+from olane._values.hints import Compiler, Schema, validator
+from olane._values.json import plain, to_json
+
+
+class Shape:
+    """A JSON Schema, and the way from a value that meets it to Python's types."""
+
+    def __init__(
+        self,
+        schema: Schema,
+        convert: Callable[[Any], Any] = lambda value: value,
+        formats: bool = False,
+    ) -> None:
+        self.formats = formats
+        self.schema = schema
+        self.convert = convert
+
+    @classmethod
+    def of(cls, source: Any, *, formats: bool = False) -> "Shape":
+        """The shape of a type hint, or of a JSON Schema. Raises `TypeError` for a bad one.
+
+        With `formats`, a schema's `format` is enforced too, as a type's conversion would.
+        """
+        if not isinstance(source, Mapping):
+            return _of_hint(source, repr(source))
+        shape = cls(plain(source), formats=formats)
+        try:
+            _ = shape._validator
+        except ValueError as error:
+            raise TypeError(f"the schema is not valid: {str(error).splitlines()[0]}") from error
+        return shape
+
+    @cached_property
+    def text(self) -> str:
+        return to_json(self.schema)
+
+    @cached_property
+    def _validator(self) -> Any:
+        return validator(self.schema, formats=self.formats)
+
+    def parse(self, value: Any, name: str) -> Any:
+        """Check a value and convert it. Errors speak of it as the arguments of `name`."""
+        code = ErrorCode.INVALID_PARAMETERS
+        try:
+            if self._validator.is_valid(value):
+                return self.convert(value)
+            errors = list(itertools.islice(self._validator.iter_errors(value), 5))
+            problems = " ".join(self._explain(error) for error in errors)
+            if all(error.kind.name == "required" for error in errors):
+                code = ErrorCode.MISSING_PARAMETERS
+        except Exception as error:  # a user's validator may raise anything
+            problems = f"{str(error)[:500].removesuffix('.')}."
+        raise OlaneError(f"{name}(): {problems}", code)
+
+    def _explain(self, error: Any) -> str:
+        kind, facts = error.kind.name, error.kind.as_dict()
+        path = [str(part)[:100] for part in error.instance_path]
+        subject = repr(".".join(path)) if path else "the input"
+        got = to_json(error.instance, 300)
+        got = got if len(got) <= 80 else f"{got[:77]}..."
+        if kind == "required":
+            return f"{'.'.join([*path, facts['property']])!r} is missing."
+        if kind == "additionalProperties":
+            known = self._properties_at(error.schema_path[:-1])
+            return " ".join(
+                f"{'.'.join([*path, name[:100]])!r} is not expected.{did_you_mean(name, known)}"
+                for name in facts["unexpected"][:5]
+            )
+        if kind == "enum":
+            return f"{subject} must be one of {to_json(facts['options'])[:500]}, got {got}."
+        causes = [branch[0] for branch in facts["context"]] if kind == "anyOf" else [error]
+        fitting = [
+            c for c in causes if c.kind.name != "type" or c.instance_path != error.instance_path
+        ]
+        if not fitting:
+            names = [name for cause in causes for name in cause.kind.as_dict()["types"]]
+            return f"{subject} must be {' or '.join(map(_with_article, names))}, got {got}."
+        if kind == "anyOf":
+            return self._explain(fitting[0])
+        return f"{subject} is not valid: {error.message[-300:]}."
+
+    def _properties_at(self, path: list[Any]) -> list[str]:
+        part: Any = self.schema
+        try:
+            for step in path:
+                part = part[step]
+            return list(part["properties"])
+        except (LookupError, TypeError):
+            return []
+
+
+@lru_cache(maxsize=256)
+def _of_hint(hint: Any, _spelling: str) -> Shape:
+    # Unions compare equal in any order, so the spelling is part of the key.
+    compiler = Compiler()
+    schema, convert = compiler.compile(hint)
+    return Shape(compiler.rooted(schema), convert)
+
+
+def _with_article(kind: str) -> str:
+    return kind if kind == "null" else f"{'an' if kind[0] in 'aio' else 'a'} {kind}"
