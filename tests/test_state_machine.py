@@ -242,18 +242,16 @@ class Lanes(RuleBasedStateMachine):
     @invariant()
     def every_journal_is_lawful(self):
         for lane in self.stored():
-            entries = lane._journal.entries
-            statuses = ["pending", *(data.status for kind, data, _ in entries if kind == "status")]
+            entries = collections.defaultdict(list)
+            for entry in lane._journal.entries:
+                entries[type(entry).__name__].append(entry)
+            statuses = ["pending", *(each.status for each in entries["Status"])]
             assert all(after in LEGAL[before] for before, after in itertools.pairwise(statuses))
             assert lane.cycles == len(lane.sequence) <= lane.max_cycles
-            answered = collections.Counter(
-                data.call for kind, data, _ in entries if kind == "result"
-            )
+            answered = collections.Counter(each.call for each in entries["Result"])
             assert set(answered.values()) <= {1}
             if lane.status.ended:
-                assert len(answered) == sum(
-                    len(data.calls) for kind, data, _ in entries if kind == "reply"
-                )
+                assert len(answered) == sum(len(each.calls) for each in entries["Reply"])
                 assert self.final.setdefault(lane.id, lane.cid) == lane.cid
 
     @invariant()
@@ -262,9 +260,8 @@ class Lanes(RuleBasedStateMachine):
         for process in self.processes:
             for live in process.host.lanes.lanes:
                 journal, fresh = live._journal, stored[live.id]._journal
-                assert [each[::2] for each in fresh.entries[: journal.saved]] == [
-                    each[::2] for each in journal.entries[: journal.saved]
-                ]
+                for saved in (lambda j: list(map(type, j.entries)), lambda j: j.times):
+                    assert saved(fresh)[: journal.saved] == saved(journal)[: journal.saved]
                 if len(fresh.entries) == len(journal.entries):
                     assert (fresh.state, fresh.head) == (journal.state, journal.head)
 

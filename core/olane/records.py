@@ -97,7 +97,7 @@ class Status:
     waits: tuple[Wait, ...] = ()
 
 
-@frozen
+@frozen(cache_hash=True)
 class ToolSpec:
     """A tool as the model sees it. One without an address belongs to the lane itself."""
 

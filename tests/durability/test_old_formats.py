@@ -17,10 +17,15 @@ FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected-1.json").read_text())
 
 
+async def nothing_more(_):
+    return False
+
+
 async def check_lanes(host, ids):
     for each in ids:
         lane, expected = await host.lanes.replay(each), EXPECTED["lanes"][each]
-        found = lane.as_json() | {"records": [entry[0] for entry in lane._journal.entries]}
+        stored = (event.type async for event in lane._feed.read(0, nothing_more))
+        found = lane.as_json() | {"records": [kind async for kind in stored]}
         assert {key: found[key] for key in expected} == expected
         await verify(host, each)
 

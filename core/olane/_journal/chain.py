@@ -25,7 +25,8 @@ class Journal:
     def __init__(self, lane_id: str, store: Store) -> None:
         self.id = lane_id
         self.store = store
-        self.entries: list[tuple[Any, Any, int]] = []  # type, data and time
+        self.entries: list[Any] = []  # the records, with a `Step` in place of each `Cycle`
+        self.times: list[int] = []
         self.head = self._saved_head = b""
         self.saved = 0
         self.held = False
@@ -59,23 +60,20 @@ class Journal:
             raise self.failure
         now = at or now_ms()
         record, block = codec.encode(record, self.head or None, now, self._shared)
-        cls = type(record)
-        shown = self.state.apply(record, now) if self.entries else self._begin(record, now)
-        self.entries.append((codec.TAGS[cls], shown, now))
+        self._fold(record, block[0], now)
         self._blocks.append(block)
-        self.head = block[0]
-        if cls is Status or cls is Start:
+        if type(record) is Status:
             self._indexed = False
 
-    def _begin(self, record: Record, time: int) -> Record:
-        if not (isinstance(record, Start) and record.id == self.id):
-            raise ValueError("it is not the start of this lane")
-        self.state = LaneState(record, time)
-        return record
-
     def _fold(self, record: Record, cid: bytes, time: int) -> None:
-        shown = self.state.apply(record, time) if self.entries else self._begin(record, time)
-        self.entries.append((codec.TAGS[type(record)], shown, time))
+        if self.entries:
+            self.entries.append(self.state.apply(record, time))
+        elif isinstance(record, Start) and record.id == self.id:
+            self.state = LaneState(record, time)
+            self.entries.append(record)
+        else:
+            raise ValueError("it is not the start of this lane")
+        self.times.append(time)
         self.head = cid
 
     async def commit(self, *, sync: bool = False, release: bool = False) -> None:
@@ -106,7 +104,7 @@ class Journal:
             self._write()
 
     def _write(self) -> None:
-        info = None if self._indexed and self._blocks else self.info()
+        info = None if self._indexed and self._blocks and self.saved else self.info()
         batch = Batch(
             self.id, self.saved, self._blocks, self._shared, info, self._sync, self._release
         )
@@ -142,15 +140,12 @@ class Journal:
 
     def rewind(self) -> None:
         """After a failed write, go back to what the store has."""
-        entries = self.entries[: max(self.saved, 1)]
-        self.entries, self._blocks, self._shared, self.failure = [], [], {}, None
+        kept = list(zip(self.entries, self.times, strict=True))[: max(self.saved, 1)]
+        self.entries, self.times, self._blocks, self._shared = [], [], [], {}
         self._sync = self._release = False
-        for _, shown, at in entries:
-            self._fold(
-                shown.record if isinstance(shown, Step) else shown,
-                self._saved_head or self.head,
-                at,
-            )
+        self.failure, head = None, self._saved_head or self.head
+        for entry, at in kept:
+            self._fold(entry.record if isinstance(entry, Step) else entry, head, at)
 
     def unhold(self) -> None:
         self.held, self._indexed = False, self._indexed and not self.held
@@ -165,7 +160,7 @@ class Journal:
             status=state.status,
             cid=codec.cid_text(self.head),
             created=state.created,
-            updated=self.entries[-1][2],
+            updated=self.times[-1],
             scope=start.scope,
             cycles=len(state.steps),
             tokens=state.usage.total_tokens,
@@ -186,10 +181,11 @@ class Journal:
             # A database server that crashes can lose records that were not synced.
             kept = Journal(self.id, self.store)
             await kept.take(await self.store.read(self.id), 0, self.store.read_shared)
-            if kept.entries[:1] != self.entries[:1]:
+            if (kept.entries[:1], kept.times[:1]) != (self.entries[:1], self.times[:1]):
                 raise OlaneError(f"Lane {self.id} was deleted.", ErrorCode.NOT_FOUND)
             if self.head == head:
-                self.entries, self.state, self.saved = kept.entries, kept.state, kept.saved
+                self.entries, self.times = kept.entries, kept.times
+                self.state, self.saved = kept.state, kept.saved
                 self.head = self._saved_head = kept.head
                 break
         return None

@@ -1,10 +1,11 @@
 """Records to DAG-CBOR blocks and back. Nothing else in Olane writes a block."""
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from typing import Any, TypeAlias
 
+import attrs
 import libipld
 
 import olane.records as records
@@ -56,17 +57,22 @@ def encode(
     try:
         fields = _unstructurer(cls)(record)
         if cls is records.Prompt:
-            setup = libipld.encode_dag_cbor(fields["setup"])
-            fields["setup"] = cid_of(setup)
-            shared[fields["setup"]] = setup
+            link, shared[link] = _setup_block(fields["setup"])
+            fields["setup"] = link
         fields["record"], fields["prev"], fields["time"] = TAGS[cls], previous, time
         data = libipld.encode_dag_cbor(fields)
     except ValueError:
-        escaped = _converter().structure(_escaped(_unstructurer(cls)(record)), cls)
+        escaped = _escaped(record)
         if escaped == record:
             raise
         return encode(escaped, previous, time, shared)
     return record, (_CID_PREFIX + sha256(data).digest(), data)
+
+
+@lru_cache(maxsize=16)  # most lanes have the setup of one before them
+def _setup_block(setup: records.Setup) -> Block:
+    data = libipld.encode_dag_cbor(_converter().unstructure(setup))
+    return cid_of(data), data
 
 
 def decode(data: bytes) -> tuple[dict[str, Any], bytes | None]:
@@ -98,10 +104,12 @@ def as_json(record: Any) -> dict[str, Any]:
 
 
 def _escaped(value: Any) -> Any:
+    if attrs.has(type(value)):
+        return attrs.evolve(value, **_escaped(attrs.asdict(value, recurse=False)))
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
+    if isinstance(value, (list, tuple)):
+        return tuple(map(_escaped, value))
     return encodable(value) if isinstance(value, str) else value
 
 
@@ -134,4 +142,8 @@ def _converter() -> Any:
 
 @cache
 def _unstructurer(cls: type) -> Callable[[Any], dict[str, Any]]:
-    return _converter().get_unstructure_hook(cls)  # type: ignore[no-any-return]
+    from cattrs.gen import make_dict_unstructure_fn, override
+
+    return make_dict_unstructure_fn(
+        cls, _converter(), _cattrs_omit_if_default=True, setup=override(unstruct_hook=lambda s: s)
+    )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from attrs import Factory, define, field
+from attrs import Factory, define
 
 from olane._values.errors import ErrorCode, OlaneError
 from olane._values.json import encodable, from_json
@@ -154,12 +154,12 @@ class LaneState:
     waits: dict[str, Wait] = Factory(dict)  # all so far, by id
     children: dict[str, bytes] = Factory(dict)
     crashes: int = 0  # since it last got anywhere
+    status_since: int = 0
     running_ms: int = 0  # up to the last change of status
     rerun_on_start: bool = Factory(lambda self: self.start.rerun_on_start, takes_self=True)
-    _since: int = 0
     _time: int = 0
     _step_reply: Reply | None = None
-    _step_calls: list[CallState] = field(factory=list)
+    _step_calls: list[CallState] = Factory(list)
 
     def apply(self, record: Record, time: int) -> Any:
         """Take in one record, or raise and change nothing. Returns what readers are shown."""
@@ -173,10 +173,10 @@ class LaneState:
         if record.status not in TRANSITIONS[self.status]:
             raise _illegal(f"cannot go from {self.status} to {record.status}")
         crashed = record.reason == "crash"
-        if self.status is LaneStatus.RUNNING:
-            self.running_ms += max(0, (self._time if crashed else time) - self._since)
+        if self.status is _RUNNING:
+            self.running_ms += max(0, (self._time if crashed else time) - self.status_since)
         self.crashes = 0 if record.waits else self.crashes + crashed
-        self.status, self.last_status, self._since = record.status, record, time
+        self.status, self.last_status, self.status_since = record.status, record, time
         for wait in record.waits:
             self.waits[wait.id] = wait
 
@@ -189,7 +189,8 @@ class LaneState:
         earlier = self.turns if self.summarized else 0
         self.conversation = Conversation(setup.system, setup.tools, [Notice(record.text)], earlier)
         self.characters, self.reply = len(record.text), None
-        self.usage += record.usage
+        if record.usage is not NO_USAGE:
+            self.usage += record.usage
 
     def _say(self, message: Any, size: int) -> None:
         if self.conversation is None or self.unanswered:

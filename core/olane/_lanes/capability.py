@@ -82,6 +82,13 @@ class Capability:
         return True
 
     @cached_property
+    def _only_drives(self) -> bool:
+        """Then it needs no policy, and no record of its start."""
+        return self.orchestrates and not (
+            self.description or self.requires_approval or self.timeout
+        )
+
+    @cached_property
     def tool(self) -> Tool:
         """The capability as the call path sees it."""
         shape = Shape.of(Any if self.parameters is None else self.parameters)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from olane._lanes.runner import Runner
 
 _DELTAS_KEPT = 10_000
+_TYPES: dict[type, Any] = codec.TAGS | {Step: "step"}
 
 
 @frozen
@@ -62,7 +63,6 @@ class Feed:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._readers: dict[asyncio.Event, deque[tuple[int, Event]]] = {}
-        journal.on_saved = self.wake
 
     def wake(self) -> None:
         for moved in self._readers:
@@ -81,13 +81,15 @@ class Feed:
         """Events after a position. `more` waits for the lane to move, and says if it still can."""
         journal, moved, alive = self._journal, asyncio.Event(), True
         deltas = self._readers[moved] = deque(maxlen=_DELTAS_KEPT)
+        journal.on_saved = self.wake
         try:
             while True:
                 if deltas and deltas[0][0] <= position:
                     yield deltas.popleft()[1]
                 elif position < journal.saved:
+                    data, time = journal.entries[position], journal.times[position]
                     position += 1
-                    yield Event(*journal.entries[position - 1], position)
+                    yield Event(_TYPES[type(data)], data, time, position)
                 elif alive:
                     moved.clear()
                     alive = await more(moved)

@@ -162,8 +162,7 @@ class Owner:
         """Then the crash is the sub-lane's to count, and that one's progress clears it."""
         if lane.status is not LaneStatus.RUNNING:
             return False
-        entries = reversed(lane._journal.entries)
-        began = next(at for kind, _, at in entries if kind == "status")
+        began = lane.state.status_since
         return any(child.updated >= began for child in await self._children(lane))
 
     def _children(self, lane: Lane) -> Awaitable[Sequence[LaneInfo]]:

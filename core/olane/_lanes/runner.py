@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import suppress
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from olane._journal.chain import Journal
@@ -43,6 +42,11 @@ _MAX_CRASHES = 5
 class Runner:
     """A running lane from the inside. A capability gets it as `call.runner`."""
 
+    # These are there from the lane's preflight on.
+    model: Model
+    output: Shape | None
+    prompts: Prompts
+
     def __init__(self, lane: "Lane", manager: "LaneManager", *, resumed: bool) -> None:
         services, start = manager._services, lane.state.start
         self.lane, self.state, self.manager = lane, lane.state, manager
@@ -51,13 +55,6 @@ class Runner:
         self.capabilities = {name: known[name] for name in start.capabilities if name in known}
         self.reach: Reach = Reach(start.reach, start.node, self.router)
         self.budgets = Budgets(self.state, self.stop)
-        # These only drive the lane, so they need no policy and no record of their start.
-        self._drivers = {
-            name: each
-            for name, each in self.capabilities.items()
-            if each.orchestrates
-            and not (each.description or each.requires_approval or each.timeout)
-        }
         self.deps: Any = None
         self.history = History(self.state, manager)
         self.calls: Calls = Calls(self)
@@ -70,27 +67,6 @@ class Runner:
         self.first, self.last = self._journal.saved if resumed else 0, 0
         self._place = Place(manager._owner.places)
         self._work: asyncio.Task[None] | None = None
-
-    @cached_property
-    def model(self) -> Model:
-        return self.manager._services.model(
-            self.lane._options.get("model") or self.state.start.model
-        )
-
-    @cached_property
-    def output(self) -> Shape | None:
-        return output_shape(self.lane._options.get("output") or value_of(self.state.start.output))
-
-    @cached_property
-    def prompts(self) -> Prompts:
-        node = self.router.registry.nodes.get(self.state.start.node)
-        of_node = getattr(node, "get_prompt_loader", lambda: None)()
-        loaders = (
-            self.lane._options.get("prompt_loader"),
-            of_node,
-            *self.manager._services.prompt_loaders,
-        )
-        return Prompts(list(filter(None, loaders)), self.state.start.model.partition(":")[0])
 
     def record(self, record: Record) -> None:
         if self.stopped:
@@ -169,6 +145,7 @@ class Runner:
         self.record(_PREFLIGHT)
         if self._resumed:
             await self.commit()  # so that a crash is counted, however soon it comes
+        self._equip()
         if self.manager._services.deps:
             await self._build_deps()
         if self.router.transport:
@@ -177,6 +154,15 @@ class Runner:
             await self.history.load()
         self.record(_RUNNING)
         self.budgets.start_clock()
+
+    def _equip(self) -> None:
+        services, options, start = self.manager._services, self.lane._options, self.state.start
+        self.model = services.model(options.get("model") or start.model)
+        self.output = output_shape(options.get("output") or value_of(start.output))
+        node = self.router.registry.nodes.get(start.node)
+        of_node = getattr(node, "get_prompt_loader", lambda: None)()
+        loaders = (options.get("prompt_loader"), of_node, *services.prompt_loaders)
+        self.prompts = Prompts(tuple(filter(None, loaders)), start.model.partition(":")[0])
 
     async def _build_deps(self) -> None:
         assert self.manager._services.deps
@@ -197,7 +183,8 @@ class Runner:
             if self.stopped or self.closing:
                 raise Suspended
             key = f"c{len(state.steps) + 1}"
-            if capability := self._drivers.get(name):
+            capability = self.capabilities.get(name)
+            if capability and capability._only_drives:
                 call = LaneCall(self, key, True, False)
                 call.config = state.config and value_of(state.config)
                 self.record(self.calls.cycle_of(name, await capability.run(call)))

@@ -14,9 +14,8 @@ class LaneStatus(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
 
-    @property
-    def ended(self) -> bool:
-        return not TRANSITIONS[self]
+    def __init__(self, value: str) -> None:
+        self.ended = value in ("completed", "failed", "cancelled")
 
 
 _S = LaneStatus

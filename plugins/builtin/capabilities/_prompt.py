@@ -1,5 +1,7 @@
 """A lane's prompt, which is rendered once."""
 
+from functools import lru_cache
+
 from olane import Call, CapabilityType
 from olane.kit import CAPABILITIES, Draft, Runner, Shape, Tool
 from olane.plugins.capabilities._names import legal_names
@@ -12,6 +14,8 @@ from olane.plugins.capabilities._own_tools import (
     answer_shape,
 )
 from olane.records import Prompt, Setup, ToolSpec
+
+_spec = lru_cache(maxsize=1024)(ToolSpec)  # so that lanes share them
 
 
 async def first_prompt(call: Call) -> Prompt:
@@ -58,10 +62,10 @@ async def _specs(
         description = tool.signature.description
         if address == CAPABILITIES:
             description = await runner.prompts.message(f"tools/{method}", description)
-        specs.append(ToolSpec(name, description, tool.signature.shape.text, address, method))
+        specs.append(_spec(name, description, tool.signature.shape.text, address, method))
     for name, shape in own.items():
         specs.append(
-            ToolSpec(
+            _spec(
                 name,
                 await runner.prompts.message(f"tools/{name}", addresses=absent[:50]),
                 shape.text,

@@ -16,7 +16,8 @@ class _Lane:
     info: LaneInfo
     number: int
     owner: "MemoryStore | None" = None
-    blocks: list[Block] = Factory(list)
+    cids: list[bytes] = Factory(list)
+    blocks: list[bytes] = Factory(list)
     shared: tuple[bytes, ...] = ()
     signals: dict[str, Signal] = Factory(dict)
     signalled: bool = False
@@ -82,7 +83,9 @@ class MemoryStore(Store):
 
     def _write(self, lane: _Lane, batch: Batch) -> None:
         data = self._data
-        lane.blocks += batch.blocks
+        for cid, block in batch.blocks:
+            lane.cids.append(cid)
+            lane.blocks.append(block)
         for cid, block in batch.shared.items():
             if cid not in lane.shared:
                 lane.shared += (cid,)
@@ -105,7 +108,9 @@ class MemoryStore(Store):
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
         found = self._data.lanes.get(lane)
-        return found.blocks[position:] if found else []
+        return (
+            list(zip(found.cids[position:], found.blocks[position:], strict=True)) if found else []
+        )
 
     async def read_shared(self, cid: bytes) -> bytes | None:
         return self._data.shared.get(cid)
@@ -207,7 +212,7 @@ class MemoryStore(Store):
     async def usage(self) -> Mapping[str, int]:
         data = self._data
         values = [value for scoped in data.values.values() for value in scoped.values()]
-        blocks = (block for lane in data.lanes.values() for _, block in lane.blocks)
+        blocks = (block for lane in data.lanes.values() for block in lane.blocks)
         size = sum(map(len, itertools.chain(blocks, data.shared.values(), values)))
         return {"lanes": len(data.lanes), "values": len(values), "bytes": size}
 

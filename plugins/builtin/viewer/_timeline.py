@@ -122,7 +122,9 @@ class Timeline:
                 journal.check_index(self.info, blocks)
         except StoreError as error:
             self.damage = f"{error.message.rstrip('.')}. Nothing after that is shown."
-        for _, record, time in journal.entries[self._taken :]:
+        for record, time in zip(
+            journal.entries[self._taken :], journal.times[self._taken :], strict=True
+        ):
             self._take(record, time)
             self._last = time
         self._taken = len(journal.entries)
