@@ -34,6 +34,7 @@ def types(session):
     """mypy --strict on the source."""
     install(session, "--editable", EVERYTHING, groups=["types", "outside"])
     session.run("mypy")
+    session.run("mypy", "tests/typed_results.py")
 
 
 @nox.session

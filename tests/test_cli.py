@@ -248,3 +248,19 @@ def test_serve_nodes_use_and_a_lane_that_reaches_another_process(run):
             server.terminate()
             server.communicate()
     assert [server.returncode for server in servers] == [0, 0]
+
+
+def test_a_mistyped_store_is_named_and_not_made(tmp_path):
+    store = "--store", f"sqlite:///{tmp_path}/typo.db"
+    listed = olane("lanes", "--json", *store)
+    assert (json.loads(listed.stdout), "There is no store at" in listed.stderr) == ([], True)
+    assert "typo.db" in olane("show", "abc", *store, status=1).stderr
+    assert not list(tmp_path.glob("typo*"))
+
+
+def test_show_does_not_ask_again_for_an_approval_that_was_given(run):
+    lane = json.loads(olane(*run([PAY]), "--json", status=3).stdout)["id"]
+    olane("approve", lane)
+    shown = olane("show", lane).stdout
+    assert ("needs a host" in shown, "olane approve" in shown) == (True, False)
+    assert json.loads(olane("show", lane, "--json").stdout)["waiting_on"] == []

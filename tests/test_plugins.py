@@ -1,5 +1,6 @@
 """Finding plugins, and each hook."""
 
+import json
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.stores.memory import MemoryStore
 from olane.plugins.transports.zeromq.transport import ZeroMQTransport
 from olane.testing import ScriptedModel
+from terminal import olane
 
 GOOD = """
 from olane import Node, hookimpl
@@ -30,6 +32,16 @@ from olane import Node, hookimpl
 @hookimpl
 def olane_nodes():
     return [Node("o://extra")]
+"""
+COMMAND = """
+import click
+from olane import hookimpl
+
+@hookimpl
+def olane_commands():
+    return {"sms": f"{__name__}:main"}
+
+main = click.Command("sms", help="Send a text.")
 """
 
 
@@ -97,8 +109,39 @@ async def test_a_broken_policy_stops_the_host_and_only_disable_removes_it(instal
     install("policy.audit", "import not_installed")
     for options in ({}, {"only": ["store.memory"]}):
         with pytest.raises(OlaneError, match=r"'policy\.audit' failed to load"):
-            Host(**options)
-    assert Host(disable=["policy.audit"]).plugins
+            async with Host(store="memory:", **options):
+                pass
+    async with Host(store="memory:", disable=["policy.audit"]) as host:
+        assert not host.policies
+
+
+def test_the_command_lists_a_broken_policy_and_a_broken_command(install, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    install("policy.audit", "import not_installed")
+    install("sms", COMMAND.replace("main", "mian", 1))
+    found = json.loads(olane("plugins", "--json").stdout)
+    errors = {each["name"]: each["error"] for each in found if each["error"]}
+    assert errors.keys() == {"policy.audit", "olane sms"}
+    assert "mian" in errors["olane sms"]
+    assert "'policy.audit' failed to load" in olane("lanes", status=1).stderr
+
+
+def test_help_is_remembered_until_a_plugin_comes_or_changes(install, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    monkeypatch.setenv("OLANE_HOME", str(tmp_path / "deep" / "home"))
+    (tmp_path / "deep").mkdir()
+    first = olane("--help").stdout
+    with monkeypatch.context() as timed:
+        timed.setenv("PYTHONPROFILEIMPORTTIME", "1")
+        again = olane("--help")
+    assert again.stdout == first
+    assert "click" in again.stderr
+    assert "asyncio" not in again.stderr
+    install("sms", COMMAND)
+    assert "Send a text." in olane("--help").stdout
+    (tmp_path / "plugin_0.py").write_text(COMMAND.replace("Send a text.", "Send two."))
+    assert "Send two." in olane("--help").stdout
 
 
 async def test_two_owners_of_one_name_are_both_named(install):

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from helpers import Gate, add, answers, types, until
-from olane import Call, Host, LaneNode, Node, OlaneError, OwnershipError, Policy, tool
+from olane import Call, ErrorCode, Host, LaneNode, Node, OlaneError, OwnershipError, Policy, tool
 from olane.plugins.policy import PatternPolicy
 from olane.plugins.stores.memory import MemoryStore
 from olane.testing import ScriptedModel
@@ -475,3 +475,31 @@ async def test_use_reaches_a_node_that_came_later_with_that_tool_s_own_flags(hos
         "out of this lane's reach" in text and "Did you mean" not in text for text in told[1:4]
     )
     assert done == [1]
+
+
+async def test_an_answered_wait_is_no_longer_waited_on_in_any_host(hosts):
+    async with hosts([PAY, ("pay", {"cents": 6})], adopt=False) as host, hosts() as other:
+        lane = await (await host.start(Bank([]))).run("Pay twice.")
+        await lane.approve("1.1")
+        seen = await other.lanes.load(lane.id)
+        for each in (lane, seen):
+            assert [wait.call for wait in each.waiting_on] == ["1.2"]
+            assert [wait.call for _, wait in await each.open_waits()] == ["1.2"]
+        await seen.deny("1.2")
+        assert (await lane.open_waits(), lane.status) == ([], "waiting")
+        await lane.approve("1.1")  # saying it again is still harmless
+
+
+async def test_a_policy_can_tell_the_model_why_it_denies(hosts):
+    class Quota(Policy):
+        name = "quota"
+
+        async def check(self, call):
+            raise OlaneError("Today's payments are used up.", ErrorCode.NOT_AUTHORIZED)
+
+    async with hosts([PAY], plugins=[Quota()]) as host:
+        lane = await (await host.start(Bank(done := []))).run("Pay.")
+    assert done == []
+    assert answers(lane) == [
+        "The policy 'quota' denies pay() at o://bank. Today's payments are used up."
+    ]

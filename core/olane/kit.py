@@ -7,11 +7,11 @@ from olane._journal.codec import Block, cid_text
 from olane._journal.state import CallState, LaneState, text_of, value_of
 from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
 from olane._lanes.capability import Draft
+from olane._lanes.inheritance import rules_of
 from olane._lanes.manager import ANY_SCOPE
 from olane._lanes.options import (
     LANE_ID,
     LaneOptions,
-    check_options,
     options_as_json,
     scope_text,
 )
@@ -52,7 +52,6 @@ __all__ = [
     "Tool",
     "Tracer",
     "Transport",
-    "check_options",
     "cid_text",
     "describe",
     "did_you_mean",
@@ -66,6 +65,7 @@ __all__ = [
     "options_as_json",
     "prefixes",
     "printable",
+    "rules_of",
     "scope_text",
     "text_of",
     "to_json",

@@ -273,4 +273,4 @@ async def test_an_imported_lane_cannot_answer_for_a_lane_that_it_merely_names(
     await import_lanes(host, path, scope="mine")
     with pytest.raises(OlaneError, match=r"No lane 'victim'|none of its calls"):
         await (await host.lanes.load("forged", scope="mine")).approve()
-    assert await host.store.take_signals("victim") == []
+    assert await host.store.signals("victim") == []

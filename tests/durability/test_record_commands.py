@@ -52,7 +52,7 @@ def test_a_lane_moves_to_another_store_and_verifies_there(olane):
     lane, other = olane(*RUN, "--json"), ("--store", "sqlite:///other.db")
     assert f"Exported {lane['cid']}: 1 lane" in olane("export", lane["id"][:8], "lane.car")
     assert f"Verified {lane['cid']}" in olane("verify", "lane.car")
-    assert "No lane" in olane("verify", lane["cid"], *other, status=1)
+    assert "There is no store at" in olane("verify", lane["cid"], *other, status=1)
     assert olane("import", "lane.car", *other, "--json")["lanes"] == [lane["id"]]
     assert olane("verify", lane["cid"], *other, "--json") == olane("verify", "lane.car", "--json")
     assert olane("replay", lane["cid"], *other, "--json")["sequence"] == lane["sequence"]

@@ -102,6 +102,7 @@ class Host:
             raise OlaneError("The host is already open.", ErrorCode.INVALID_STATE)
         services = self._gather_services()
         async with AsyncExitStack() as stack:
+            self._plugins.check_policies()
             await services.store.open()
             stack.push_async_callback(services.store.close)
             await self._join(stack)
@@ -110,6 +111,7 @@ class Host:
             stack.push_async_callback(self._lanes._owner.close, _GRACE_SECONDS)
             self._lanes._owner.adopts = self.adopts
             system = self._plugins.collect("olane_nodes", lambda all: ((n.address, n) for n in all))
+            self._plugins.check_policies()
             for node in system.values():
                 await self.start(node, public=False)  # every host has its own
             stack.callback(asyncio.create_task(self._lanes._owner.watch()).cancel)

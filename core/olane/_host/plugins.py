@@ -42,14 +42,16 @@ class Plugins:
         installed = sorted(entry_points(group="olane"), key=lambda entry: entry.name)
         names = {entry.name for entry in installed}
         wanted, unwanted = _names(only or (), names), _names(disable, names)
-        self._vital = wanted | {name for name in names if name.startswith("policy.")}
+        policies = {name for name in names if name.startswith("policy.")}
+        self._asked_for = wanted
+        self._broken_policy: OlaneError | None = None
         for entry in installed:
-            if entry.name not in unwanted and (only is None or entry.name in self._vital):
+            if entry.name not in unwanted and (only is None or entry.name in wanted | policies):
                 self._add(entry.name, entry.value, entry.load)
         for plugin in objects:
             name = getattr(plugin, "__name__", type(plugin).__name__)
             name += f" ({len(self.found)})" if name in self.found else ""
-            self._vital.add(name)
+            self._asked_for.add(name)
             self._add(name, "Host(plugins=...)", partial(_as_plugin, plugin))
 
     def _add(self, name: str, source: str, load: Callable[[], object]) -> None:
@@ -85,15 +87,25 @@ class Plugins:
                 raise OlaneError(f"{caller.name} must not be async.")
         return tuple(sorted(caller.name for caller in callers))
 
-    def _failed(self, name: str, error: BaseException, *, vital: bool = False) -> None:
-        message = f"The plugin {name!r} failed to load: {describe(error)}"
-        if vital or name in self._vital:
-            source = self.found[name].source
-            raise OlaneError(f"{message} (from {source})", ErrorCode.NOT_CONFIGURED) from error
+    def _failed(self, name: str, cause: BaseException, *, is_policy: bool = False) -> None:
+        source = self.found[name].source
+        message = f"The plugin {name!r} failed to load: {describe(cause)} (from {source})"
+        error = OlaneError(message, ErrorCode.NOT_CONFIGURED)
+        error.__cause__ = cause
+        if name in self._asked_for:
+            raise error
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
-        self.found[name] = PluginInfo(name, self.found[name].source, error=describe(error))
-        logger.warning("%s", message)
+        self.found[name] = PluginInfo(name, source, error=describe(cause))
+        if is_policy or name.startswith("policy."):
+            self._broken_policy = self._broken_policy or error
+        else:
+            logger.warning("%s", message)
+
+    def check_policies(self) -> None:
+        """A host with a broken policy can list its plugins and commands, and cannot open."""
+        if self._broken_policy:
+            raise self._broken_policy
 
     def collect(
         self, hook: str, items: Callable[[Any], Iterable[tuple[str, Any]]]
@@ -106,7 +118,7 @@ class Plugins:
                 value = impl.function(*(self._host for _ in impl.argnames))
                 named = [] if value is None else _named(hook, value, items)
             except Exception as error:
-                self._failed(impl.plugin_name, error, vital=hook == "olane_policy")
+                self._failed(impl.plugin_name, error, is_policy=hook == "olane_policy")
                 continue
             for name, item in named:
                 if name in owners:

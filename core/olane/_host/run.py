@@ -10,7 +10,7 @@ from olane._host.host import Host
 from olane._journal.store import Store
 from olane._lanes.lane import Lane
 from olane._lanes.lane_node import LaneNode
-from olane._lanes.options import LaneOptions
+from olane._lanes.options import LaneOptions, Output
 from olane._nodes.node import Node
 
 
@@ -19,8 +19,8 @@ def run(
     *,
     tools: Iterable[Callable[..., Any] | Node] = (),
     store: str | Store | None = None,
-    **options: Unpack[LaneOptions],
-) -> Lane:
+    **options: Unpack[LaneOptions[Output]],
+) -> Lane[Output]:
     """Run one lane over some functions and nodes, in a host of its own, and return it.
 
     It blocks, and works from any thread and inside a running event loop, as in a notebook.

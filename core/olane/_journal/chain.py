@@ -147,8 +147,9 @@ class Journal:
         for entry, at in kept:
             self._fold(entry.record if isinstance(entry, Step) else entry, head, at)
 
-    def unhold(self) -> None:
-        self.held, self._indexed = False, self._indexed and not self.held
+    def reindex(self) -> None:
+        """Have the next write bring the store's index up to date, as a change of status does."""
+        self._indexed = False
 
     def info(self) -> LaneInfo:
         state, start = self.state, self.state.start

@@ -136,8 +136,12 @@ class Store(ABC):
         """
 
     @abstractmethod
-    async def take_signals(self, lane: str) -> Sequence[Signal]:
-        """All the lane's signals, in order. Clears its mark."""
+    async def signals(self, lane: str) -> Sequence[Signal]:
+        """All the lane's signals, in order."""
+
+    @abstractmethod
+    async def unmark(self, lane: str) -> None:
+        """Clear the lane's `signalled`. Its owner then reads its signals."""
 
     @abstractmethod
     async def owned_with(self, signal_id: str) -> Sequence[str]:

@@ -46,14 +46,15 @@ class Answering:
 
     async def open_waits(self) -> "list[tuple[Lane, Wait]]":
         """What the lane waits for now, with each waiting sub-lane replaced by its own waits."""
-        return await self._waits(past=False)
+        waits = await self._waits(past=False)
+        return [(lane, wait) for lane, wait in waits if wait.id not in lane._answered]
 
     async def _waits(self, *, past: bool) -> "list[tuple[Lane, Wait]]":
         lane = cast("Lane", self)
         lane._manager._owner.check_open()
         await lane._manager._owner.refresh(lane)
         found = []
-        for wait in list(lane.state.waits.values()) if past else lane.waiting_on:
+        for wait in list(lane.state.waits.values()) if past else lane.state.last_status.waits:
             if wait.lane:
                 # An imported journal can name any lane, so the sub-lane must agree.
                 child = await lane._manager.load(wait.lane, scope=lane.scope)
@@ -69,7 +70,9 @@ class Answering:
         router = lane._manager._services.router
         signal = Signal(wait.id, encodable(to_json(router.plain_params(kind, value))))
         router.limits.check_size("The answer", signal.value, "input_bytes")
-        if (first := await lane._journal.store.signal(lane.id, signal)) != signal:
+        first = await lane._journal.store.signal(lane.id, signal)
+        lane._answered |= {wait.id}
+        if first != signal:
             message = f"Call {wait.call} already has another answer: {first.value[:200]}"
             raise OlaneError(message, ErrorCode.INVALID_STATE)
         return wait

@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any
 
-from attrs import Factory, define
+from attrs import Factory, define, field
 
 from olane._nodes.call import Call
 from olane._nodes.tool import Tool
@@ -37,10 +37,12 @@ class CapabilityResult:
     config: Any = None
     error: str | None = None
     rerun_on_start: bool = False
+    _id: str = field(default="", init=False, repr=False, eq=False)
 
-    @cached_property
+    @property
     def id(self) -> str:
-        return str(uuid.uuid4())
+        self._id = self._id or str(uuid.uuid4())
+        return self._id
 
 
 @define

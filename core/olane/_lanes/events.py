@@ -51,10 +51,12 @@ class Event:
     data: Any
     time: int
     position: int | None = None
+    request_id: str | int | None = None  # the lane's
 
     def as_json(self) -> dict[str, Any]:
         data = self.data.as_json() if isinstance(self.data, Step) else codec.as_json(self.data)
-        return {"type": self.type, "position": self.position, "time": self.time, "data": data}
+        whole = {"type": self.type, "position": self.position, "time": self.time, "data": data}
+        return whole if self.request_id is None else whole | {"request_id": self.request_id}
 
 
 class Feed:
@@ -70,7 +72,8 @@ class Feed:
 
     def emit(self, delta: Delta) -> None:
         if self._readers:
-            placed = len(self._journal.entries), Event("delta", delta, now_ms())
+            event = Event("delta", delta, now_ms(), None, self._journal.state.start.request_id)
+            placed = len(self._journal.entries), event
             for deltas in self._readers.values():
                 deltas.append(placed)
             self.wake()
@@ -89,7 +92,9 @@ class Feed:
                 elif position < journal.saved:
                     data, time = journal.entries[position], journal.times[position]
                     position += 1
-                    yield Event(_TYPES[type(data)], data, time, position)
+                    yield Event(
+                        _TYPES[type(data)], data, time, position, journal.state.start.request_id
+                    )
                 elif alive:
                     moved.clear()
                     alive = await more(moved)
@@ -102,20 +107,28 @@ class Feed:
 def attach_listeners(lane: "Lane", runner: "Runner") -> None:
     """Tell observers, `on_chunk` and `stream_to` of what this owner records, each in a task."""
     services = runner.manager._services
-    listeners: list[tuple[str, Callable[[Event], Any]]] = [
-        (type(observer).__name__, partial(_observe, observer, lane))
-        for observer in services.observers
-        if type(observer).on_event is not Observer.on_event
-    ]
+    earlier, lane._listening = [task for task in lane._listening if not task.done()], {}
+    for observer in services.observers:
+        if type(observer).on_event is not Observer.on_event:
+            _listen(runner, type(observer).__name__, partial(_observe, observer, lane), earlier)
     if lane.on_chunk:
-        listeners.append(("on_chunk", lane.on_chunk))
+        _listen(runner, "on_chunk", partial(_tell_on_chunk, lane), earlier)
     if lane.state.start.stream_to:
-        listeners.append(("stream_to", partial(_stream, lane.state.start, services.router)))
-    earlier = [task for task in lane._listening if not task.done()]
-    lane._listening = [
-        runner.manager._owner.in_background(_deliver(runner, earlier, name, listener))
-        for name, listener in listeners
-    ]
+        _listen(runner, "stream_to", partial(_stream, lane.state.start, services.router), earlier)
+
+
+def listen_for_chunks(lane: "Lane") -> None:
+    """For an `on_chunk` that comes after the lane has started, here or in another process."""
+    if lane.on_chunk and "on_chunk" not in lane._listening.values():
+        if lane._runner and lane._runner.started:
+            _listen(lane._runner, "on_chunk", partial(_tell_on_chunk, lane), [])
+        elif lane._is_remote:
+            telling = _deliver(lane.events(), "on_chunk", partial(_tell_on_chunk, lane))
+            lane._listening[lane._manager._owner.in_background(telling)] = "on_chunk"
+
+
+def _tell_on_chunk(lane: "Lane", event: Event) -> Any:
+    return lane.on_chunk(event) if lane.on_chunk else None
 
 
 async def _observe(observer: Observer, lane: "Lane", event: Event) -> None:
@@ -130,26 +143,30 @@ async def _stream(start: Start, router: Router, event: Event) -> None:
         await router.use(start.stream_to, "receive_stream", {"data": data}, call)
 
 
-async def _deliver(
-    runner: "Runner", earlier: list[asyncio.Task[None]], name: str, listener: Callable[[Event], Any]
+def _listen(
+    runner: "Runner", name: str, listener: Callable[[Event], Any], earlier: list[asyncio.Task[None]]
 ) -> None:
+    owner = runner.manager._owner
+
     async def more(moved: asyncio.Event) -> bool:
         return not runner.done.is_set() and await moved.wait()
 
-    if earlier:
-        await asyncio.wait(earlier)
-    events = runner.lane._feed.read(runner.first, more)
-
     def unless_stale(event: Event) -> Any:
         # A closing host has only so long, and records matter more than deltas.
-        return (event.position or not runner.manager._owner.closed) and listener(event)
+        return (event.position or not owner.closed) and listener(event)
 
-    await deliver(
-        events, name, unless_stale, lambda position: runner.done.is_set() and position > runner.last
-    )
+    def is_past(position: int) -> bool:
+        return runner.done.is_set() and position > runner.last
+
+    async def in_turn() -> None:
+        if earlier:
+            await asyncio.wait(earlier)
+        await _deliver(runner.lane._feed.read(runner.first, more), name, unless_stale, is_past)
+
+    runner.lane._listening[owner.in_background(in_turn())] = name
 
 
-async def deliver(
+async def _deliver(
     events: AsyncGenerator[Event, None],
     name: str,
     listener: Callable[[Event], Any],

@@ -24,16 +24,9 @@ def check_only_live(options: LaneOptions) -> None:
         raise TypeError(f"A lane keeps the {name} that it started with; resume cannot change it.")
 
 
-def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
-    """A follow-up keeps its predecessor's rules, unless it is given its own."""
-    start = previous.state.start
-    if not previous.status.ended:
-        message = (
-            f"Lane {previous.id} is {previous.status}. Only a lane that ended can be followed."
-        )
-        raise OlaneError(message, ErrorCode.INVALID_STATE)
-    kept: Any = {
-        "caller": start.caller,
+def rules_of(start: Start) -> LaneOptions:
+    """The options that put another lane under this one's rules."""
+    return {
         "model": start.model,
         "extra_instructions": start.extra_instructions,
         "reach": start.reach,
@@ -42,8 +35,18 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
         "token_budget": start.token_budget,
         "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
         "enabled_capability_types": start.capabilities if start.chosen else None,
-        "output": value_of(start.output),
     }
+
+
+def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
+    """A follow-up keeps its predecessor's rules, unless it is given its own."""
+    start = previous.state.start
+    if not previous.status.ended:
+        message = (
+            f"Lane {previous.id} is {previous.status}. Only a lane that ended can be followed."
+        )
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
+    kept: Any = rules_of(start) | {"caller": start.caller, "output": value_of(start.output)}
     live = {
         name: value
         for name, value in previous._options.items()

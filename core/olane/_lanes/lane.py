@@ -2,21 +2,28 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from attrs import asdict
 
 from olane._journal import as_text, codec
 from olane._journal.chain import Journal
-from olane._journal.state import LaneState, Step, value_of
+from olane._journal.state import STOP, LaneState, Step, value_of
 from olane._journal.store import LaneInfo
 from olane._lanes.answering import Answering
 from olane._lanes.capability import CapabilityResult
-from olane._lanes.events import Event, Feed
-from olane._lanes.options import LaneOptions, output_shape
+from olane._lanes.events import Event, Feed, listen_for_chunks
+from olane._lanes.options import LaneOptions, Output, output_shape
 from olane._lanes.places import lending_place
 from olane._lanes.runner import CANCELLED, Runner
-from olane._values.errors import BudgetError, ErrorCode, LaneFailedError, MaxCyclesError, OlaneError
+from olane._values.errors import (
+    BudgetError,
+    ErrorCode,
+    LaneFailedError,
+    MaxCyclesError,
+    OlaneError,
+    StoreError,
+)
 from olane._values.model import Delta
 from olane._values.status import LaneStatus
 from olane.records import Cycle, Usage, Wait
@@ -27,10 +34,11 @@ if TYPE_CHECKING:
 _FAILURES = {"max_cycles": MaxCyclesError, "budget": BudgetError}
 
 
-class Lane(Answering):
+class Lane(Answering, Generic[Output]):
     """One intent on its way to a result. All that it shows is read from its journal."""
 
     _is_remote = _enqueued = False
+    _answered: frozenset[str] = frozenset()  # in the store, and perhaps not yet in the journal
 
     def __init__(self, manager: "LaneManager", journal: Journal, options: LaneOptions) -> None:
         self._manager = manager
@@ -40,7 +48,7 @@ class Lane(Answering):
         self._runner: Runner | None = None
         self._cause: BaseException | None = None  # of a failure in this process
         self._lost: OlaneError | None = None  # why this host's last stretch was not stored
-        self._listening: list[asyncio.Task[None]] = []
+        self._listening: dict[asyncio.Task[None], str] = {}  # with their listeners' names
 
     @property
     def on_chunk(self) -> Callable[[Event], Any] | None:
@@ -49,6 +57,7 @@ class Lane(Answering):
     @on_chunk.setter
     def on_chunk(self, listener: Callable[[Event], Any] | None) -> None:
         self._options["on_chunk"] = listener
+        listen_for_chunks(self)
 
     @property
     def state(self) -> LaneState:
@@ -107,10 +116,11 @@ class Lane(Answering):
 
     @property
     def waiting_on(self) -> list[Wait]:
-        return list(self.state.last_status.waits)
+        """The waits that have no answer yet. With none, a `waiting` lane needs only a host."""
+        return [wait for wait in self.state.last_status.waits if wait.id not in self._answered]
 
     @property
-    def result(self) -> Any:
+    def result(self) -> Output:
         """The answer, as an `output` if one was given. None if the lane failed or was cancelled."""
         if not self.status.ended:
             why = "".join(
@@ -118,10 +128,10 @@ class Lane(Answering):
             )
             message = f"Lane {self.id} is {self.status}, so it has no result yet.{why}"
             raise OlaneError(message, ErrorCode.INVALID_STATE)
-        if self.status is not LaneStatus.COMPLETED:
-            return None
-        shape, value = output_shape(self._options.get("output")), self._answer()
-        return shape.parse(value, "output") if shape else value
+        value = self._answer()
+        shape = self.status is LaneStatus.COMPLETED and output_shape(self._options.get("output"))
+        result: Output = shape.parse(value, "output") if shape else value
+        return result
 
     def _answer(self) -> Any:
         completed = self.status is LaneStatus.COMPLETED
@@ -152,27 +162,22 @@ class Lane(Answering):
     async def execute(self) -> CapabilityResult:
         """Run until the lane ends or waits. Raises if it fails. Cancelling this cancels it."""
         await self._run()
-        result = self.result if self.status.ended else None
-        return CapabilityResult(
-            self.state.next, result, None, self.error, self.state.rerun_on_start
-        )
+        following, result = (STOP, self.result) if self.status.ended else (self.state.next, None)
+        return CapabilityResult(following, result, None, self.error, self.state.rerun_on_start)
 
     loop = execute
 
-    async def _run(self) -> None:
-        await self._wait_or_cancel()
-        if self.status is LaneStatus.FAILED:
-            last = self.state.last_status
-            error = _FAILURES.get(last.reason or "", LaneFailedError)(last.error or "", last.code)
-            error.lane, error.details = self, {"lane": self.id, "reason": last.reason}
-            raise error from self._cause
-
-    async def _wait_or_cancel(self) -> None:
+    async def _run(self, *, raising: bool = True) -> None:
         try:
             await self.wait()
         except asyncio.CancelledError:
             self._abandon()
             raise
+        if raising and self.status is LaneStatus.FAILED:
+            last = self.state.last_status
+            error = _FAILURES.get(last.reason or "", LaneFailedError)(last.error or "", last.code)
+            error.lane, error.details = self, {"lane": self.id, "reason": last.reason}
+            raise error from self._cause
 
     def _abandon(self) -> None:
         if self._runner and not self._runner.closing:
@@ -180,7 +185,7 @@ class Lane(Answering):
         elif self._is_remote:
             self.cancel()
 
-    async def wait(self) -> "Lane":
+    async def wait(self) -> Self:
         """Return when the lane has ended or needs an answer, in whichever process it runs."""
         await lending_place(self._settle())
         return self
@@ -228,13 +233,16 @@ class Lane(Answering):
         )
 
     def add_sequence(self, result: CapabilityResult) -> None:
-        """Record a step that ran elsewhere. It takes a cycle, and the model is told its result."""
-        if not self._runner or self._runner.started:
-            raise OlaneError(
-                "Steps can be added only before the lane runs.", ErrorCode.INVALID_STATE
-            )
+        """Record a step that ran elsewhere. It takes a cycle, and the model is told its result.
+
+        A `stop` is the lane's last step, and its result the lane's.
+        """
+        if not self._runner or self._runner.started or self.state.next == STOP:
+            message = "Steps can be added only before the lane runs, and none after a stop."
+            raise OlaneError(message, ErrorCode.INVALID_STATE)
         done = self._runner.calls.cycle_of(str(result.type), result)
-        self._runner.record(Cycle(done.type, self.state.next, done.value, done.error))
+        following = STOP if done.type == STOP else self.state.next
+        self._runner.record(Cycle(done.type, following, done.value, done.error))
 
     async def relay(self, delta: Delta | None = None) -> None:
         """For a transport: the lane has stored more in another process, or has typed this."""
@@ -246,7 +254,13 @@ class Lane(Answering):
     async def store(self) -> None:
         """Sync what is recorded so far. Lanes store themselves, so this is seldom needed."""
         if runner := self._runner:
-            await (runner.done.wait() if runner.stopped else self._journal.commit(sync=True))
+            if runner.stopped:
+                await runner.done.wait()
+            else:
+                self._journal.reindex()  # so that the lane is found by its CID as it is now
+                await self._journal.commit(sync=True)
+        if isinstance(self._lost, StoreError) and not self.status.ended:
+            raise self._lost
 
     def to_cid(self) -> Any:
         """`cid` as a `multiformats.CID`."""

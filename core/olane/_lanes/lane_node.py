@@ -4,7 +4,7 @@ from typing import Any, Unpack
 
 from olane._lanes.lane import Lane
 from olane._lanes.manager import ANY_SCOPE
-from olane._lanes.options import LaneOptions
+from olane._lanes.options import LaneOptions, Output
 from olane._lanes.prompts import PromptLoader
 from olane._nodes.call import Call
 from olane._nodes.node import Node
@@ -15,11 +15,11 @@ from olane._values.errors import ErrorCode, OlaneError
 class LaneNode(Node):
     """A node that runs lanes over its own tools and those within reach. It works as a mixin too."""
 
-    async def run(self, intent: str, **options: Unpack[LaneOptions]) -> Lane:
+    async def run(self, intent: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
         """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
         return await self._olane_started().lanes.run(intent, self, **options)
 
-    async def submit(self, intent: str, **options: Unpack[LaneOptions]) -> Lane:
+    async def submit(self, intent: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
         """Start a lane and return it at once, to stream or to `wait` for."""
         return await self._olane_started().lanes.submit(intent, self, **options)
 
@@ -46,7 +46,7 @@ class LaneNode(Node):
             return _outcome(lane) | {"sequence": [step.type for step in lane.sequence]}
         options["caller"] = call.caller
         lane = await self._olane_started().lanes._start_attended(intent, self, options)
-        await lane._wait_or_cancel()
+        await lane._run(raising=False)
         return _outcome(lane)
 
     @tool(read_only=True, hidden=True)  # or a model could read lanes that had more reach

@@ -2,16 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
 
 from olane._journal.chain import Journal
 from olane._journal.store import LaneInfo, LaneQuery, Store
 from olane._lanes import inheritance
-from olane._lanes.events import deliver
 from olane._lanes.lane import Lane
-from olane._lanes.options import LaneOptions, check_options, first_record, scope_text
+from olane._lanes.options import LaneOptions, Output, check_options, first_record, scope_text
 from olane._lanes.owner import Owner
 from olane._lanes.places import lending_place
 from olane._lanes.services import Services
@@ -26,6 +25,9 @@ from olane._values.json import encodable
 from olane._values.status import LaneStatus
 from olane.records import Start
 
+if TYPE_CHECKING:
+    from olane._lanes.options import OutputForm
+
 ANY_SCOPE: Any = object()
 
 
@@ -33,10 +35,14 @@ class LaneManager:
     """A `ref` is a lane's id or CID. Given a `scope`, a lane of any other scope is not found."""
 
     def __init__(self, services: Services, max_lanes: int) -> None:
-        self.max_lanes = max_lanes
+        self._max_lanes = max_lanes
         self._services = services
         self._store = services.store
         self._owner = Owner(self)
+
+    @property
+    def max_lanes(self) -> int:
+        return self._max_lanes
 
     @property
     def lanes(self) -> Sequence[Lane]:
@@ -69,9 +75,9 @@ class LaneManager:
         self.clean_lanes()
 
     async def create_lane(
-        self, intent: str, current_node: Node | str, **options: Unpack[LaneOptions]
-    ) -> Lane:
-        """A stored, pending lane. It starts when it is executed, awaited or iterated."""
+        self, intent: str, current_node: Node | str, **options: Unpack[LaneOptions[Output]]
+    ) -> Lane[Output]:
+        """A stored, pending lane. It starts when it is executed, waited for or iterated."""
         making = self._create(intent, current_node, options, held=True)
         return await asyncio.shield(self._owner.in_background(making))
 
@@ -80,8 +86,8 @@ class LaneManager:
         intent: str,
         node: Node | str,
         origin: Origin | None = None,
-        **options: Unpack[LaneOptions],
-    ) -> Lane:
+        **options: Unpack[LaneOptions[Output]],
+    ) -> Lane[Output]:
         """Start a lane, and return as soon as its start is synced. It outlives its caller.
 
         A transport passes the `origin` of a parent that is in another process.
@@ -126,13 +132,12 @@ class LaneManager:
         lane._is_remote = True
         inherited = previous._options.get("output") if isinstance(previous, Lane) else None
         lane._options["output"] = options.get("output", inherited)
-        if listener := options.get("on_chunk"):
-            lane._listening = [
-                self._owner.in_background(deliver(lane.events(), "on_chunk", listener))
-            ]
+        lane.on_chunk = options.get("on_chunk")
         return lane
 
-    async def enqueue(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+    async def enqueue(
+        self, intent: str, node: Node | str, **options: Unpack[LaneOptions[Output]]
+    ) -> Lane[Output]:
         """Store a lane with no owner, for any host that has its node to take up.
 
         With `Host(adopt=False)`, waiting for it here does not run it here.
@@ -153,7 +158,9 @@ class LaneManager:
         router.transport = self._services.router.transport
         return LaneManager(evolve(self._services, store=store, router=router, observers=()), 1)
 
-    async def run(self, intent: str, node: Node | str, **options: Unpack[LaneOptions]) -> Lane:
+    async def run(
+        self, intent: str, node: Node | str, **options: Unpack[LaneOptions[Output]]
+    ) -> Lane[Output]:
         """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
         lane = await self._start_attended(intent, node, options)
         await lane._run()
@@ -238,7 +245,9 @@ class LaneManager:
             start = inheritance.start_after(before, start)
         return inheritance.start_under(origin, start, self._services) if origin else start, options
 
-    async def load(self, ref: str, *, scope: Any = ANY_SCOPE, output: Any = None) -> Lane:
+    async def load(
+        self, ref: str, *, scope: Any = ANY_SCOPE, output: "OutputForm[Output]" = None
+    ) -> Lane[Output]:
         """A stored lane, with every block checked against its CID. `output` types its result."""
         if lane := self._owner.owned.get(ref):
             self._check_scope(ref, lane.state.start.scope, scope)
@@ -304,7 +313,7 @@ class LaneManager:
         await self._store.delete(lane_ids)
         self._owner.forget(set(lane_ids))
 
-    async def take_over(self, ref: str, **options: Unpack[LaneOptions]) -> Lane:
+    async def take_over(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
         """Start a stored lane here, and return at once. Raises if another host is running it.
 
         Its rules are in its journal. `options` supply again the objects that cannot be stored,
@@ -322,7 +331,7 @@ class LaneManager:
             raise OwnershipError(f"Lane {lane.id} is being run by another host.")
         return lane
 
-    async def resume(self, ref: str, **options: Unpack[LaneOptions]) -> Lane:
+    async def resume(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
         """As `take_over`, and then as `run`."""
         lane = await self.take_over(ref, **options)
         await lane.execute()

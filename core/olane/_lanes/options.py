@@ -5,12 +5,12 @@ import math
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, ValuesView
+from typing import TYPE_CHECKING, Any, Generic, TypedDict
 
 from olane._journal.codec import JOURNAL_VERSION
 from olane._journal.state import FIRST_CAPABILITY
-from olane._lanes.capability import Capability
+from olane._lanes.capability import Capability, CapabilityType
 from olane._lanes.prompts import PromptLoader
 from olane._lanes.services import Services
 from olane._values.address import HOST, Address
@@ -21,8 +21,21 @@ from olane._values.shape import Shape
 from olane.records import Json, Start
 
 if TYPE_CHECKING:
+    from types import UnionType
+    from typing import TypeAlias, _SpecialForm
+
+    from typing_extensions import TypeVar
+
     from olane._lanes.events import Event
     from olane._lanes.lane import Lane
+
+    Output = TypeVar("Output", default=Any)
+    # A class, any other type hint, or a JSON Schema.
+    OutputForm: TypeAlias = type[Output] | UnionType | _SpecialForm | Mapping[str, Any] | None
+else:
+    from typing import TypeVar
+
+    Output = TypeVar("Output")  # a default needs Python 3.13
 
 
 class LaneContext:
@@ -40,8 +53,11 @@ class LaneContext:
     def __str__(self) -> str:
         return "\n".join(map(str, self._entries))
 
+    def as_json(self) -> str:
+        return str(self)
 
-class LaneOptions(TypedDict, total=False):
+
+class LaneOptions(TypedDict, Generic[Output], total=False):
     """`docs/lanes.md` describes each."""
 
     id: str | None
@@ -50,10 +66,10 @@ class LaneOptions(TypedDict, total=False):
     chat_history: str | None
     extra_instructions: str | None
     previous: "Lane | str | None"
-    output: Any
+    output: "OutputForm[Output]"
     model: str | Model | None
     prompt_loader: PromptLoader | None
-    capabilities: Sequence[Capability] | None
+    capabilities: Collection[Capability] | None
     enabled_capability_types: Sequence[str] | None
     reach: Sequence[str] | None
     scope: Any
@@ -69,7 +85,7 @@ class LaneOptions(TypedDict, total=False):
 
 
 _TEXT = (str,)
-_LIST = (list, tuple, set, frozenset)
+_LIST = (list, tuple, set, frozenset, ValuesView)
 _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("id", "caller", "chat_history", "extra_instructions"), _TEXT),
     **dict.fromkeys(("stream_to", "parent_lane_id"), _TEXT),
@@ -82,6 +98,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     "time_budget": (int, float),
     "request_id": (str, int),
 }
+_NO_CAPABILITIES = (CapabilityType.STOP, CapabilityType.HANDSHAKE, CapabilityType.UNKNOWN)
 _AMOUNTS = ("max_cycles", "token_budget", "time_budget")
 LANE_ID = re.compile(r"(?!bafyrei)[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 
@@ -116,8 +133,6 @@ def options_as_json(options: LaneOptions) -> dict[str, Any]:
             raise _bad(f"The object given as {name} cannot leave this process.")
     if shape := output_shape(given.get("output")):
         given["output"] = shape.schema
-    if isinstance(given.get("context"), LaneContext):
-        given["context"] = str(given["context"])
     if previous := given.get("previous"):
         given["previous"] = getattr(previous, "id", previous)
     scope_text(given.get("scope"))
@@ -139,10 +154,10 @@ def output_shape(output: Any) -> Shape | None:
         raise _bad(f"output cannot be {output!r:.80}: {error}.") from error
 
 
-def capabilities_of(options: LaneOptions, services: Services) -> dict[str, Capability]:
+def capabilities_of(options: LaneOptions, services: Services) -> Mapping[str, Capability]:
     given = options.get("capabilities")
     if given is None:
-        return dict(services.capabilities)
+        return services.capabilities
     found: dict[str, Capability] = {}
     for capability in given:
         if not isinstance(capability, Capability) or not hasattr(capability, "type"):
@@ -158,7 +173,7 @@ def _capability_names(options: LaneOptions, services: Services) -> tuple[str, ..
     enabled = options.get("enabled_capability_types")
     if enabled is not None and options.get("capabilities") is None:
         for name in map(str, enabled):
-            if name not in names and name != "stop":
+            if name not in names and name not in _NO_CAPABILITIES:
                 message = f"Unknown capability {name!r}.{did_you_mean(name, names)}"
                 raise OlaneError(message, ErrorCode.INVALID_CAPABILITY)
         names = [name for name in names if name in enabled]
@@ -179,7 +194,7 @@ def first_record(intent: str, node: str, options: LaneOptions, services: Service
     if not isinstance(intent, str) or not intent or intent.isspace():
         raise _bad(f"The intent must be text that says what to do, got {intent!r:.80}.")
     given = options.get("context") or ""
-    context = str(given if isinstance(given, LaneContext) else LaneContext(given))
+    context = str(given if isinstance(given, (str, LaneContext)) else LaneContext(given))
     history, extra = options.get("chat_history") or "", options.get("extra_instructions") or ""
     whole = intent + context + history + extra
     services.router.limits.check_size("The intent with its context", whole, "input_bytes")

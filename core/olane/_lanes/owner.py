@@ -74,7 +74,7 @@ class Owner:
             if lane is None or lane.state.created != info.created:
                 lane = Lane(self._manager, await Journal.read(self._store, info), {})
                 self._known[info.id] = lane
-        await self.refresh(lane)
+        await self.refresh(lane, signalled=info.signalled)
         return lane
 
     def forget(self, lane_ids: Collection[str]) -> None:
@@ -84,11 +84,13 @@ class Owner:
             self._known.pop(lane_id, None)
             self._kept.pop(lane_id, None)
 
-    async def refresh(self, lane: Lane) -> None:
+    async def refresh(self, lane: Lane, *, signalled: bool = True) -> None:
         if not (lane._runner or lane.status.ended):
             await lane._journal.refresh()
         if lane.status.ended:
             self._kept.pop(lane.id, None)
+        elif lane.status is LaneStatus.WAITING and signalled:
+            lane._answered |= {signal.id for signal in await self._store.signals(lane.id)}
 
     def take_up(self, lane: Lane, *, resumed: bool = False) -> Lane:
         lane._runner, lane._lost = Runner(lane, self._manager, resumed=resumed), None
@@ -96,19 +98,23 @@ class Owner:
         self._kept.pop(lane.id, None)
         lane._enqueued = False
         if not self._flushing:
-            self._flushing = True
-            self.loop.call_later(_FLUSH_SECONDS, self._flush)
+            self._flush_later()
         if self.closed:
             lane._runner.release(now=True)
         return lane
+
+    def _flush_later(self) -> None:
+        self._flushing = True
+        # Last in line, since a lane that is about to take its turn will commit anyway.
+        self.loop.call_later(_FLUSH_SECONDS, self.loop.call_soon, self._flush)
 
     def _flush(self) -> None:
         for lane in self.owned.values():
             if lane._runner and not lane._runner.stopped:
                 lane._journal.flush()
-        self._flushing = bool(self.owned)
-        if self._flushing:
-            self.loop.call_later(_FLUSH_SECONDS, self._flush)
+        self._flushing = False
+        if self.owned:
+            self._flush_later()
 
     def begin(self, lane: Lane) -> None:
         if (runner := lane._runner) and not (runner.started or runner.stopped):
@@ -239,7 +245,7 @@ class Owner:
         seen, info = lane._journal.saved, await self._store.info(lane.id)
         if info is None:
             raise OlaneError(f"Lane {lane.id} was deleted.", ErrorCode.NOT_FOUND)
-        await self.refresh(lane)
+        await self.refresh(lane, signalled=info.signalled)
         if lane._journal.saved > seen or lane._runner:
             return True
         if not info.can_go_on(now_ms()):

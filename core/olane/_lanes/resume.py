@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from olane._journal.state import FIRST_CAPABILITY, value_of
 from olane._lanes.options import capabilities_of
 from olane._lanes.services import Services
+from olane._nodes.node import Node
+from olane._nodes.router import Router
 from olane._values.address import CAPABILITIES
 from olane._values.errors import ErrorCode, OlaneError
 from olane.records import Attempt, ToolSpec, Wait
@@ -36,8 +38,7 @@ async def _check(lane: "Lane", services: Services) -> None:
     for name in sorted(needed.intersection(start.capabilities) - capabilities.keys()):
         raise OlaneError(f"The capability {name!r} is missing.")
     for address in sorted({spec.address for spec in state.tools.values()} - {"", CAPABILITIES}):
-        await services.router.locate(address)
-        tools = registry.find(address)[0]._olane_tools
+        tools = (await _node_at(address, services.router))._olane_tools
         if not any(
             spec.address == address and spec.method in tools for spec in state.tools.values()
         ):
@@ -47,7 +48,7 @@ async def _check(lane: "Lane", services: Services) -> None:
     pending: list[Wait | Attempt] = [*state.last_status.waits, *started]
     for each in pending:
         if each.address not in ("", CAPABILITIES):
-            await services.router.locate(each.address)
+            await _node_at(each.address, services.router)
             registry.resolve(each.address, each.method)
     for call in state.turn:
         if (spec := state.tools.get(call.name)) and spec.address and not call.result:
@@ -56,6 +57,14 @@ async def _check(lane: "Lane", services: Services) -> None:
             else:
                 tool = registry.resolve(spec.address, spec.method).tool
             _check_schema(spec, tool.signature.shape.schema)
+
+
+async def _node_at(address: str, router: Router) -> Node:
+    try:
+        await router.locate(address)
+        return router.registry.find(address)[0]
+    except OlaneError as error:
+        raise OlaneError(f"It needs {address}. {error}", ErrorCode.NOT_FOUND) from error
 
 
 def _check_schema(spec: ToolSpec, schema: Any) -> None:

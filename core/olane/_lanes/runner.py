@@ -96,7 +96,9 @@ class Runner:
 
     def start(self) -> None:
         self.started = True
-        self._journal.unhold()
+        if self._journal.held:
+            self._journal.held = False
+            self._journal.reindex()
         self._work = asyncio.create_task(
             self._traced(tracer) if (tracer := self.router.tracer) else self._run()
         )
@@ -133,7 +135,8 @@ class Runner:
         state, start = self.state, self.state.start
         if self._resumed:
             await self.commit()
-            for signal in await self._journal.store.take_signals(start.id):
+            await self._journal.store.unmark(start.id)  # first, or a signal could go unnoticed
+            for signal in await self._journal.store.signals(start.id):
                 self.calls.signals[signal.id] = signal.value
                 if signal.id not in state.signals:
                     self.record(signal)

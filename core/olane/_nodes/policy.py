@@ -36,7 +36,10 @@ class Policy(ABC):
 
     @abstractmethod
     async def check(self, call: ProposedCall) -> Decision | None:
-        """Deny beats ask, and ask beats allow. If all say None, the tool's own flag decides."""
+        """Deny beats ask, and ask beats allow. If all say None, the tool's own flag decides.
+
+        To deny with a reason for the model, raise `OlaneError(reason, ErrorCode.NOT_AUTHORIZED)`.
+        """
 
 
 async def decide(
@@ -52,11 +55,17 @@ async def decide(
                 ProposedCall(lane, target.address, tool.name, value_of(arguments), *flags)
             )
         except Exception as error:
+            if isinstance(error, OlaneError) and error.code is ErrorCode.NOT_AUTHORIZED:
+                raise _denial(policy, target, f" {describe(error)}") from error
             logger.error("The policy %s raised: %s", policy.name, describe(error))
             message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
             raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
         if decision not in ("allow", "ask", None):
-            message = f"The policy {policy.name!r} denies {tool.name}() at {target.address}."
-            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+            raise _denial(policy, target)
         decisions.add(decision)
     return "ask" if "ask" in decisions else "allow" if "allow" in decisions else None
+
+
+def _denial(policy: Policy, target: Target, reason: str = "") -> OlaneError:
+    message = f"The policy {policy.name!r} denies {target.tool.name}() at {target.address}.{reason}"
+    return OlaneError(message, ErrorCode.NOT_AUTHORIZED)

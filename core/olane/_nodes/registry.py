@@ -1,6 +1,6 @@
 """Which node has which address."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -27,17 +27,11 @@ class Target:
         return arguments
 
 
-def prefixes(address: str) -> Iterator[str]:
-    """The names that could serve an address, longest first."""
-    name = str(Address(address))
-    while name != "o:/":
-        yield name
-        name = name.rpartition("/")[0]
-
-
 @lru_cache(maxsize=1024)
-def _all_prefixes(address: str) -> tuple[str, ...]:
-    return tuple(prefixes(address))
+def prefixes(address: str) -> tuple[str, ...]:
+    """The names that could serve an address, longest first."""
+    parts = Address(address).split("/")
+    return tuple("/".join(parts[:length]) for length in range(len(parts), 2, -1))
 
 
 def no_node(address: str, known: Iterable[str]) -> OlaneError:
@@ -86,7 +80,7 @@ class Registry:
 
     def serves(self, address: str) -> bool:
         """Whether a node of this host has this address, or the start of it."""
-        return not self.nodes.keys().isdisjoint(_all_prefixes(address))
+        return not self.nodes.keys().isdisjoint(prefixes(address))
 
     def find(self, address: str) -> tuple[Node, str]:
         """The node with the longest name that the address starts with, and the rest of the path."""

@@ -85,6 +85,8 @@ def _simpler(value: Any) -> Any:
     kind = type(value)
     if isinstance(value, tuple):
         return value._asdict() if hasattr(value, "_asdict") else list(value)
+    if kind.__module__.startswith("olane.") and hasattr(kind, "as_json"):
+        return value.as_json()
     if hasattr(kind, "model_dump"):
         return value.model_dump(mode="json", by_alias=True)
     if attrs.has(kind) or dataclasses.is_dataclass(kind):

@@ -176,7 +176,7 @@ class StoreConformance:
             assert await _ids(store, prefix=ref) == []
         assert await _read(store, "a") == []
         assert await store.read_shared(_block(b"none")[0]) is None
-        assert list(await store.take_signals("a")) == []
+        assert list(await store.signals("a")) == []
         assert not await store.claim("a")
         await store.release("a")
         await store.delete(["a"])
@@ -404,8 +404,9 @@ class StoreConformance:
             assert await other.signal("a", signal) == signal
         assert await store.signal("a", Signal("y", "3")) == signals[1]
         assert await store.signal("b", Signal("y", "3")) == Signal("y", "3")
-        for _ in range(2):
-            assert list(await store.take_signals("a")) == signals
+        assert list(await store.signals("a")) == signals
+        await store.unmark("a")
+        assert list(await store.signals("a")) == signals
 
     async def test_racing_signals_agree_on_the_winner(self, open_store: Open) -> None:
         stores = [await open_store() for _ in range(4)]
@@ -419,14 +420,16 @@ class StoreConformance:
             await store.signal("a", Signal("s", "1"))
         assert refused.value.code is ErrorCode.NOT_FOUND
 
-    async def test_a_signal_marks_the_lane_and_its_ancestors_until_each_takes_its_signals(
+    async def test_a_signal_marks_the_lane_and_its_ancestors_until_each_is_unmarked(
         self, store: Store
     ) -> None:
         for lane, parent in (("a", "gone"), ("b", "a"), ("c", "b"), ("d", "c"), ("e", "b")):
             await _add(store, lane, parent=parent)
         await store.signal("c", Signal("s", "1"))
         assert await _marked(store) == set("abc")
-        assert list(await store.take_signals("b")) == []
+        assert list(await store.signals("b")) == []
+        assert await _marked(store) == set("abc")
+        await store.unmark("b")
         assert await _marked(store) == set("ac")
 
     async def test_a_batch_neither_sets_nor_clears_the_mark(
@@ -438,7 +441,7 @@ class StoreConformance:
         await other.signal("a", Signal("s", "1"))
         await _append(store, Batch("a", 2, [], {}, _info("a", status=_WAITING), release=True))
         assert await _ready(store) == ["a"]
-        await store.take_signals("a")
+        await store.unmark("a")
         assert await _ready(store) == []
 
     async def test_owned_with_names_only_own_lanes_with_that_signal(
@@ -447,7 +450,7 @@ class StoreConformance:
         for writer, lane, name in ((store, "a", "x"), (store, "b", "y"), (other, "c", "x")):
             await _add(writer, lane, owned=True)
             await other.signal(lane, Signal(name, "1"))
-        await store.take_signals("a")
+        await store.unmark("a")
         assert list(await store.owned_with("x")) == ["a"]
         await store.release("a")
         assert list(await store.owned_with("x")) == []
@@ -466,7 +469,7 @@ class StoreConformance:
         await _append(store, Batch("a", 0, _blocks("new", 0, 1), {}, _info("a")))
         assert await _read(store, "a") == _blocks("new", 0, 1)
         assert "a" not in await _marked(store)
-        assert list(await store.take_signals("a")) == []
+        assert list(await store.signals("a")) == []
 
     async def test_a_shared_block_goes_with_the_last_lane_that_uses_it(self, store: Store) -> None:
         cid, data = _block(b"setup")

@@ -30,7 +30,9 @@ async def first_prompt(call: Call) -> Prompt:
         key: tool for key, tool in draft.tools.items() if draft.list_all or key in draft.at_hand
     }
     tools = await _specs(runner, listed | offered, draft.list_all, acts)
-    used = map(runner.router.registry.get, dict.fromkeys(address for address, _ in listed))
+    used = map(
+        runner.router.registry.get, dict.fromkeys([*(address for address, _ in listed), start.node])
+    )
     given = {"intent": start.intent, "context": start.context, "chat_history": start.chat_history}
     system = await prompts.message(
         "system",

@@ -50,7 +50,7 @@ class Execute(Capability):
     async def run(self, call: Call) -> CapabilityResult:
         runner = call.runner
         state = runner.state
-        if call.config and not state.unanswered:
+        if type(call.config) is dict and "task" in call.config and not state.unanswered:
             return await _run_task(call)
         # After a resume, the calls may all be answered while this cycle is not yet over.
         turn = state.turn if state.unanswered or (state.steps and state.steps[-1].reply) else []
@@ -69,8 +69,14 @@ class Execute(Capability):
 
 
 async def _run_task(call: Call) -> CapabilityResult:
-    """A call that another capability chose, as `{"task": {address, method, params}}`."""
-    task = Shape.of(Use).parse(call.config.get("task"), "task")
+    """A call that another capability chose, as `{"task": {address, method, params}}`.
+
+    The method and its params may also stand under `payload`.
+    """
+    task = call.config["task"]
+    if isinstance(task, dict) and isinstance(task.get("payload"), dict):
+        task = task.pop("payload") | task
+    task = Shape.of(Use).parse(task, "task")
     try:
         return CapabilityResult(
             result=await call.use(task["address"], task["method"], task.get("params"))

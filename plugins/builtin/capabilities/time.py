@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NotRequired, TypedDict
 
 from olane import Call, Capability, CapabilityResult, Host, hookimpl
-from olane.kit import Draft
+from olane.kit import Draft, rules_of
 from olane.plugins.schedules import SCHEDULER, schedule
 
 _UNIT = r"(second|minute|hour|\w*day|week|month|morning|evening|night)"
@@ -93,7 +93,9 @@ class Schedule(Capability):
         if given["every_seconds"] < _SHORTEST_SECONDS:
             return CapabilityResult(error=f"every_seconds must be at least {_SHORTEST_SECONDS}.")
         self._host.model(start.model)  # raises now, and not at each occurrence, if it has none such
-        known = [name for name in start.capabilities if name in self._host.capabilities]
+        rules = rules_of(start)
+        if chosen := rules["enabled_capability_types"]:
+            rules["enabled_capability_types"] = [n for n in chosen if n in self._host.capabilities]
         made = await schedule(
             self._host,
             f"auto-{call.idempotency_key[:13]}",
@@ -101,14 +103,7 @@ class Schedule(Capability):
             start.node,
             every=timedelta(seconds=given["every_seconds"]),
             first=given.get("first"),
-            scope=call.scope,
-            reach=start.reach,
-            model=start.model,
-            extra_instructions=start.extra_instructions,
-            max_cycles=start.max_cycles,
-            token_budget=start.token_budget,
-            time_budget=start.time_budget_ms and start.time_budget_ms / 1000,
-            enabled_capability_types=known if start.chosen else None,
+            **rules,
         )
         return CapabilityResult(result={"schedule": made.name, "first": made.first})
 

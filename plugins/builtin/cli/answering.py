@@ -7,9 +7,15 @@ from typing import Any
 
 import click
 
-from olane import ErrorCode, Lane, OlaneError
-from olane.kit import from_json
-from olane.plugins.cli.support import Console, command, find_id, reading_host, store_option
+from olane import Lane, OlaneError
+from olane.plugins.cli.support import (
+    Console,
+    command,
+    find_id,
+    parse_json,
+    reading_host,
+    store_option,
+)
 from olane.records import Wait
 
 _REF, _CALL = click.argument("ref"), click.argument("call", required=False)
@@ -47,9 +53,8 @@ async def next_steps(lane: Lane, store: Sequence[str], tools: Sequence[str]) -> 
             describe_wait(wait),
             *(f"    olane {shlex.join(way)}" for way in ways.get(wait.kind, ())),
         ]
-    return "\n".join(
-        [*lines, "Then go on with:", f"    olane resume {shlex.join([lane.id, *tools, *store])}"]
-    )
+    then = "Then go on with:" if lines else "It has its answer, and needs a host. Go on with:"
+    return "\n".join([*lines, then, f"    olane resume {shlex.join([lane.id, *tools, *store])}"])
 
 
 async def ask_on_the_spot(console: Console, lane: Lane) -> bool:
@@ -165,11 +170,3 @@ async def resolve_command(
     if result is not None:
         given["result"] = parse_json("--result", result)
     await _signal(console, store, ref, "Resolved", lambda lane: lane.resolve(call, **given))
-
-
-def parse_json(what: str, text: str) -> Any:
-    try:
-        return from_json(text)
-    except ValueError as error:
-        message = f"{what} must be JSON, with a string in double quotes: {error}."
-        raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error

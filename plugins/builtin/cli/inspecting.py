@@ -1,22 +1,28 @@
 """Looking at lanes and plugins."""
 
-import json
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Iterator
 from datetime import datetime
+from typing import Any
 
 import click
 from attrs import asdict
 
-from olane import Lane, LaneStatus
+from olane import Host, Lane, LaneStatus, OlaneError
 from olane.kit import ANY_SCOPE, LaneInfo, describe, one_line, value_of
 from olane.plugins.cli import _stats
-from olane.plugins.cli.answering import next_steps, parse_json
-from olane.plugins.cli.support import Console, command, find_id, reading_host, store_option
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+from olane.plugins.cli.answering import next_steps
+from olane.plugins.cli.support import (
+    Console,
+    NoStoreError,
+    as_text,
+    command,
+    find_id,
+    parse_json,
+    reading_host,
+    store_option,
+    table,
+)
 
 
 def local_time(ms: int) -> str:
@@ -47,9 +53,14 @@ async def lanes_command(
     """List stored lanes, newest first."""
     wanted = ANY_SCOPE if scope is None else parse_json("--scope", scope)
     limit = limit or (1000 if stats else 20)
-    async with reading_host(store) as host:
-        found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
-        figures = await _stats.gather(host, found[:limit]) if stats else None
+    try:
+        async with reading_host(store) as host:
+            found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+            figures = await _stats.gather(host, found[:limit]) if stats else None
+    except NoStoreError as error:
+        console.report([], "")
+        console.note(error.message)
+        return
     rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
     data = [asdict(info) | {"scope": value_of(info.scope)} for info in found[:limit]]
     tables = _stats.as_rows(figures) if figures else [rows]
@@ -78,15 +89,9 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     """Print a lane's steps and result. With --json, nothing is shortened."""
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
-        waits = (
-            await next_steps(
-                lane, ["--store", describe(store)] if store else [], ["--tools", "FILE.py"]
-            )
-            if lane.waiting_on
-            else ""
-        )
-        if waits and (await host.lanes.info(lane.id)).signalled:
-            waits = f"It has an answer that no host has taken up yet.\n{waits}"
+        where, waits = ["--store", describe(store)] if store else [], ""
+        if lane.status is LaneStatus.WAITING:
+            waits = await next_steps(lane, where, ["--tools", "FILE.py"])
     start = lane.state.start
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "model", "parent")
@@ -118,13 +123,7 @@ def _heading(lane: Lane) -> str:
 
 def _answer(lane: Lane) -> str:
     result = lane.result if lane.status.ended else None
-    return (
-        ""
-        if result is None
-        else result
-        if isinstance(result, str)
-        else json.dumps(result, indent=2, ensure_ascii=False)
-    )
+    return "" if result is None else as_text(result)
 
 
 @command("replay")
@@ -142,14 +141,29 @@ async def replay_command(console: Console, ref: str, store: str | None) -> None:
 @command("plugins")
 async def plugins_command(console: Console) -> None:
     """List the installed plugins, and why any failed to load."""
-    async with reading_host("memory:") as host:
-        found = host.plugins
+    host = reading_host("memory:")
+    try:
+        async with host:  # some faults show only when a hook is called
+            pass
+    except OlaneError:
+        if not any(each.error for each in host.plugins):
+            raise
+    found = [*map(asdict, host.plugins), *_broken_commands(host)]
     rows = [
         (
-            each.name,
-            each.source,
-            one_line(f"FAILED: {each.error}") if each.error else ", ".join(each.hooks),
+            each["name"],
+            each["source"],
+            one_line(f"FAILED: {each['error']}") if each["error"] else ", ".join(each["hooks"]),
         )
         for each in found
     ]
-    console.report([asdict(each) for each in found], table([("NAME", "SOURCE", "HOOKS"), *rows]))
+    console.report(found, table([("NAME", "SOURCE", "HOOKS"), *rows]))
+
+
+def _broken_commands(host: Host) -> Iterator[dict[str, Any]]:
+    for name, source in host.commands().items():
+        try:
+            if isinstance(source, str):
+                pkgutil.resolve_name(source)
+        except Exception as error:
+            yield {"name": f"olane {name}", "source": source, "hooks": [], "error": describe(error)}

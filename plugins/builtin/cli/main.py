@@ -1,4 +1,7 @@
-"""The `olane` command, whose sub-commands all come from plugins."""
+"""The `olane` command, whose sub-commands all come from plugins.
+
+Olane itself is imported late, so that `--help` and `--version` need not wait for it.
+"""
 
 import logging
 import pkgutil
@@ -9,29 +12,48 @@ from typing import Any
 
 import click
 
-from olane import Host, OlaneError
-from olane.kit import describe, did_you_mean, printable
+from olane.plugins.cli._remembered import remembered
 
 
 class _Commands(click.Group):
+    _all_loaded = True
+
     @cached_property
     def _found(self) -> Mapping[str, Any]:
+        from olane import Host, OlaneError
+        from olane.kit import printable
+
         try:
-            return Host().commands()
+            host = Host()
+            commands = host.commands()
         except OlaneError as error:
             raise click.ClickException(printable(error.message)) from error
+        self._all_loaded = not any(plugin.error for plugin in host.plugins)
+        return commands
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self._found)
 
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        from olane.kit import describe, did_you_mean
+
         if cmd_name not in self._found:
             ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self._found)}")
         found = self._found[cmd_name]
         try:
             return pkgutil.resolve_name(found) if isinstance(found, str) else found  # type: ignore[no-any-return]
         except Exception as error:
+            self._all_loaded = False
             return _broken(cmd_name, f"The command {found} failed to load: {describe(error)}")
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        def summarize() -> tuple[list[tuple[str, str]], bool]:
+            found = [(name, self.get_command(ctx, name)) for name in self._found]
+            rows = [(name, each.get_short_help_str(200)) for name, each in found if not each.hidden]
+            return rows, self._all_loaded
+
+        with formatter.section("Commands"):
+            formatter.write_dl(remembered(summarize))
 
 
 def _broken(name: str, cause: str) -> click.Command:
@@ -44,6 +66,8 @@ def _broken(name: str, cause: str) -> click.Command:
 
 class _Printable(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
+        from olane.kit import printable
+
         return printable(super().format(record))
 
 

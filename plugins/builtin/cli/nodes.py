@@ -1,7 +1,6 @@
 """Serving, listing and calling nodes across processes."""
 
 import asyncio
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,12 +10,13 @@ from click.core import ParameterSource
 
 from olane import Host, OlaneError
 from olane.kit import PROTOCOL, one_line
-from olane.plugins.cli.answering import parse_json
-from olane.plugins.cli.inspecting import table
 from olane.plugins.cli.support import (
     Console,
+    as_text,
     command,
+    parse_json,
     store_option,
+    table,
     transport_option,
     until_stopped,
 )
@@ -91,9 +91,7 @@ async def use_command(
     values = None if params is None else parse_json("PARAMS_JSON", params)
     async with Host(adopt=False, **options) as host:
         data = await host.use(address, method, values, timeout=timeout)
-    console.report(
-        data, data if isinstance(data, str) else json.dumps(data, indent=2, ensure_ascii=False)
-    )
+    console.report(data, as_text(data))
 
 
 @command("nodes")
@@ -105,7 +103,8 @@ async def nodes_command(console: Console, transport: str) -> None:
         nodes = await asyncio.gather(*(_describe(host, address) for address in addresses))
     console.report(
         nodes,
-        "\n\n".join(map(_as_text, nodes)) or "No nodes. Serve some with `olane serve FILE.py`.",
+        "\n\n".join(map(_node_as_text, nodes))
+        or "No nodes. Serve some with `olane serve FILE.py`.",
     )
 
 
@@ -116,7 +115,7 @@ async def _describe(host: Host, address: str) -> dict[str, Any]:
         return {"address": address, "error": error.message, "methods": {}}
 
 
-def _as_text(node: dict[str, Any]) -> str:
+def _node_as_text(node: dict[str, Any]) -> str:
     rows = [
         (
             "  " + one_line(f"{name}({', '.join(method['parameters'].get('properties', ()))})", 70),

@@ -1,22 +1,28 @@
 """Verifying, moving, rerunning and deleting lanes."""
 
 import os
-import re
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 
 import click
 from attrs import asdict
 
-from olane import OlaneError
+from olane import Host
 from olane.plugins import retention
-from olane.plugins.cli.support import FAILED, Console, command, find_id, reading_host, store_option
+from olane.plugins.cli.support import (
+    FAILED,
+    Console,
+    command,
+    count,
+    find_id,
+    parse_age,
+    reading_host,
+    store_option,
+)
 from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
 from olane.plugins.rerun import rerun
 from olane.records import Attempt
 
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 _max_bytes_option = click.option(
     "--max-bytes",
     type=int,
@@ -24,10 +30,6 @@ _max_bytes_option = click.option(
     metavar="N",
     help="The largest file to read. Default: 1 GiB.",
 )
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 @command("verify")
@@ -73,7 +75,7 @@ async def import_command(console: Console, file: str, max_bytes: int, store: str
     """Verify a CAR file and store its lanes."""
     from olane.plugins import archive
 
-    async with reading_host(store) as host:
+    async with Host(store=store, adopt=False) as host:
         done = await archive.import_lanes(host, file, max_bytes=max_bytes)
     console.report(asdict(done), f"Imported {done.cid}: {count(len(done.lanes), 'lane')}.")
 
@@ -131,15 +133,6 @@ async def delete_command(console: Console, ref: str, cascade: bool, store: str |
     async with reading_host(store) as host:
         ids = await retention.delete(host, await find_id(host, ref), cascade=cascade)
     console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
-
-
-def parse_age(text: str) -> timedelta:
-    if (
-        not (match := re.fullmatch(r"(\d{1,6})\s*([smhdw])", text.strip(), re.IGNORECASE))
-        or match[2] == "M"
-    ):
-        raise OlaneError(f"{text!r} is not an age. Write it as 90s, 15m, 12h, 30d or 2w.")
-    return timedelta(**{_UNITS[match[2].lower()]: int(match[1])})
 
 
 @command("prune")

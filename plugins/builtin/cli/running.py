@@ -1,7 +1,6 @@
 """Running, resuming and cancelling a lane."""
 
 import asyncio
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -10,8 +9,8 @@ from typing import Any
 
 import click
 
-from olane import ErrorCode, Host, Lane, LaneStatus, OlaneError, OwnershipError
-from olane.kit import CAPABILITIES, describe
+from olane import ErrorCode, Lane, LaneStatus, OlaneError, OwnershipError
+from olane.kit import describe
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, next_steps
 from olane.plugins.cli.support import (
@@ -19,6 +18,7 @@ from olane.plugins.cli.support import (
     INTERRUPTED,
     WAITING,
     Console,
+    as_text,
     command,
     count,
     find_id,
@@ -119,25 +119,15 @@ async def resume_command(
         prompt_loader=loader,
     ) as (host, _):
         lane = await host.lanes.load(lane.id)
-        await _check_nodes(host, lane)
         position = lane.position
-        await host.lanes.take_over(lane.id)
-        return await _attend(console, lane, position, _loading(files, mcp), store)
-
-
-async def _check_nodes(host: Host, lane: Lane) -> None:
-    """A forgotten option would turn an approved call into an error, and the lane would go on."""
-    listed = {spec.address for spec in lane.state.tools.values()}
-    used = listed | {wait.address for wait in lane.waiting_on}
-    for address in sorted(used - {"", CAPABILITIES}):
         try:
-            await host.router.locate(address)
+            await host.lanes.take_over(lane.id)
         except OlaneError as error:
-            raise OlaneError(
-                f"Lane {lane.id} cannot resume here, and is unchanged. It needs {address}: "
-                "give the --tools and --mcp that it ran with, or serve that node.",
-                ErrorCode.NOT_CONFIGURED,
-            ) from error
+            if getattr(error.__cause__, "code", None) is not ErrorCode.NOT_FOUND:
+                raise
+            hint = "Give the --tools and --mcp that it ran with, or serve that node."
+            raise OlaneError(f"{error} {hint}", error.code) from error
+        return await _attend(console, lane, position, _loading(files, mcp), store)
 
 
 @command("cancel")
@@ -184,14 +174,7 @@ async def _attend(
         await lane.cancel()
         status = INTERRUPTED
     outcome = lane.as_json()
-    answer = outcome["result"]
-    text = (
-        ""
-        if answer is None
-        else answer
-        if isinstance(answer, str)
-        else json.dumps(answer, ensure_ascii=False)
-    )
+    text = "" if outcome["result"] is None else as_text(outcome["result"])
     console.report(outcome, "" if text == progress.last_text else text)
     if not console.as_json:
         await _sum_up(console, lane, loading, store)
@@ -200,7 +183,7 @@ async def _attend(
 
 async def _sum_up(console: Console, lane: Lane, loading: Sequence[str], store: str | None) -> None:
     where = ["--store", describe(store)] if store else []
-    if lane.waiting_on:
+    if lane.status is LaneStatus.WAITING:
         console.note(f"Lane {lane.id} is waiting.")
         console.note(await next_steps(lane, where, loading))
         return

@@ -5,18 +5,22 @@ import contextlib
 import functools
 import json
 import os
+import re
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from datetime import timedelta
 from typing import Any, TextIO
 
 import click
 from attrs import define
 
 from olane import ErrorCode, Host, OlaneError
-from olane.kit import describe, printable
+from olane.kit import describe, from_json, printable
+from olane.plugins.stores.sqlite import file_of
 
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 FAILED, WAITING, INTERRUPTED = 1, 3, 130
 
 store_option = click.option(
@@ -138,6 +142,31 @@ def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def as_text(value: Any) -> str:
+    """A result as it is printed: text bare, and anything else as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
+
+
+def parse_json(what: str, text: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError as error:
+        message = f"{what} must be JSON, with a string in double quotes: {error}."
+        raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
+
+
+def parse_age(text: str) -> timedelta:
+    match = re.fullmatch(r"(\d{1,6})\s*([smhdw])", text.strip(), re.IGNORECASE)
+    if not match or match[2] == "M":  # which could mean months
+        raise OlaneError(f"{text!r} is not an age. Write it as 90s, 15m, 12h, 30d or 2w.")
+    return timedelta(**{_UNITS[match[2].lower()]: int(match[1])})
+
+
 async def until_stopped(on_ready: Callable[[], object]) -> None:
     """Serve until Ctrl-C or SIGTERM, either of which is a clean end."""
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
@@ -149,8 +178,15 @@ async def until_stopped(on_ready: Callable[[], object]) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one does not wait for running calls
 
 
+class NoStoreError(OlaneError):
+    pass
+
+
 def reading_host(store: str | None) -> Host:
-    """A host for a command that runs no lane."""
+    """A host for a command that looks at lanes or answers them. It makes no file for a typo."""
+    url = store or os.environ.get("OLANE_STORE", "")
+    if url.lower().startswith("sqlite:") and (path := file_of(url)) and not path.exists():
+        raise NoStoreError(f"There is no store at {path.absolute()}.", ErrorCode.NOT_FOUND)
     return Host(store=store, adopt=False)
 
 

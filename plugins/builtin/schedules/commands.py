@@ -4,10 +4,9 @@ from datetime import UTC, datetime
 
 import click
 
+from olane import Host
 from olane.kit import from_json, one_line, to_json
-from olane.plugins.cli.inspecting import table
-from olane.plugins.cli.records import parse_age
-from olane.plugins.cli.support import Console, command, reading_host, store_option
+from olane.plugins.cli.support import Console, command, parse_age, reading_host, store_option, table
 from olane.plugins.schedules import Schedule, schedule, schedules, unschedule
 
 
@@ -48,7 +47,7 @@ async def add_command(
     console: Console, name: str, intent: str, node: str, every: str, store: str | None
 ) -> None:
     """Make or replace a schedule. Its first occurrence is due at once."""
-    async with reading_host(store) as host:
+    async with Host(store=store, adopt=False) as host:
         made = await schedule(host, name, intent, node, every=parse_age(every))
     console.report(
         from_json(to_json(made)), f"Scheduled {name}. It runs while a host serves {made.node}."

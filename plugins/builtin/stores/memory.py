@@ -168,11 +168,13 @@ class MemoryStore(Store):
             found = self._data.lanes.get(found.info.parent or "")
         return signal
 
-    async def take_signals(self, lane: str) -> Sequence[Signal]:
-        if (found := self._data.lanes.get(lane)) is None:
-            return []
-        found.signalled = False
-        return list(found.signals.values())
+    async def signals(self, lane: str) -> Sequence[Signal]:
+        found = self._data.lanes.get(lane)
+        return list(found.signals.values()) if found else []
+
+    async def unmark(self, lane: str) -> None:
+        if found := self._data.lanes.get(lane):
+            found.signalled = False
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:
         lanes = self._data.unfinished.items()

@@ -1,6 +1,6 @@
 """`o://lane`: the store as a node."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from olane import Call, ErrorCode, Host, Node, OlaneError, hookimpl, tool
@@ -17,6 +17,9 @@ class LaneStoreNode(Node):
     def __init__(self, host: Host) -> None:
         super().__init__("o://lane")
         self._host = host
+
+    def resolve_path(self, path: str) -> tuple[str, Mapping[str, Any]]:
+        return ("get", {"key": path}) if path.startswith("bafyrei") else (path, {})
 
     @tool(read_only=True)
     async def get(self, key: str, call: Call) -> Any:

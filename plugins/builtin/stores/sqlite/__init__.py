@@ -7,15 +7,20 @@ from olane import ErrorCode, StoreError, hookimpl
 from olane.kit import Store, home
 
 
-def _from_url(url: str) -> Store:
-    from olane.plugins.stores.sqlite.store import SqliteStore
-
+def file_of(url: str) -> Path | None:
+    """The file that a URL names. None for plain `sqlite:`."""
     rest = url.partition(":")[2]
     name = rest.removeprefix("//").removeprefix("/") if rest.startswith("//") else rest
     if name == ":memory:":
         raise StoreError("For a store in memory, write memory:", ErrorCode.NOT_CONFIGURED)
-    if name:
-        return SqliteStore(Path(name).expanduser())
+    return Path(name).expanduser() if name else None
+
+
+def _from_url(url: str) -> Store:
+    from olane.plugins.stores.sqlite.store import SqliteStore
+
+    if path := file_of(url):
+        return SqliteStore(path)
     try:
         home().mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

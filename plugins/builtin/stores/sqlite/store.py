@@ -195,17 +195,16 @@ class SqliteStore(Store):
 
         return await self._write(work)
 
-    async def take_signals(self, lane: str) -> Sequence[Signal]:
-        def work(db: Db) -> list[Signal]:
-            db.execute("UPDATE lanes SET signalled = 0 WHERE id = ? AND signalled", (lane,))
-            rows = db.execute(
-                "SELECT signals.id, value FROM signals JOIN lanes ON lane = number"
-                " WHERE lanes.id = ? ORDER BY signals.rowid",
-                (lane,),
-            )
-            return [Signal(*row) for row in rows]
+    async def signals(self, lane: str) -> Sequence[Signal]:
+        sql = (
+            "SELECT signals.id, value FROM signals JOIN lanes ON lane = number"
+            " WHERE lanes.id = ? ORDER BY signals.rowid"
+        )
+        return [Signal(*row) for row in await self._rows(sql, lane)]
 
-        return await self._write(work, Mode.WRITE)
+    async def unmark(self, lane: str) -> None:
+        sql = "UPDATE lanes SET signalled = 0 WHERE id = ? AND signalled"
+        await self._write(lambda db: db.execute(sql, (lane,)).rowcount, Mode.WRITE)
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:
         sql = (

@@ -47,6 +47,9 @@ class RemoteStore:
     async def signal(self, lane: str, signal: Signal) -> Signal:
         return Signal(signal.id, await self._ask("signal", lane, signal.id, signal.value))
 
+    async def signals(self, lane: str) -> Sequence[Signal]:
+        return [Signal(*pair) for pair in await self._ask("signals", lane)]
+
     async def claim(self, lane: str) -> bool:
         return False
 
@@ -92,6 +95,8 @@ async def serve_store(host: Host, params: Any, max_bytes: int) -> Any:
             return asdict(info) if (info := await store.info(ref)) else None
         case ["signal", str(lane), str(signal_id), str(value)]:
             return (await store.signal(lane, Signal(signal_id, value))).value
+        case ["signals", str(lane)]:
+            return [[each.id, each.value] for each in await store.signals(lane)]
         case ["export", str(lane)]:
             from olane.plugins.archive import export_lane
 

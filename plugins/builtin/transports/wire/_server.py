@@ -75,7 +75,7 @@ class Server:
 
     def _node(self, address: Any) -> Node:
         known = type(address) is str and address in self.announced
-        for name in (address,) if known else prefixes(address):
+        for name in (address,) if known else prefixes(Address(address)):
             if node := self._router.registry.nodes.get(name):
                 if name in self.announced:
                     return node

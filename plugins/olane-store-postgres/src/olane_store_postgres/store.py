@@ -183,15 +183,14 @@ class PostgresStore(Store):
             raise StoreError(f"No lane {lane!r}.", ErrorCode.NOT_FOUND)
         return Signal(signal.id, rows[0][0].decode())
 
-    async def take_signals(self, lane: str) -> Sequence[Signal]:
-        # Two statements, so that the second sees any signal whose mark the first has cleared.
-        statements = (
-            "UPDATE lanes SET signalled = false WHERE id = %(lane)s AND signalled",
-            f"SELECT id, value FROM signals WHERE lane = {_NUMBER} ORDER BY number",
-        )
-        owner = self._open.owner
-        _, rows = await asyncio.gather(*(owner.query(s, lane=name_of(lane)) for s in statements))
+    async def signals(self, lane: str) -> Sequence[Signal]:
+        sql = f"SELECT id, value FROM signals WHERE lane = {_NUMBER} ORDER BY number"
+        rows = await self._read(sql, lane=name_of(lane))
         return [Signal(name.decode(), value.decode()) for name, value in rows]
+
+    async def unmark(self, lane: str) -> None:
+        sql = "UPDATE lanes SET signalled = false WHERE id = %(lane)s AND signalled"
+        await self._open.owner.query(sql, lane=name_of(lane))
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:
         sql = (
