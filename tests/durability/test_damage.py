@@ -7,6 +7,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from msgspec import msgpack
 
 import olane._lanes.options
 import olane._lanes.owner
@@ -20,6 +21,19 @@ from olane.testing import ScriptedModel
 def sql(site, statement, *values):
     with closing(sqlite3.connect(site.path)) as db, db:
         return db.execute(statement, values).fetchall()
+
+
+def rewrite_first_lane(site, change):
+    """`change` takes the list of its CIDs and blocks, and gives what is stored in their place."""
+    blocks = change(blocks_of_first_lane(site))
+    sql(site, "DELETE FROM batches WHERE lane = 1")
+    sql(site, "INSERT INTO batches VALUES (1, ?, ?)", len(blocks), msgpack.encode(blocks))
+    return blocks
+
+
+def blocks_of_first_lane(site):
+    rows = sql(site, "SELECT blocks FROM batches WHERE lane = 1 ORDER BY length")
+    return [block for (packed,) in rows for block in msgpack.decode(packed)]
 
 
 async def two_lanes(site):
@@ -48,7 +62,7 @@ async def assert_refused(site, cause):
 
 async def test_a_byte_flipped_in_the_file_names_its_block(site):
     await two_lanes(site)
-    cid, block = sql(site, "SELECT cid, data FROM blocks ORDER BY key")[0]
+    cid, block = blocks_of_first_lane(site)[0]
     whole = site.path.read_bytes()
     site.path.write_bytes(whole.replace(block, block.replace(b"marked", b"masked")))
     await assert_refused(site, rf"Block 1 \({cid_text(cid)}\) of lane first is damaged")
@@ -57,10 +71,13 @@ async def test_a_byte_flipped_in_the_file_names_its_block(site):
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        ("DELETE FROM blocks WHERE key = (1 << 32) + 4", "Block 5 .* does not follow"),
-        ("DELETE FROM blocks WHERE key BETWEEN (1 << 32) + 9 AND (2 << 32) - 1", "stops short"),
-        ("DELETE FROM blocks WHERE key < 2 << 32", "stops short|no blocks"),
-        ("UPDATE blocks SET cid = x'00' WHERE key = (1 << 32) + 2", "Block 3 .* its CID"),
+        (lambda blocks: blocks[:4] + blocks[5:], "Block 5 .* does not follow"),
+        (lambda blocks: blocks[:9], "stops short"),
+        (lambda blocks: [*blocks[:2], (b"\0", blocks[2][1]), *blocks[3:]], "Block 3 .* its CID"),
+        ("DELETE FROM batches WHERE lane = 1", "stops short|no blocks"),
+        ("DELETE FROM batches WHERE rowid = 2", "does not follow"),
+        ("UPDATE batches SET blocks = x'c1' WHERE rowid = 2", "first is damaged.*cannot be read"),
+        ("UPDATE batches SET blocks = 'text' WHERE rowid = 2", "first is damaged.*cannot be read"),
         ("UPDATE shared SET data = x'a0' WHERE rowid = 1", "missing or altered"),
         ("UPDATE lanes SET scope = 'null'", "another scope"),
         ("UPDATE lanes SET status = 'wailing' WHERE id = 'first'", "wailing"),
@@ -68,13 +85,13 @@ async def test_a_byte_flipped_in_the_file_names_its_block(site):
 )
 async def test_damage_is_named_and_other_lanes_are_unharmed(site, damage, cause):
     await two_lanes(site)
-    sql(site, damage)
+    (rewrite_first_lane if callable(damage) else sql)(site, damage)
     await assert_refused(site, cause)
 
 
 async def test_a_damaged_lane_does_not_keep_a_host_from_taking_up_others(site):
     await two_lanes(site)
-    sql(site, "UPDATE blocks SET data = x'00' WHERE key = 1 << 32")
+    rewrite_first_lane(site, lambda blocks: [(blocks[0][0], b"\0"), *blocks[1:]])
     sql(site, "UPDATE lanes SET signalled = 1")
     async with site.host(tools=[]) as host:
         await host.lanes.submit("Left behind.", "o://shop", id="third")
@@ -186,8 +203,7 @@ async def test_a_host_that_outlives_the_loss_of_unsynced_records_goes_on_from_wh
         lane = await host.lanes.submit("Count.", "o://shop")
         await gate.entered.wait()
         await host.stop(shop := host.nodes["o://shop"])
-        ((cid,),) = sql(site, "SELECT cid FROM blocks WHERE key = (1 << 32) + 2")
-        sql(site, "DELETE FROM blocks WHERE key > (1 << 32) + 2")
+        cid, _ = rewrite_first_lane(site, lambda blocks: blocks[:3])[-1]
         sql(site, "UPDATE lanes SET cid = ?, status = 'running'", cid_text(cid))
         gate.opened.set()
         if resumed_elsewhere:

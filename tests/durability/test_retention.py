@@ -111,7 +111,7 @@ async def test_lanes_go_on_while_a_delete_waits_for_an_outside_reader(site):
         lane = await host.lanes.run("SECRET", "o://shop")
         with closing(sqlite3.connect(site.path, isolation_level=None)) as reader:
             reader.execute("BEGIN")
-            reader.execute("SELECT count(*) FROM blocks").fetchall()
+            reader.execute("SELECT count(*) FROM batches").fetchall()
             deleting = asyncio.create_task(delete(host, lane.id))
             for _ in range(5):
                 await host.lanes.run("Go on.", "o://shop")

@@ -121,9 +121,9 @@ async def test_damage_is_named_and_what_came_before_is_shown(host, shop, what):
     else:
         text = b"The end." if what == "a block" else b"Above."
         with closing(sqlite3.connect(host.store.path)) as db, db:
-            for key, data in db.execute("SELECT key, data FROM blocks").fetchall():
+            for key, data in db.execute("SELECT rowid, blocks FROM batches").fetchall():
                 forged = data.replace(text, text.upper())
-                db.execute("UPDATE blocks SET data = ? WHERE key = ?", (forged, key))
+                db.execute("UPDATE batches SET blocks = ? WHERE rowid = ?", (forged, key))
     page = words(await page_html(host, lane.id))
     assert "Hashes do not verify" in page
     assert "THE END" not in page

@@ -11,7 +11,8 @@ from olane import ErrorCode, StoreError
 VERSION = 1
 _APPLICATION_ID = 0x4F4C414E  # "OLAN"
 
-# A block's key is its lane's number times 2**32 plus its position, so it needs no index.
+# `batches` grows only at its end, however many lanes write, so a commit touches few pages.
+# `blocks` is a MessagePack list of CIDs and their bytes, and `length` the journal's after them.
 _TABLES = """
 CREATE TABLE lanes (
     number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, node TEXT NOT NULL, intent TEXT NOT NULL,
@@ -32,7 +33,8 @@ CREATE INDEX lanes_by_previous ON lanes (previous) WHERE previous IS NOT NULL;
 CREATE INDEX lanes_by_owner ON lanes (owner) WHERE owner IS NOT NULL;
 CREATE INDEX lanes_by_wake ON lanes (node, wake) WHERE wake IS NOT NULL;
 CREATE INDEX lanes_to_rerun ON lanes (rerun_on_start) WHERE rerun_on_start = 1;
-CREATE TABLE blocks (key INTEGER PRIMARY KEY, cid BLOB NOT NULL, data BLOB NOT NULL);
+CREATE TABLE batches (lane INTEGER NOT NULL, length INTEGER NOT NULL, blocks BLOB NOT NULL);
+CREATE INDEX batches_by_lane ON batches (lane, length);
 CREATE TABLE shared (cid BLOB NOT NULL UNIQUE, data BLOB NOT NULL);
 CREATE TABLE shared_uses (lane INTEGER, cid BLOB, PRIMARY KEY (lane, cid)) WITHOUT ROWID;
 CREATE INDEX shared_uses_by_cid ON shared_uses (cid);

@@ -8,11 +8,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from enum import IntEnum
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from attrs import define
 
 from olane import OlaneError, StoreError
-from olane.kit import describe
+from olane.kit import Batch, describe
+from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, is_one_row
+from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._schema import connect
 
 T = TypeVar("T")
@@ -25,20 +30,18 @@ class Mode(IntEnum):
     SYNCED = 2
 
 
-class _Job(NamedTuple):
-    work: Callable[[sqlite3.Connection], Any]
+@define
+class _Job:
+    work: Any  # a `Batch`, or a function of the connection
     mode: Mode
     future: asyncio.Future[Any]
 
 
 class Worker:
-    """Runs jobs in order. Writes that are queued together share one commit, and so one sync.
+    """Runs jobs in order. Writes that are queued together share one commit, and so one sync."""
 
-    A write that raises `OlaneError` must do so before it has changed anything.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, liveness: Liveness) -> None:
+        self._path, self._liveness = path, liveness
         self._loop = asyncio.get_running_loop()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
@@ -48,7 +51,7 @@ class Worker:
         threading.Thread(target=self._serve, name="olane-sqlite", daemon=True).start()
 
     def submit(
-        self, work: Callable[[sqlite3.Connection], T], mode: Mode = Mode.BARE
+        self, work: Callable[[sqlite3.Connection], T] | Batch, mode: Mode = Mode.BARE
     ) -> asyncio.Future[T]:
         if self._closing:
             raise StoreError(f"The store {self._path} is closed.")
@@ -66,7 +69,7 @@ class Worker:
             group: list[_Job] = []
             while job and job.mode:
                 group.append(job)
-                if self._jobs.empty():
+                if self._jobs.empty() or len(group) == MOST_ROWS:
                     break
                 job = self._jobs.get()
             if group:
@@ -85,8 +88,8 @@ class Worker:
             outcomes = self._patiently(group)
         except Exception as error:
             if len(group) > 1 and not _is_busy(error):  # one job's fault must not fail the others
-                for job in group:
-                    self._run([job])
+                self._run(group[: len(group) // 2])
+                self._run(group[len(group) // 2 :])
                 return
             outcomes = [self._explained(error) for _ in group]
         self._report([(job.future, outcome) for job, outcome in zip(group, outcomes, strict=True)])
@@ -109,13 +112,18 @@ class Worker:
         if (mode := max(job.mode for job in group)) is not self._mode:
             db.execute(f"PRAGMA synchronous = {'FULL' if mode is Mode.SYNCED else 'NORMAL'}")
             self._mode = mode
+        works = [job.work for job in group]
+        if all(type(work) is Batch and is_one_row(work) for work in works):
+            append_all(db, works, self._liveness.name)
+            return [None] * len(works)
         db.execute("BEGIN IMMEDIATE")
-        outcomes = []
-        for job in group:
-            try:
-                outcomes.append(job.work(db))
-            except OlaneError as refusal:
-                outcomes.append(refusal)
+        outcomes: list[Any] = []
+        for are_batches, neighbours in groupby(works, lambda work: type(work) is Batch):
+            if are_batches:
+                append_all(db, batches := list(neighbours), self._liveness.join())
+                outcomes += [None] * len(batches)
+            else:
+                outcomes += [work(db) for work in neighbours]
         db.execute("COMMIT")
         return outcomes
 

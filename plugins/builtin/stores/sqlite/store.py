@@ -4,18 +4,16 @@ import asyncio
 import json
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 
-from attrs import fields
+from attrs import evolve, fields
 
 from olane import ErrorCode, LaneStatus, OwnershipError, StoreError
 from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
-from olane.plugins.stores.sqlite import _schema
+from olane.plugins.stores.sqlite import _batches, _schema
 from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._worker import PATIENCE_SECONDS, Mode, Worker
 from olane.records import Json, Signal
@@ -24,16 +22,8 @@ T = TypeVar("T")
 Db = sqlite3.Connection
 
 _COLUMNS = [field.name for field in fields(LaneInfo)]
-_WRITTEN = [name for name in _COLUMNS if name != "signalled"]
-_CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM lanes"
-_INSERT = (
-    f"INSERT OR IGNORE INTO lanes (owner, {', '.join(_WRITTEN)}) VALUES (?{', ?' * len(_WRITTEN)})"
-)
-_UPDATE = f"UPDATE lanes SET {', '.join(f'{name} = ?' for name in _CHANGING)} WHERE number = ?"
-_ITS_BLOCKS = "key BETWEEN number << 32 AND (number << 32) + 0xFFFFFFFF"
 _AFTER_ANY_TEXT = "\U0010ffff"
-_written, _changing = attrgetter(*_WRITTEN), attrgetter(*_CHANGING)
 
 
 class SqliteStore(Store):
@@ -47,7 +37,7 @@ class SqliteStore(Store):
             raise StoreError("This store is open in another host.", ErrorCode.INVALID_STATE)
         self._liveness = Liveness(self.path)
         # Reads have their own thread, so that they go on while a write waits for the lock.
-        self._workers = Worker(self.path), Worker(self.path)
+        self._workers = Worker(self.path, self._liveness), Worker(self.path, self._liveness)
         try:
             await self._write(partial(_schema.prepare, path=self.path), Mode.BARE)
         except BaseException:
@@ -75,45 +65,19 @@ class SqliteStore(Store):
         return self._workers
 
     def append(self, batch: Batch) -> asyncio.Future[None]:
-        return self._write(partial(self._append, batch), Mode.SYNCED if batch.sync else Mode.WRITE)
-
-    def _append(self, batch: Batch, db: Db) -> None:
-        owner = self._liveness.join()
-        if batch.position == 0:
-            return _create(db, batch, None if batch.release else owner)
-        number, last = db.execute(
-            f"SELECT number, (SELECT max(key) FROM blocks WHERE {_ITS_BLOCKS}) FROM lanes"
-            " WHERE id = ? AND owner = ?",
-            (batch.lane, owner),
-        ).fetchone() or (0, None)
-        if last != (number << 32) + batch.position - 1:
-            raise OwnershipError(
-                f"Lane {batch.lane} is not this host's to write at {batch.position}."
-            )
-        _add_blocks(db, number, batch)
-        if batch.info:
-            db.execute(_UPDATE, (*_changing(batch.info), number))
-        if batch.release:
-            db.execute("UPDATE lanes SET owner = NULL WHERE number = ?", (number,))
-        return None
+        mode = Mode.SYNCED if batch.sync else Mode.WRITE
+        return self._open_workers()[0].submit(batch, mode)
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         def work(db: Db) -> None:
-            for lane, count in Counter(batch.lane for batch in batches).items():
-                if count > 1 or db.execute("SELECT 1 FROM lanes WHERE id = ?", (lane,)).fetchone():
-                    raise OwnershipError(f"Lane {lane} is already stored.")
+            owner = self._liveness.join()
             for batch in batches:
-                _create(db, batch, None)
+                _batches.append_all(db, [evolve(batch, release=True)], owner)
 
         await self._write(work)
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
-        return await self._rows(
-            "SELECT blocks.cid, data FROM lanes, blocks WHERE id = ?"
-            " AND key BETWEEN (number << 32) + ? AND (number << 32) + 0xFFFFFFFF ORDER BY key",
-            lane,
-            position,
-        )
+        return await self._read(lambda db: _batches.read(db, lane, position))
 
     async def read_shared(self, cid: bytes) -> bytes | None:
         rows = await self._rows("SELECT data FROM shared WHERE cid = ?", cid)
@@ -276,21 +240,6 @@ def _info(row: Sequence[Any]) -> LaneInfo:
     return LaneInfo(**found)
 
 
-def _create(db: Db, batch: Batch, owner: str | None) -> None:
-    inserted = db.execute(_INSERT, (owner, *_written(batch.info)))
-    if not (inserted.rowcount and inserted.lastrowid):
-        raise OwnershipError(f"Lane {batch.lane} is already stored.")
-    _add_blocks(db, inserted.lastrowid, batch)
-
-
-def _add_blocks(db: Db, number: int, batch: Batch) -> None:
-    keyed = enumerate(batch.blocks, (number << 32) + batch.position)
-    db.executemany("INSERT INTO blocks VALUES (?, ?, ?)", [(key, *block) for key, block in keyed])
-    for cid, data in batch.shared.items():
-        db.execute("INSERT OR IGNORE INTO shared VALUES (?, ?)", (cid, data))
-        db.execute("INSERT OR IGNORE INTO shared_uses VALUES (?, ?)", (number, cid))
-
-
 def _erase(db: Db, number: int) -> None:
     db.execute(
         "DELETE FROM shared WHERE cid IN (SELECT cid FROM shared_uses WHERE lane = :number) AND NOT"
@@ -299,9 +248,7 @@ def _erase(db: Db, number: int) -> None:
     )
     db.execute("DELETE FROM shared_uses WHERE lane = ?", (number,))
     db.execute("DELETE FROM signals WHERE lane = ?", (number,))
-    db.execute(
-        "DELETE FROM blocks WHERE key BETWEEN ? AND ?", (number << 32, (number + 1 << 32) - 1)
-    )
+    db.execute("DELETE FROM batches WHERE lane = ?", (number,))
     db.execute("DELETE FROM lanes WHERE number = ?", (number,))
 
 
