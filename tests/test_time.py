@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import AsyncExitStack
 from datetime import UTC, datetime, timedelta
 
@@ -11,6 +12,7 @@ from helpers import Gate, answers, until
 from olane import Host, LaneNode, OlaneError
 from olane.plugins.policy import PatternPolicy
 from olane.plugins.schedules import schedule, schedules, unschedule
+from olane.plugins.stores.memory import MemoryStore
 from olane.testing import FunctionModel, ScriptedModel
 from terminal import olane
 
@@ -34,11 +36,13 @@ async def test_time_is_offered_to_an_intent_that_speaks_of_it(play, intent, offe
     assert lane.state.conversation.messages[0].text.count("It is now") == bool(offered)
 
 
-async def test_a_lane_waits_with_no_owner_and_goes_on_when_it_is_due(host, play):
+async def test_a_lane_waits_with_no_owner_and_goes_on_when_it_is_due(host, play, monkeypatch):
     wrong = [("wait", {}), ("wait", {"until": "2030-01-01T00:00:00"}), ("wait", {"seconds": 1e300})]
-    lane = await play([wrong, [("wait", {"seconds": 0.5})], "Awake."], intent="Wait a little.")
+    lane = await play([wrong, [("wait", {"seconds": 3600})], "Awake."], intent="Wait a little.")
     assert ([wait.kind for wait in lane.waiting_on], host.lanes.active_lanes) == (["time"], [])
 
+    real = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: real() + 3600 * 10**9)
     await until(lambda: lane.status.ended)
     assert [call.result.error is None for call in lane.state.calls.values()] == [False] * 3 + [True]
     assert (lane.result, lane.cycles) == ("Awake.", 5)
@@ -75,10 +79,30 @@ async def test_each_occurrence_starts_once_on_any_number_of_hosts_and_sees_the_l
             for info in await host.lanes.list(scope="acme")
         ]
 
-    assert len(lanes) == len({lane.id[-7:] for lane in lanes}) >= 3
+    assert [lane.id for lane in lanes[::-1][:3]] == ["health:1", "health:2", "health:3"]
+    assert len({lane.state.created // 1000 for lane in lanes}) == len(lanes)
     assert len(seen) <= len(lanes) + 1  # one more may have been on its way as the schedule went
     assert "Check 1 passed." in seen[1]
     assert all("schedule" not in lane.state.tools for lane in lanes)
+
+
+async def test_an_occurrence_that_is_not_noted_yet_is_not_overlapped():
+    """As when its host is slow, or dies, just after starting it."""
+
+    class Forgetful(MemoryStore):
+        async def put(self, scope, key, value):
+            if scope == "olane.schedules":
+                await super().put(scope, key, value)
+
+    gate = Gate()
+    async with Host(store=Forgetful(), model=ScriptedModel([[("block", {})], "Done."])) as host:
+        await host.start(LaneNode("o://monitor", tools=[gate.tool]))
+        await schedule(host, "slow", "Go.", "o://monitor", every=SECOND)
+        await gate.entered.wait()
+        await asyncio.sleep(1.5)
+        assert gate.calls == 1
+        gate.opened.set()
+        await until(lambda: gate.calls == 2)
 
 
 async def test_missed_occurrences_are_not_made_up_and_none_overlaps_the_last():

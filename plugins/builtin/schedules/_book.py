@@ -43,9 +43,6 @@ class Schedule(NamedTuple):
             else None
         )
 
-    def lane_id(self, time: datetime) -> str:
-        return f"{self.name}:{time.astimezone(UTC):%Y%m%dT%H%M%SZ}"
-
 
 async def schedule(
     host: Host,

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from olane import Host, LaneContext, Node, OlaneError
-from olane.kit import describe, from_json, logger, to_json
+from olane.kit import LaneInfo, describe, from_json, logger, scope_text, to_json
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.schedules._book import BOOK, LAST_RUNS, SCHEDULER, Schedule, read
 
@@ -67,11 +67,11 @@ class Scheduler(Node):
             raise OlaneError(
                 f"This host lacks a policy or the deps that {due.name!r} was scheduled under."
             )
-        last_id = from_json(await host.store.get(LAST_RUNS, due.name) or '""')
-        last = await host.store.info(last_id)
-        if last_id >= due.lane_id(time) or (last and not last.status.ended):
+        number, started, last = await self._last_occurrence(due)
+        if started >= time.timestamp() * 1000 or (last and not last.status.ended):
             return
-        options: Any = due.options | {"id": due.lane_id(time), "caller": SCHEDULER}
+        # Hosts that race agree on this id, whatever their clocks say, and so start one lane.
+        options: Any = due.options | {"id": f"{due.name}:{number + 1}", "caller": SCHEDULER}
         if last:
             before = await host.lanes.load(last.id)
             told = await self._prompts.load_message(
@@ -80,5 +80,17 @@ class Scheduler(Node):
             context = LaneContext(options.get("context", ()))
             context.add(told or "")
             options["context"] = context
-        await host.lanes.submit(due.intent, due.node, **options)
-        await host.store.put(LAST_RUNS, due.name, to_json(options["id"]))
+        lane = await host.lanes.submit(due.intent, due.node, **options)
+        await host.store.put(LAST_RUNS, due.name, to_json([number + 1, lane.state.created]))
+
+    async def _last_occurrence(self, due: Schedule) -> tuple[int, int, LaneInfo | None]:
+        """Its number, its start and its lane, unless that is deleted or another's."""
+        store = self._host.store
+        number, started = from_json(await store.get(LAST_RUNS, due.name) or "[0, 0]")
+        last = await store.info(f"{due.name}:{number}")
+        # The note is written after the lane, so it can lag.
+        while later := await store.info(f"{due.name}:{number + 1}"):
+            number, last = number + 1, later
+        if last and last.scope == scope_text(due.options.get("scope")):
+            return number, last.created, last
+        return number, started, None
