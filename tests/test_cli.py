@@ -29,7 +29,7 @@ def olane_models():
 
 @tool(read_only=True)
 def say(words: str):
-    print("a tool's own noise")
+    print("a tool's own noise\\n", end="")  # in one write, so that nothing splits the line
     return words
 
 @tool(requires_approval=True)
@@ -228,6 +228,7 @@ def test_serve_nodes_use_and_a_lane_that_reaches_another_process(run):
     ]
     try:
         assert [server.stdout.readline().split()[0] for server in servers] == ["The", "Serving"]
+        assert any("o://shop" in olane("nodes").stdout for _ in range(50))  # once it has registered
         assert re.search(
             r"o://shop.*\n  get_order\(order_id\) +read-only +Look up", olane("nodes").stdout
         )

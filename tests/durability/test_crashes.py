@@ -9,6 +9,7 @@ from collections import Counter
 import pytest
 from victims import KILLED, Site, die
 
+from helpers import until
 from olane import Call, ErrorCode, OlaneError, StoreError, tool
 from olane.kit import Runner
 from olane.plugins.archive import verify
@@ -187,7 +188,9 @@ async def work_for_ever(site, seed):
         while True:
             newest = await host.lanes.list(limit=200)
             unfinished = [info for info in newest if not (info.status.ended or info.parent)]
-            if len(unfinished) < 8 and not site.noted("enough"):
+            if site.noted("enough"):
+                site.note("resting", seed)
+            elif len(unfinished) < 8:
                 lane_id = f"refund-{len(set(site.noted('started')))}"
                 await host.lanes.submit("Refund it.", "o://shop", id=lane_id)
                 site.note("started", lane_id)
@@ -215,7 +218,7 @@ async def test_random_kills_of_four_processes_on_one_file(site, kills):
         assert site.kill(workers.pop(chance.randrange(4))) == KILLED, site.noted("raised")
         workers.append(site.start(work_for_ever, next(seeds)))
     site.note("enough", "now")
-    await asyncio.sleep(1)
+    await until(lambda: len(set(site.noted("resting"))) == 4)
     async with site.host() as host:
         deadline = time.monotonic() + 120
         while left := [i for i in await host.lanes.list(limit=None) if not i.status.ended]:

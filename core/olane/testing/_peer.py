@@ -13,22 +13,24 @@ from olane.records import Notice, Reply
 from olane.testing._models import FunctionModel
 
 
-async def _play(conversation: Conversation) -> Any:
-    """The intent is the script: a JSON list of turns, in which a number is a pause."""
+async def _play(host: Host, conversation: Conversation) -> Any:
+    """The intent is the script: a JSON list of turns, where a first null waits for `proceed`."""
     first = conversation.messages[0]
     assert isinstance(first, Notice)
     turns: list[Any] = [*from_json(first.text.rpartition("\n")[2]), "Done."]
     played = sum(isinstance(message, Reply) for message in conversation.messages)
-    pause = turns.pop(0) if isinstance(turns[0], (int, float)) else 0
-    await asyncio.sleep(pause)
+    if turns[0] is None:
+        del turns[0]
+        await host.use("o://far", "held")
     return turns[played]
 
 
 def new_host(transport: str | None, store: str, **options: Any) -> Host:
-    model = FunctionModel(_play, name="peer")
-    return Host(
+    model = FunctionModel(lambda conversation: _play(host, conversation), name="peer")
+    host: Host = Host(
         transport=transport, store=store, model=model, deps=lambda scope: {"for": scope}, **options
     )
+    return host
 
 
 class Far(LaneNode):
@@ -37,6 +39,7 @@ class Far(LaneNode):
     def __init__(self, address: str = "o://far") -> None:
         super().__init__(address)
         self.log: list[Any] = []
+        self._proceeding = asyncio.Event()
 
     def resolve_path(self, path: str) -> tuple[str, Mapping[str, Any]]:
         kind, _, rest = path.partition("/")
@@ -88,6 +91,14 @@ class Far(LaneNode):
     @tool
     async def receive_stream(self, data: dict[str, Any]) -> None:
         self.log.append(data["type"])
+
+    @tool(read_only=True, hidden=True)
+    async def held(self) -> None:
+        await self._proceeding.wait()
+
+    @tool(hidden=True)
+    async def proceed(self) -> None:
+        self._proceeding.set()
 
     @tool
     async def die(self) -> None:

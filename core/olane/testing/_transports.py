@@ -119,8 +119,12 @@ class SameAnywhere:
         await near.lanes.run(_script(), "o://near", stream_to="o://far")
         await _until_seen(near, "evaluate", "execute", "stop", "stop")
 
-        lane = await near.lanes.submit(_script(1, "One two."), "o://far")
-        events = [event async for event in lane]
+        lane = await near.lanes.submit(_script(None, "One two."), "o://far")
+        events = []
+        async for event in lane:
+            events.append(event)
+            if event.type == "prompt":  # deltas go only to those who are reading already
+                await near.use("o://far", "proceed")
         assert [event.position for event in events if event.position] == list(range(1, 9))
         assert [event.type for event in events[4:7]] == ["delta", "delta", "reply"]
         assert (await lane.follow_up("More.")).result == "Done."

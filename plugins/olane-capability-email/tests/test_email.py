@@ -170,9 +170,9 @@ async def test_a_mail_that_the_server_rejects_was_not_sent(serve):
 
 @pytest.mark.parametrize("fault", ["hangs up", "is silent"])
 async def test_with_no_reply_to_the_mail_the_lane_waits_for_a_person(serve, fault):
-    mailbox = serve(TIMEOUT=2)
+    mailbox = serve(TIMEOUT=3)
     hangs_up = fault == "hangs up"
-    mailbox.on_mail = lambda server: server.transport.abort() if hangs_up else time.sleep(3)
+    mailbox.on_mail = lambda server: server.transport.abort() if hangs_up else time.sleep(6)
     async with host_that_sends(plugins=[ALLOW]) as host:
         (wait,) = (await begin(host)).waiting_on
     assert wait.kind == "outcome"

@@ -24,14 +24,20 @@ def effects():
 async def test_1000_lanes_survive_killed_workers_and_restarts_of_postgres(
     postgres, store, temporal, client, queue
 ):
-    chance = random.Random(0)
+    chance, started = random.Random(0), []
     command = [sys.executable, "-m", "olane.plugins.cli", "temporal-worker", payments.__file__]
     command += ["--store", store, "--temporal", temporal, "--task-queue", queue]
     command += ["--model", "scripted"]
 
     def start_worker():
         with Path("workers.log").open("a") as log:
-            return subprocess.Popen(command, stdout=log, stderr=log)
+            started.append(subprocess.Popen(command, stdout=log, stderr=log))
+        return started[-1]
+
+    async def all_are_up():
+        """A worker that finds no database as it starts is meant to exit."""
+        while Path("workers.log").read_text().count("Running the lanes") < len(started):  # noqa: ASYNC110, ASYNC240
+            await asyncio.sleep(0.05)
 
     async def submit(numbers):
         for number in numbers:
@@ -48,8 +54,9 @@ async def test_1000_lanes_survive_killed_workers_and_restarts_of_postgres(
         for count, mishap in MISHAPS.items():
             while len(effects()) < count:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
+            await all_are_up()
             if mishap == "kill":
-                victim = workers.pop(chance.randrange(WORKERS - 1))  # not the one that is starting
+                victim = workers.pop(chance.randrange(WORKERS))
                 victim.kill()
                 victim.wait()
                 workers.append(start_worker())
@@ -68,6 +75,7 @@ async def test_1000_lanes_survive_killed_workers_and_restarts_of_postgres(
             pool, numbers = Pool(host, client, queue), iter(range(LANES))
             await asyncio.gather(do_harm(), *(submit(numbers) for _ in range(10)))
             ids = [f"{queue}-{number}" for number in range(LANES)]
+            await all_are_up()
             stops = [await client.get_workflow_handle(f"olane:{each}").result() for each in ids]
         assert [worker.poll() for worker in workers] == [None] * WORKERS
         for worker in workers:
