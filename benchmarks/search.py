@@ -6,7 +6,7 @@ import re
 import statistics
 import time
 
-from attrs import asdict
+from msgspec import to_builtins
 from rank_bm25 import BM25Okapi
 
 import catalogue
@@ -39,7 +39,7 @@ async def with_olane(host, asked):
         lane = await agent.run("Find tools.", model=model, max_cycles=201)
         found = (step.result[0]["tools"] for step in lane.sequence if step.type == "execute")
         names += [[each["method"] for each in tools] for tools in found]
-    first = json.dumps([asdict(lane.state.setup), lane.state.conversation.messages[0].text])
+    first = json.dumps([to_builtins(lane.state.setup), lane.state.conversation.messages[0].text])
     return names, seconds, len(first.encode())
 
 

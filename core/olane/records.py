@@ -6,7 +6,7 @@ Times are whole milliseconds, since languages disagree on how to encode a float.
 
 from typing import Literal, TypeAlias
 
-from attrs import frozen
+from msgspec import Struct
 
 from olane._values.status import LaneStatus
 
@@ -14,8 +14,15 @@ Json: TypeAlias = str
 Stop: TypeAlias = Literal["end", "cut", "paused", "refused", "overflow", "invalid"]
 
 
-@frozen
-class Usage:
+class _Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
+    """A lane makes dozens, so they are built in C, and the garbage collector never walks them."""
+
+
+class _Record(_Value, tag_field="record", frozen=True):
+    pass
+
+
+class Usage(_Value, frozen=True):
     """Tokens. `input_tokens` counts all input, of which the two cache figures are parts."""
 
     input_tokens: int = 0
@@ -39,8 +46,7 @@ class Usage:
 NO_USAGE = Usage()
 
 
-@frozen(kw_only=True)
-class Start:
+class Start(_Record, tag="start", kw_only=True, frozen=True):
     """The first record: what was asked, and the rules that hold for the lane's whole life."""
 
     version: int
@@ -71,8 +77,7 @@ class Start:
     chosen: bool = False  # whether the caller named the capabilities
 
 
-@frozen
-class Wait:
+class Wait(_Value, frozen=True):
     """One thing that a lane waits for. `call` is the key by which a person answers it."""
 
     id: str
@@ -86,8 +91,7 @@ class Wait:
     lane: str | None = None
 
 
-@frozen
-class Status:
+class Status(_Record, tag="status", frozen=True):
     """A change of status. `reason` is one word for programs, and `error` a sentence for people."""
 
     status: LaneStatus
@@ -97,8 +101,7 @@ class Status:
     waits: tuple[Wait, ...] = ()
 
 
-@frozen(cache_hash=True)
-class ToolSpec:
+class ToolSpec(_Value, cache_hash=True, frozen=True):
     """A tool as the model sees it. One without an address belongs to the lane itself."""
 
     name: str
@@ -108,8 +111,7 @@ class ToolSpec:
     method: str = ""
 
 
-@frozen
-class Setup:
+class Setup(_Value, frozen=True):
     """The fixed part of a prompt. It is a block of its own, which equal lanes share."""
 
     model: str
@@ -117,8 +119,7 @@ class Setup:
     tools: tuple[ToolSpec, ...]
 
 
-@frozen
-class Prompt:
+class Prompt(_Record, tag="prompt", frozen=True):
     """The start of the conversation: its setup and the first message.
 
     A second one starts it afresh from a summary, and `usage` is what that summary cost.
@@ -129,15 +130,13 @@ class Prompt:
     usage: Usage = NO_USAGE
 
 
-@frozen
-class Notice:
+class Notice(_Record, tag="notice", frozen=True):
     """A later message to the model."""
 
     text: str
 
 
-@frozen
-class ToolCall:
+class ToolCall(_Value, frozen=True):
     """A call that a model asked for, under the model's own id."""
 
     id: str
@@ -145,8 +144,7 @@ class ToolCall:
     arguments: Json
 
 
-@frozen
-class Reply:
+class Reply(_Record, tag="reply", frozen=True):
     """One turn of the model. `native` is the provider's form, kept when it must go back as is."""
 
     text: str = ""
@@ -156,8 +154,7 @@ class Reply:
     native: Json | None = None
 
 
-@frozen
-class Attempt:
+class Attempt(_Record, tag="attempt", frozen=True):
     """A call is about to start."""
 
     call: str
@@ -167,8 +164,7 @@ class Attempt:
     repeatable: bool = False
 
 
-@frozen
-class Result:
+class Result(_Record, tag="result", frozen=True):
     """A call's one answer. `shown` is what the model got, if that was not the whole of it.
 
     The last three fields carry the rest of a capability's result.
@@ -184,8 +180,7 @@ class Result:
     rerun_on_start: bool = False
 
 
-@frozen
-class Cycle:
+class Cycle(_Record, tag="step", frozen=True):
     """One run of a capability is over."""
 
     type: str
@@ -196,16 +191,14 @@ class Cycle:
     rerun_on_start: bool = False
 
 
-@frozen
-class Signal:
+class Signal(_Record, tag="signal", frozen=True):
     """An answer from outside to the wait with this id."""
 
     id: str
     value: Json
 
 
-@frozen
-class Child:
+class Child(_Record, tag="child", frozen=True):
     """The sub-lane that this call spawned has ended."""
 
     id: str

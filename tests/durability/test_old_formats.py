@@ -5,8 +5,8 @@ import re
 import shutil
 from pathlib import Path
 
-import attrs
 from family import Shop, next_turn
+from msgspec import Struct
 
 from olane import records
 from olane._journal.codec import TAGS
@@ -55,6 +55,9 @@ def test_the_fixtures_hold_every_record_of_version_1():
 def test_the_format_page_names_every_record_and_field():
     page = (Path(__file__).parents[2] / "docs" / "journal.md").read_text()
     parts = dict(re.findall(r"^### `?(\w+)`?\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL))
-    for cls in filter(attrs.has, filter(callable, vars(records).values())):
+    classes = [cls for name, cls in vars(records).items() if name[0] != "_" and cls is not Struct]
+    classes = [cls for cls in classes if isinstance(cls, type(Struct))]
+    assert len(classes) == 15
+    for cls in classes:
         documented = re.findall(r"^\| `(\w+)` \|", parts[TAGS.get(cls, cls.__name__)], re.MULTILINE)
-        assert documented == [field.name for field in attrs.fields(cls)], cls
+        assert documented == list(cls.__struct_fields__), cls

@@ -13,7 +13,6 @@ from olane.testing import ScriptedModel
 
 # Forked from a server that has done the imports, a process starts in a tenth of the time.
 _PRELOADED = [
-    "cattrs",
     "jinja2",
     "jsonschema_rs",
     "docstring_parser",

@@ -59,7 +59,11 @@ class Journal:
         if self.failure:
             raise self.failure
         now = at or now_ms()
-        record, block = codec.encode(record, self.head or None, now, self._shared)
+        try:
+            block = codec.encode(record, self.head or None, now, self._shared)
+        except (TypeError, ValueError):
+            record = codec.storable(record)
+            block = codec.encode(record, self.head or None, now, self._shared)
         self._fold(record, block[0], now)
         self._blocks.append(block)
         if type(record) is Status:

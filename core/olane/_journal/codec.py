@@ -1,34 +1,25 @@
 """Records to DAG-CBOR blocks and back. Nothing else in Olane writes a block."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import lru_cache
 from hashlib import sha256
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, get_args
 
-import attrs
 import libipld
+import msgspec
 
 import olane.records as records
 from olane._values.errors import ErrorCode, OlaneError, StoreError
-from olane._values.json import encodable
+from olane._values.json import plain
 from olane._values.status import LaneStatus
 
 JOURNAL_VERSION = 1
 Block: TypeAlias = tuple[bytes, bytes]  # a CID, and the bytes that it names
 
-TAGS: dict[type, str] = {
-    records.Start: "start",
-    records.Status: "status",
-    records.Prompt: "prompt",
-    records.Notice: "notice",
-    records.Reply: "reply",
-    records.Attempt: "attempt",
-    records.Result: "result",
-    records.Cycle: "step",
-    records.Signal: "signal",
-    records.Child: "child",
-}
+TAGS: dict[type, Any] = {cls: cls.__struct_config__.tag for cls in get_args(records.Record)}
 _CLASSES = {tag: cls for cls, tag in TAGS.items()}
+_FLAT = frozenset({records.Notice, records.Attempt, records.Result, records.Cycle, records.Signal})
+_LINKS = (bytes,)
 _CID_PREFIX = b"\x01\x71\x12\x20"  # version 1, DAG-CBOR, SHA-256, 32 bytes
 
 cid_text: Callable[[bytes], str] = libipld.encode_cid
@@ -51,28 +42,32 @@ def parse_cid(text: str) -> Any:
 
 def encode(
     record: records.Record, previous: bytes | None, time: int, shared: dict[bytes, bytes]
-) -> tuple[records.Record, Block]:
-    """The record as it will read back, and its block. Blocks that it links to go into `shared`."""
-    cls: Any = type(record)
-    try:
-        fields = _unstructurer(cls)(record)
-        if cls is records.Prompt:
-            link, shared[link] = _setup_block(fields["setup"])
-            fields["setup"] = link
-        fields["record"], fields["prev"], fields["time"] = TAGS[cls], previous, time
-        data = libipld.encode_dag_cbor(fields)
-    except ValueError:
-        escaped = _escaped(record)
-        if escaped == record:
-            raise
-        return encode(escaped, previous, time, shared)
-    return record, (_CID_PREFIX + sha256(data).digest(), data)
+) -> Block:
+    """Blocks that the record links to go into `shared`. Raises for text that is not `storable`."""
+    if type(record) in _FLAT:
+        fields = msgspec.to_builtins(record)
+    elif type(record) is records.Prompt:
+        link, shared[link] = _setup_block(record.setup)
+        fields = _fields(msgspec.structs.replace(record, setup=link))
+    else:
+        fields = _fields(record)
+    fields["prev"], fields["time"] = previous, time
+    data = libipld.encode_dag_cbor(fields)
+    return _CID_PREFIX + sha256(data).digest(), data
 
 
 @lru_cache(maxsize=16)  # most lanes have the setup of one before them
 def _setup_block(setup: records.Setup) -> Block:
-    data = libipld.encode_dag_cbor(_converter().unstructure(setup))
+    data = libipld.encode_dag_cbor(_fields(setup))
     return cid_of(data), data
+
+
+def _fields(value: msgspec.Struct) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(value, builtin_types=_LINKS)
+    for name, item in fields.items():
+        if type(item) is tuple:
+            fields[name] = list(item)  # libipld takes no tuple
+    return fields
 
 
 def decode(data: bytes) -> tuple[dict[str, Any], bytes | None]:
@@ -88,62 +83,27 @@ def decode(data: bytes) -> tuple[dict[str, Any], bytes | None]:
 
 
 def structure(fields: dict[str, Any], shared: bytes | None) -> records.Record:
-    own = {key: value for key, value in fields.items() if key not in ("record", "prev", "time")}
+    own = {key: value for key, value in fields.items() if key not in ("prev", "time")}
     if shared is not None:
         own["setup"] = libipld.decode_dag_cbor(shared)
-    record: records.Record = _converter().structure(own, _CLASSES[fields["record"]])
+    record: records.Record = msgspec.convert(own, _CLASSES[own["record"]], builtin_types=_LINKS)
     return record
 
 
-def as_json(record: Any) -> dict[str, Any]:
-    """A record's fields in JSON's types, with links as text."""
-    fields = _converter().unstructure(record)
+def as_json(record: records.Record) -> dict[str, Any]:
+    """A record's own fields in JSON's types, with links as text."""
     return {
-        key: cid_text(value) if type(value) is bytes else value for key, value in fields.items()
+        name: cid_text(value) if type(value) is bytes else plain(value)
+        for name, value in _fields(record).items()
+        if name != "record"
     }
 
 
-def _escaped(value: Any) -> Any:
-    if attrs.has(type(value)):
-        return attrs.evolve(value, **_escaped(attrs.asdict(value, recurse=False)))
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+def storable(value: Any) -> Any:
+    """A record as it will read back: with lone surrogates spelt out, and no subclass of `str`."""
+    if isinstance(value, msgspec.Struct):
+        parts = {name: storable(part) for name, part in msgspec.structs.asdict(value).items()}
+        return type(value)(**parts)
     if isinstance(value, (list, tuple)):
-        return tuple(map(_escaped, value))
-    return encodable(value) if isinstance(value, str) else value
-
-
-def _exactly(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
-    return value
-
-
-@cache
-def _converter() -> Any:
-    import cattrs
-    import cattrs.fns
-
-    converter = cattrs.Converter(
-        omit_if_default=True,
-        forbid_extra_keys=True,
-        detailed_validation=False,
-        unstruct_collection_overrides={Sequence: list, tuple: list},
-    )
-    kind: Any
-    for kind in (str, int, bool, bytes):
-        converter.register_structure_hook(kind, _exactly)
-    converter.register_structure_hook(LaneStatus, lambda value, _: LaneStatus(value))
-    converter.register_structure_hook(str | int | None, lambda value, _: value)
-    for kind in (str | None, int | None, bytes | None):
-        converter.register_unstructure_hook(kind, cattrs.fns.identity)  # which cattrs leaves out
-    return converter
-
-
-@cache
-def _unstructurer(cls: type) -> Callable[[Any], dict[str, Any]]:
-    from cattrs.gen import make_dict_unstructure_fn, override
-
-    return make_dict_unstructure_fn(
-        cls, _converter(), _cattrs_omit_if_default=True, setup=override(unstruct_hook=lambda s: s)
-    )
+        return tuple(map(storable, value))
+    return plain(value) if isinstance(value, str) and type(value) is not LaneStatus else value

@@ -54,7 +54,7 @@ class Event:
     request_id: str | int | None = None  # the lane's
 
     def as_json(self) -> dict[str, Any]:
-        data = self.data.as_json() if isinstance(self.data, Step) else codec.as_json(self.data)
+        data = self.data.as_json() if self.type in ("step", "delta") else codec.as_json(self.data)
         whole = {"type": self.type, "position": self.position, "time": self.time, "data": data}
         return whole if self.request_id is None else whole | {"request_id": self.request_id}
 

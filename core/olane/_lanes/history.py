@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from olane._journal.codec import cid_text
 from olane._journal.state import LaneState
@@ -86,4 +86,4 @@ class History:
 
 
 def _portable(message: Message) -> Message:
-    return evolve(message, native=None) if isinstance(message, Reply) else message
+    return replace(message, native=None) if isinstance(message, Reply) else message

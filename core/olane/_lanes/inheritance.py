@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from olane._journal.state import value_of
 from olane._lanes.options import LaneOptions
@@ -64,7 +64,7 @@ def start_after(previous: "Lane", start: Start) -> Start:
             f"Lane {previous.id} cannot be followed without its policy {name!r}.",
             ErrorCode.NOT_CONFIGURED,
         )
-    return evolve(start, previous=previous._journal.head, earlier_turns=previous.state.turns)
+    return replace(start, previous=previous._journal.head, earlier_turns=previous.state.turns)
 
 
 def origin_of(lane: "Lane") -> Origin:
@@ -121,7 +121,7 @@ def start_under(above: Origin, start: Start, services: Services) -> Start:
     # What the parent's model could not be offered, the child's is not offered either.
     offerable = {name for name, found in services.capabilities.items() if found.description}
     barred = offerable.difference(above.capabilities)
-    return evolve(
+    return replace(
         start,
         capabilities=tuple(name for name in start.capabilities if name not in barred),
         parent=above.lane,

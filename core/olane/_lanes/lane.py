@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
-from attrs import asdict
+from msgspec.structs import asdict
 
 from olane._journal import as_text, codec
 from olane._journal.chain import Journal

@@ -54,7 +54,7 @@ class Runner:
         known = capabilities_of(lane._options, services)
         self.capabilities = {name: known[name] for name in start.capabilities if name in known}
         self.reach: Reach = Reach(start.reach, start.node, self.router)
-        self.budgets = Budgets(self.state, self.stop)
+        self.budgets = Budgets(self.state)
         self.deps: Any = None
         self.history = History(self.state, manager)
         self.calls: Calls = Calls(self)
@@ -156,7 +156,7 @@ class Runner:
         if start.previous:
             await self.history.load()
         self.record(_RUNNING)
-        self.budgets.start_clock()
+        self.budgets.start_clock(self.stop)
 
     def _equip(self) -> None:
         services, options, start = self.manager._services, self.lane._options, self.state.start
@@ -182,7 +182,8 @@ class Runner:
     async def _loop(self) -> None:
         state = self.state
         while (name := state.next) != STOP:
-            self.budgets.check()
+            if failure := self.budgets.used_up():
+                self.stop(failure)
             if self.stopped or self.closing:
                 raise Suspended
             key = f"c{len(state.steps) + 1}"

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from attrs import define, field, frozen
+from attrs import asdict, define, field, frozen
 
 from olane.records import Notice, Reply, ToolCall, ToolSpec
 
@@ -15,6 +15,9 @@ class Delta:
 
     text: str = ""
     reset: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value}
 
 
 @define

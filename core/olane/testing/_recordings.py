@@ -7,7 +7,7 @@ from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, Unpack
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from olane import (
     Conversation,
@@ -150,7 +150,7 @@ class _Playback:
         for lane, wait in await root.open_waits():
             then = self._recorded[lane.id]
             if wait.kind == "time":
-                lane.state.waits[wait.id] = evolve(wait, until=0)
+                lane.state.waits[wait.id] = replace(wait, until=0)
                 self._skipping.append(lane)
                 answer: str | None = "null"
             elif same := self._same_wait(then, wait):

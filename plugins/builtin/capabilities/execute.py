@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from olane import (
     Call,
@@ -176,7 +176,7 @@ async def _as_shown(runner: Runner, call: CallState, result: Result, calls: int)
         text = await excerpt(runner, text, size, call.key)
     if result.error and (count := _failures(runner, call, result)) > 1:
         text = await runner.prompts.message("repeat", text=text, count=count, limit=_SAME_FAILURES)
-    return result if text is whole else evolve(result, shown=text)
+    return result if text is whole else replace(result, shown=text)
 
 
 def _failures(runner: Runner, call: CallState, result: Result) -> int:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 from attrs import asdict
+from msgspec import structs
 
 from olane import Host
 from olane.plugins import retention
@@ -106,7 +107,8 @@ async def rerun_command(
         "id": done.lane.id,
         "matched": [call.call for call in done.matched],
         "skipped": [call.call for call in done.skipped],
-        "difference": done.difference and asdict(done.difference),
+        "difference": done.difference
+        and asdict(done.difference) | {"call": structs.asdict(done.difference.call)},
     }
     skipped = [
         f"Skipped call {call.call}, {call.method}(), which needs a yes." for call in done.skipped
