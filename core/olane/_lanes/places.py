@@ -36,11 +36,15 @@ class Place:
         self._put_back()
 
 
-async def lending_place(waiting: Awaitable[T]) -> T:
+def lending_place(waiting: Awaitable[T]) -> Awaitable[T]:
     """A lane that waits for another holds no place, or parents could shut their children out."""
     place = _current.get()
     if place is None or place._loop is not asyncio.get_running_loop():
-        return await waiting
+        return waiting
+    return _lend(place, waiting)
+
+
+async def _lend(place: Place, waiting: Awaitable[T]) -> T:
     place._lent += 1
     place._put_back()
     try:

@@ -6,16 +6,12 @@ from collections.abc import Awaitable, Mapping
 from datetime import UTC, datetime
 from typing import Any, Unpack
 
-from attrs import asdict
-
 from olane import Call, Host, Lane, OlaneError
 from olane.kit import LaneOptions, Origin, Shape, Suspended, options_as_json, to_json
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 
-
-def origin_as_json(origin: Origin) -> dict[str, Any]:
-    return asdict(origin)
+_CANCEL_SECONDS = 1
 
 
 def origin_from_json(value: Any) -> Origin:
@@ -120,6 +116,3 @@ class InnerCalls:
             await asyncio.sleep(_CANCEL_SECONDS)
             raise asyncio.CancelledError from None
         raise OlaneError(f"There is no inner call {params['action']!r:.80}.")
-
-
-_CANCEL_SECONDS = 1

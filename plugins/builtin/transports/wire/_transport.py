@@ -8,10 +8,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from attrs import asdict
+
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
 from olane.kit import LaneOptions, Origin, Transport, describe, logger, options_as_json, prefixes
 from olane.plugins.transports.wire._link import Link, Request
-from olane.plugins.transports.wire._remote_call import InnerCalls, origin_as_json
+from olane.plugins.transports.wire._remote_call import InnerCalls
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 from olane.plugins.transports.wire._server import MOVED, Server
 from olane.plugins.transports.wire._stand_in import StandIn
@@ -107,9 +109,7 @@ class WireTransport(Transport):
                 if error.details != MOVED:
                     raise
                 self._forget(name)
-                error.details = (
-                    None  # or a host that relays it would be taken for the one that moved
-                )
+                error.details = None  # or a host that relays it would seem to have moved
                 if last or error.code is not ErrorCode.NOT_FOUND:
                     raise
         raise AssertionError
@@ -135,13 +135,11 @@ class WireTransport(Transport):
         flags: list[bool] | None,
         timeout: float | None = None,
     ) -> Any:
-        message, meta = (
-            {"address": str(address), "method": method and str(method), "params": params},
-            self._meta(),
-        )
+        message = {"address": str(address), "method": method and str(method), "params": params}
+        meta = self._meta()
         if origin := call.origin:
             meta |= {
-                "origin": origin_as_json(origin),
+                "origin": asdict(origin),
                 "key": call.idempotency_key,
                 "approved": call.approved,
             }
@@ -189,7 +187,7 @@ class WireTransport(Transport):
         message = {"method": "rpc.submit", "params": params, "meta": self._meta()}
         store = RemoteStore(partial(self._request, address))
         if origin:
-            params["origin"] = origin_as_json(origin)
+            params["origin"] = asdict(origin)
             return await self._sub_lane(address, message, store, str(options.get("id")), origin)
         notes: asyncio.Queue[Any] = asyncio.Queue()
         asking = self.in_background(

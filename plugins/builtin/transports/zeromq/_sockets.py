@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import zmq
@@ -18,7 +19,7 @@ _EVENTS, _POLLIN, _NOW, _MORE = (
     int(zmq.DONTWAIT),
     int(zmq.SNDMORE),
 )
-_BACKLOG = 10_000
+_BACKLOG, _BURST = 10_000, 32
 _CONNECT_SECONDS = 5
 Socket = Any
 
@@ -41,29 +42,20 @@ class Reader:
         self._on_message = on_message
         self._loop = asyncio.get_running_loop()
         self._descriptor = socket.fd
-        self._due = self._closed = False
+        self._closed = False
         self._loop.add_reader(self._descriptor, self.drain)
-        self.look_again()
-
-    def look_again(self) -> None:
-        """The descriptor is edge-triggered, and a send may have used the edge up."""
-        if not (self._due or self._closed):
-            self._due = True
-            self._loop.call_soon(self.drain)
+        self._loop.call_soon(self.drain)
 
     def drain(self, most: int = 100) -> None:
-        socket, self._due = self.socket, True
-        try:
-            for _ in range(most):
-                if self._closed or not socket.get(_EVENTS) & _POLLIN:
-                    return
-                frames = [socket.recv(_NOW, False)]
-                while frames[-1].more:
-                    frames.append(socket.recv(_NOW, False))
-                self._on_message(frames)
-        finally:
-            self._due = False
-        self.look_again()
+        socket = self.socket
+        for _ in range(most):
+            if self._closed or not socket.get(_EVENTS) & _POLLIN:
+                return
+            frames = [socket.recv(_NOW, False)]
+            while frames[-1].more:
+                frames.append(socket.recv(_NOW, False))
+            self._on_message(frames)
+        self._loop.call_soon(self.drain)
 
     def close(self, linger: int | None = None) -> None:
         if not self._closed:
@@ -73,46 +65,61 @@ class Reader:
 
 
 class _SocketLink(Link):
-    """Queues what the socket cannot take yet, so that no frame is dropped."""
+    """Queues what the socket cannot take yet, so that no frame is dropped.
+
+    Waking ZeroMQ's thread costs more than all the rest of a call. So only the first frame of a turn
+    of the loop goes at once, and the others go together.
+    """
 
     _reader: Reader
     _identity: bytes | None = None
-    _backlog: deque[bytes] | None = None
+    _backlog: deque[bytes] | None = None  # None unless a flush is due
 
     def write(self, data: bytes) -> None:
         if self.gone:
             return
-        if self._backlog is not None:
-            self._backlog.append(data)
-            if len(self._backlog) > _BACKLOG:
-                self.lost("stopped reading")
-        elif not self._send(data):
-            self._backlog, self.congested = deque([data]), True
-            self._loop.call_later(0.002, self._flush)
+        if self._backlog is None:
+            self._backlog = deque((data,))
+            self._loop.call_soon(self._flush)
+            self._send_backlog()
+            return
+        self._backlog.append(data)
+        if len(self._backlog) > _BACKLOG:
+            self.lost("stopped reading")
+        elif len(self._backlog) >= _BURST and not self.congested:
+            self._send_backlog()
 
-    def _send(self, data: bytes) -> bool:
-        socket = self._reader.socket
+    def _send_backlog(self) -> None:
         try:
-            if self._identity:
-                socket.send(self._identity, _NOW | _MORE)
-            socket.send(data, _NOW)
+            self._send_all()
         except zmq.Again:
-            return False
+            self.congested = True
         except zmq.ZMQError:
             self.lost("went away")
-        finally:
-            self._reader.look_again()
-        return True
+
+    def _send_all(self) -> None:
+        socket, backlog = self._reader.socket, self._backlog
+        while backlog and not self.gone:
+            if self._identity:
+                socket.send(self._identity, _NOW | _MORE)
+            socket.send(backlog[0], _NOW)
+            backlog.popleft()
 
     def _flush(self) -> None:
-        while self._backlog and not self.gone and self._send(self._backlog[0]):
-            self._backlog.popleft()
+        self._send_backlog()
         if self._backlog and not self.gone:
             self._loop.call_later(0.002, self._flush)
-            return
-        self._backlog, self.congested = None, False
-        if self.idle:
-            self.on_idle()
+        else:
+            was_congested, self._backlog, self.congested = self.congested, None, False
+            if was_congested and self.idle:
+                self.on_idle()
+        # The descriptor is edge-triggered, and a send may have used the edge up.
+        self._reader.drain()
+
+    def lost(self, why: str) -> None:
+        with suppress(zmq.ZMQError):
+            self._send_all()  # a last answer or a cancellation, say
+        super().lost(why)
 
     def take(self, frames: list[Any]) -> None:
         self.received(frames[0].bytes if len(frames) == 1 else b"A message must be one frame.")
@@ -132,8 +139,10 @@ class Accepted(_SocketLink):
             self._listener.let_go(self)
 
     def is_there(self) -> bool:
-        self._reader.socket.get(_EVENTS)  # which makes the socket take note of who has left
-        self.notify("rpc.ping")
+        if not self.gone:
+            self._reader.socket.get(_EVENTS)  # which makes the socket take note of who has left
+            self.notify("rpc.ping")
+            self._send_backlog()
         return not self.gone
 
 
