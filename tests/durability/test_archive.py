@@ -274,3 +274,19 @@ async def test_an_imported_lane_cannot_answer_for_a_lane_that_it_merely_names(
     with pytest.raises(OlaneError, match=r"No lane 'victim'|none of its calls"):
         await (await host.lanes.load("forged", scope="mine")).approve()
     assert await host.store.signals("victim") == []
+
+
+@given(st.data())
+def test_the_check_of_a_block_agrees_with_dag_cbor_on_any_damage(data):
+    link = CID.decode(cid_of(b"before"))
+    block = bytearray(dag_cbor.encode({"prev": link, "text": "dprev", "time": 1, "cid": link}))
+    for _ in range(data.draw(st.integers(0, 2))):
+        at = data.draw(st.integers(0, len(block) - 1))
+        block[at : at + data.draw(st.integers(0, 1))] = data.draw(st.binary(max_size=2))
+    try:
+        dag_cbor.decode(block := bytes(block))
+    except Exception:
+        with pytest.raises(OlaneError, match="not strict DAG-CBOR"):
+            _car.check_block(cid_of(block), block)
+    else:
+        _car.check_block(cid_of(block), block)

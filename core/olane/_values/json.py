@@ -5,14 +5,16 @@ import json
 import math
 import os
 from collections import deque
-from collections.abc import KeysView, Mapping, Set, ValuesView
+from collections.abc import Iterable, KeysView, Mapping, Set, ValuesView
 from enum import Enum
+from itertools import chain
 from typing import Any
 
 import attrs
 import msgspec
 
 _SCALARS = frozenset({int, bool, type(None)})
+_CONTAINERS = frozenset({dict, list})
 _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
 _TOO_DEEP = "it is nested deeper than Limits.nesting allows, or holds itself"
 
@@ -28,8 +30,18 @@ def from_json(text: str, nesting: int = 200) -> Any:
         value = _decode(text)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    may_be_deep = len(text) > 2 * nesting and text.count("[") + text.count("{") > nesting
-    return plain(value, nesting) if may_be_deep else value
+    if len(text) > 2 * nesting and text.count("[") + text.count("{") > nesting:
+        _check_depth(value, nesting)
+    return value
+
+
+def _check_depth(value: Any, nesting: int) -> None:
+    level = [value]
+    for _ in range(nesting + 1):
+        if not (containers := [each for each in level if type(each) in _CONTAINERS]):
+            return
+        level = [*chain.from_iterable(c if type(c) is list else c.values() for c in containers)]
+    raise ValueError(_TOO_DEEP)
 
 
 def encodable(text: str) -> str:
@@ -43,29 +55,39 @@ def plain(value: Any, room: int = 200) -> Any:
         return value if value.isascii() else encodable(value)
     if kind in _SCALARS:
         return value
-    if kind is dict or kind is list:
-        return _container(value, room)
+    if kind is dict:
+        return _mapping(value, room)
+    if kind is list:
+        return _sequence(value, room)
     if isinstance(value, Enum):
         return plain(value.value, room)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, (str, int)):
         return encodable(str.__str__(value)) if isinstance(value, str) else int(value)
-    if isinstance(value, (list, Mapping, deque, KeysView, ValuesView, range, Set)):
-        return _container(value, room)
+    if isinstance(value, Mapping):
+        return _mapping(value, room)
+    if isinstance(value, (set, frozenset)):
+        return _ordered(_sequence(value, room))
+    if isinstance(value, (list, deque, KeysView, ValuesView, range, Set)):
+        return _sequence(value, room)
     return plain(_simpler(value), room)
 
 
-def _container(value: Any, room: int) -> Any:
+def _sequence(value: Iterable[Any], room: int) -> list[Any]:
     if room <= 0:
         raise ValueError(_TOO_DEEP)
-    if not isinstance(value, (dict, Mapping)):
-        items = [plain(item, room - 1) for item in value]
-        return _ordered(items) if isinstance(value, (set, frozenset)) else items
-    fields = {
-        key if type(key) is str and key.isascii() else _key(key): plain(item, room - 1)
-        for key, item in value.items()
-    }
+    return [item if type(item) in _SCALARS else plain(item, room - 1) for item in value]
+
+
+def _mapping(value: Mapping[Any, Any], room: int) -> dict[str, Any]:
+    if room <= 0:
+        raise ValueError(_TOO_DEEP)
+    fields = {}
+    for key, item in value.items():
+        if not (type(item) in _SCALARS or (type(item) is str and item.isascii())):
+            item = plain(item, room - 1)
+        fields[key if type(key) is str and key.isascii() else _key(key)] = item
     if len(fields) < len(value):
         raise ValueError('two of its keys are the same as text, as 1 and "1" are')
     return fields

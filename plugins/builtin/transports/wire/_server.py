@@ -128,17 +128,16 @@ class Server:
         options = params["options"] | {"caller": link.caller}
         lane = await self._host.lanes.submit(params["intent"], node, origin, **options)
         link.notify("rpc.note", {"for": request_id, "lane": lane.id})
+        position = 0
         async with aclosing(lane.events()) as events:
             async for event in events:
                 if link.gone:
                     break
-                if not (origin or link.congested):
-                    news = (
-                        {"position": event.position}
-                        if event.position
-                        else {"delta": asdict(event.data)}
-                    )
-                    link.notify("rpc.note", {"for": request_id} | news)
+                position = event.position or position
+                # One note covers all the records that were stored together.
+                if not (origin or link.congested or (event.position and position < lane.position)):
+                    delta = {} if event.position else {"delta": asdict(event.data)}
+                    link.notify("rpc.note", {"for": request_id, "position": position} | delta)
         return {"lane": lane.id, "ended": lane.status.ended}
 
     async def withdraw(self, address: str) -> None:

@@ -250,13 +250,12 @@ async def _relay(
     lane: Lane, store: RemoteStore, notes: asyncio.Queue[Any], asking: asyncio.Task[None]
 ) -> None:
     """Keep a remote lane's handle up to date as it runs, with its deltas among its records."""
-    position = 0
     try:
         while isinstance(note := await notes.get(), dict):
-            position = note["params"].get("position", position)
+            position = note["params"].get("position", 0)
             if position > lane.position:
                 await lane.relay()
-            elif position == lane.position and (delta := note["params"].get("delta")):
+            if position == lane.position and (delta := note["params"].get("delta")):
                 await lane.relay(Delta(**delta))  # unless its whole reply is already here
             store.wake()
     except OlaneError as error:
