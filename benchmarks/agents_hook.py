@@ -10,6 +10,7 @@ import sys
 import sysconfig
 import tempfile
 import time
+import uuid
 from contextlib import closing
 from pathlib import Path
 
@@ -36,7 +37,8 @@ def seconds(command: list[str], event: bytes = b"") -> float:
 
 
 def event(name: str, **fields: object) -> bytes:
-    return json.dumps({"session_id": "me", "cwd": "/", "hook_event_name": name} | fields).encode()
+    usual = {"session_id": "me", "cwd": str(Path(__file__).parent), "hook_event_name": name}
+    return json.dumps(usual | fields).encode()
 
 
 def measure(title: str, home: str) -> bool:
@@ -44,15 +46,18 @@ def measure(title: str, home: str) -> bool:
     seconds(hook, event("SessionStart"))
     runs = {"python -c pass": ([sys.executable, "-c", "pass"], b"")}
     runs |= {name: (hook, event(name, **fields)) for name, fields in EVENTS.items()}
-    runs["SessionStart"] = hook, event("SessionStart")
-    rounds = [{name: seconds(*run) for name, run in runs.items()} for _ in range(ROUNDS)]
+    runs["SessionStart, known"] = hook, event("SessionStart")
+    rounds = []
+    for _ in range(ROUNDS):
+        runs["SessionStart, new"] = hook, event("SessionStart", session_id=str(uuid.uuid4()))
+        rounds.append({name: seconds(*run) for name, run in runs.items()})
     medians = {name: statistics.median(each[name] for each in rounds) for name in runs}
     ratios = {name: median / medians["python -c pass"] for name, median in medians.items()}
     print(title)
     for name, ratio in ratios.items():
-        verdict = ("ok" if ratio <= TARGET else "MISSED") if name in EVENTS else "no target"
-        print(f"  {name:<18}{medians[name] * 1000:6.1f} ms  {ratio:5.2f}x  {verdict}")
-    return all(ratios[name] <= TARGET for name in EVENTS)
+        verdict = "ok" if ratio <= TARGET else "MISSED"
+        print(f"  {name:<21}{medians[name] * 1000:6.1f} ms  {ratio:5.2f}x  {verdict}")
+    return max(ratios.values()) <= TARGET
 
 
 def fill(home: str) -> None:
@@ -82,7 +87,7 @@ def main() -> int:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ |= {"PYTHONPYCACHEPREFIX": bytecode, "OLANE_HOOK_DEBUG": "1"}
         os.environ["CLAUDE_PID"] = str(os.getpid())
-        met = measure("One session, no messages", home)
+        met = measure("An empty file", home)
         fill(home)
         met &= measure(f"{SESSIONS} sessions, {MESSAGES:,} old messages", home)
     return 0 if met else 1

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from olane import OlaneError
-from olane.plugins.agents import _file, _framing
+from olane.plugins.agents import _file, _framing, _git, _processes
 
 
 def column(hooked, name):
@@ -45,12 +45,65 @@ def test_mail_comes_when_the_sender_was_told_it_would(broker, session, kind):
 
 def test_a_hook_with_no_mail_imports_next_to_nothing(session):
     agent = session()
-    for name in ("UserPromptSubmit", "PostToolUse", "Stop"):
+    agent.id = "new"
+    slow = {"asyncio", "click", "json", "jinja2", "olane._api"}
+    for name in ("SessionStart", "UserPromptSubmit", "PostToolUse", "Stop"):
         command = [sys.executable, "-X", "importtime", HOOK, "claude-code"]
         done = subprocess.run(command, input=agent.event(name), capture_output=True)
         loaded = set(re.findall(r"\| +(\S+)", done.stderr.decode()))
         assert "sqlite3" in loaded
-        assert not loaded & {"asyncio", "click", "json", "psutil", "jinja2", "olane._api"}
+        assert not loaded & slow
+        if name != "SessionStart" or sys.platform == "linux":
+            assert not loaded & {"psutil", "subprocess"}
+    assert agent.view.status == "idle"
+
+
+@pytest.mark.parametrize("has_proc", {False, _processes._HAS_PROC})
+def test_a_process_is_known_with_and_without_proc(start_process, monkeypatch, has_proc):
+    monkeypatch.setattr(_processes, "_HAS_PROC", has_proc)
+    child = start_process()
+    found, theirs = _processes.find(child.pid), psutil.Process(child.pid)
+    assert (found.name, found.parent) == (theirs.name(), os.getpid())
+    assert _processes.program(child.pid) == theirs.exe()
+    assert _processes.runs(child.pid, found.started)
+    assert not _processes.runs(child.pid, found.started - 1)
+    assert next(_processes.ancestors()).pid == os.getppid()
+    child.kill()
+    until(lambda: theirs.status() == psutil.STATUS_ZOMBIE)
+    assert _processes.find(child.pid) is None
+    child.wait()
+    assert (_processes.find(child.pid), _processes.program(child.pid)) == (None, None)
+
+
+def test_repository_and_branch_are_those_that_git_gives(tmp_path):
+    def git(folder, *words):
+        who = "-c", "user.name=test", "-c", "user.email=test@example.com"
+        done = subprocess.run(["git", *who, "-C", tmp_path / folder, *words], capture_output=True)
+        return done.stdout.decode().strip()
+
+    git(".", "init", "-b", "a/é", "the shop")
+    git("the shop", "commit", "-m", "Start", "--allow-empty")
+    git("the shop", "worktree", "add", "-b", "web", "../web")
+    git("the shop", "worktree", "add", "--detach", "../detached")
+    git(".", "clone", "--bare", "the shop", "bare.git")
+    git("web", "-c", "protocol.file.allow=always", "submodule", "add", tmp_path / "bare.git", "sub")
+    (tmp_path / "the shop/deep/.git").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("the shop/deep")
+    for name in (
+        "the shop",
+        "the shop/.git/refs",
+        "link",
+        "web",
+        "web/sub",
+        "detached",
+        "bare.git",
+    ):
+        common = git(name, "rev-parse", "--path-format=absolute", "--git-common-dir")
+        assert _git.repo_of(str(tmp_path / name)) == common.removesuffix("/.git"), name
+        assert _git.branch_of(str(tmp_path / name)) == git(name, "branch", "--show-current"), name
+    for outside in (str(tmp_path), str(tmp_path / "web/missing"), "", "a\0b"):
+        assert (_git.repo_of(outside), _git.branch_of(outside)) == (outside, "")
+    assert _git._ask_git(str(tmp_path / "web")) == "web"
 
 
 def test_a_hook_that_cannot_print_leaves_the_mail_queued(broker, session, start_process):

@@ -2,11 +2,8 @@
 
 import os
 import sqlite3
-from contextlib import suppress
 
-import psutil
-
-from olane.plugins.agents import _file, _presence
+from olane.plugins.agents import _file, _git, _presence, _processes
 from olane.plugins.agents._file import CLAUDE_CODE, CODEX
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh", "env", "timeout")
@@ -16,8 +13,8 @@ _JUST_NOW_MS = 10_000
 def arrive(db: sqlite3.Connection, kind: str, event: dict[str, str]) -> None:
     session_id, folder = event["session_id"], event.get("cwd", "")
     pid = _host_pid(kind)
-    started = _presence.start_time(pid) if pid else None
-    columns = {"pid": pid, "started": started, "folder": folder, "repo": _presence.repo_of(folder)}
+    started = _processes.start_time(pid)
+    columns = {"pid": pid, "started": started, "folder": folder, "repo": _git.repo_of(folder)}
     with _file.writing(db):
         inbox = _own_inbox(db, kind, session_id, pid)
         if not inbox and event.get("source") == "clear":
@@ -31,20 +28,16 @@ def arrive(db: sqlite3.Connection, kind: str, event: dict[str, str]) -> None:
 
 
 def _host_pid(kind: str) -> int | None:
-    if kind == CLAUDE_CODE and (told := _presence.claude_pid()):
+    if kind == CLAUDE_CODE and (told := _processes.claude_pid()):
         return told
-    with suppress(psutil.Error):
-        for parent in psutil.Process().parents():
-            if parent.name() not in _SHELLS:
-                return parent.pid
-    return None
+    return next((each.pid for each in _processes.ancestors() if each.name not in _SHELLS), None)
 
 
 def _codex_program(pid: int | None) -> dict[str, str | None]:
     """A sender needs these to wake the session, and may have another PATH and environment."""
-    with suppress(psutil.Error):
-        if pid and (process := psutil.Process(pid)).name().startswith("codex"):
-            return {"program": process.exe(), "program_home": os.environ.get("CODEX_HOME")}
+    if (process := _processes.find(pid)) and process.name.startswith("codex"):
+        home = os.environ.get("CODEX_HOME")
+        return {"program": _processes.program(process.pid), "program_home": home}
     return {"program": None}
 
 

@@ -15,7 +15,7 @@ from typing import Any, Self
 from attrs import evolve
 
 from olane import Address, ErrorCode, OlaneError, StoreError, kit
-from olane.plugins.agents import _directory, _file, _posting, _presence, _waking
+from olane.plugins.agents import _directory, _file, _git, _posting, _presence, _processes, _waking
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, MessagePart, Task
 from olane.plugins.agents._views import Expect, Mail, Receipt, Session, select_mail
 
@@ -99,7 +99,7 @@ class Broker:
         who = card.olane
         if (pid := who.registering_pid if pid is None else pid) is not None and not 0 < pid < 2**31:
             raise OlaneError(f"{pid} is not a process id.", ErrorCode.INVALID_PARAMETERS)
-        columns = {"pid": pid, "started": pid and _presence.start_time(pid), "user": who.user}
+        columns = {"pid": pid, "started": _processes.start_time(pid), "user": who.user}
         columns |= {"card": json.dumps(card.as_json()), "beats": 1, "state": "idle"}
         with self._writing() as db:
             _presence.enter(db, card.url, who.kind, who.session_id, name=None, **columns)
@@ -163,7 +163,7 @@ class Broker:
     ) -> list[Receipt]:
         """Write to every other live session in the sender's repository: to all of them or none."""
         me = self.session(sender)
-        repo = _presence.repo_of(repo) if repo else me.repo
+        repo = _git.repo_of(repo) if repo else me.repo
         live = [each for each in self.sessions() if each.status != "gone" and each.repo == repo]
         if not (others := [each for each in live if repo and each.address != me.address]):
             where = repo or f"the repository of {me.name}"
@@ -205,7 +205,7 @@ class Broker:
             return "when_read"
         if session["state"] == "busy":
             return "between_tool_calls"
-        waiter = _presence.runs(session["waiter"], session["waiter_started"])
+        waiter = _processes.runs(session["waiter"], session["waiter_started"])
         if waiter or _waking.is_waking(session):
             return "wake"
         if not session["program"] or session["state"] == "paused":

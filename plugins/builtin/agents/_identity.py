@@ -3,13 +3,10 @@
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import psutil
-
-from olane.plugins.agents import _file, _presence
+from olane.plugins.agents import _file, _git, _presence, _processes
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._file import CLAUDE_CODE, CODEX
 from olane.plugins.agents._posting import PERSON
@@ -23,7 +20,7 @@ def of_command(broker: Broker, name: str | None) -> Session:
     codex = os.environ.get("CODEX_SESSION_ID") or os.environ.get("CODEX_THREAD_ID")
     claude = os.environ.get("CLAUDE_CODE_SESSION_ID")
     if claude and not (codex and _nearest_agent() == CODEX):
-        return _conversation(broker, CLAUDE_CODE, claude, _presence.claude_pid())
+        return _conversation(broker, CLAUDE_CODE, claude, _processes.claude_pid())
     if codex:
         return _conversation(broker, CODEX, codex, None)
     return broker.mailbox(re.sub(r"\W+", "_", _presence.user_name())[:64], kind=PERSON)
@@ -52,8 +49,8 @@ def _conversation(broker: Broker, kind: str, session_id: str, pid: int | None) -
         if known and (known["hooked"] or _presence.is_live(known)):
             return Session.of(db, known)
         address, folder = _presence.address_of(kind, session_id), str(Path.cwd())
-        columns = {"pid": pid, "started": pid and _presence.start_time(pid), "state": "idle"}
-        columns |= {"folder": folder, "repo": _presence.repo_of(folder)}
+        columns = {"pid": pid, "started": _processes.start_time(pid), "state": "idle"}
+        columns |= {"folder": folder, "repo": _git.repo_of(folder)}
         with _file.writing(db):
             _presence.enter(db, address, kind, session_id, name=None, **columns)
     return broker.session(address)
@@ -61,10 +58,9 @@ def _conversation(broker: Broker, kind: str, session_id: str, pid: int | None) -
 
 def _nearest_agent() -> str | None:
     """One agent may have started the other, and then the variables of both are set."""
-    with suppress(psutil.Error):
-        for parent in psutil.Process().parents():
-            if parent.pid == _presence.claude_pid():
-                return CLAUDE_CODE
-            if parent.name().startswith("codex"):
-                return CODEX
+    for parent in _processes.ancestors():
+        if parent.pid == _processes.claude_pid():
+            return CLAUDE_CODE
+        if parent.name.startswith("codex"):
+            return CODEX
     return None

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 import click
 
 from olane import ErrorCode, Host, OlaneError, kit
-from olane.plugins.agents import _doctor, _presence
+from olane.plugins.agents import _doctor, _processes
 from olane.plugins.agents._agent_node import AgentNode
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._file import CODEX
@@ -113,7 +113,7 @@ async def mcp_command(console: Console, home: str | None, name: str | None) -> N
 )
 async def daemon_command(console: Console, kind: str, session_id: str, pid: int | None) -> None:
     """Serve one session's AgentNode to other processes, until SIGTERM."""
-    if (started := _presence.start_time(pid := pid or os.getpid())) is None:
+    if (started := _processes.start_time(pid := pid or os.getpid())) is None:
         raise OlaneError(f"No process has the id {pid}.", ErrorCode.NOT_FOUND)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -122,7 +122,7 @@ async def daemon_command(console: Console, kind: str, session_id: str, pid: int 
     async with Host(transport="ipc", store="memory:", adopt=False) as host:
         node = await host.start(AgentNode(card))
         console.report({"address": node.address}, f"Serving {node.address}")
-        while not stop.is_set() and _presence.runs(pid, started):
+        while not stop.is_set() and _processes.runs(pid, started):
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), 1)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from attrs import evolve, frozen
 
-from olane.plugins.agents import _file, _framing, _presence
+from olane.plugins.agents import _file, _framing, _git, _presence
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, iso_time
 
 Expect = Literal["between_tool_calls", "wake", "next_prompt", "resume", "when_read", "has_it"]
@@ -51,8 +51,8 @@ class Session:
 
     @property
     def branch(self) -> str:
-        """Asks git, so it is always that of now."""
-        return self.folder and _presence.git(self.folder, "branch", "--show-current")
+        """Read anew each time."""
+        return _git.branch_of(self.folder)
 
     def as_json(self) -> dict[str, Any]:
         names = "address", "name", "kind", "status", "repo", "branch", "folder", "doing", "unread"

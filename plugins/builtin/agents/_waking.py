@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from olane.plugins.agents import _file, _framing, _presence
+from olane.plugins.agents import _file, _framing, _presence, _processes
 
 _WAKE = 2  # the exit status by which a background hook wakes Claude Code
 _POLL_SECONDS = 0.5
@@ -24,7 +24,7 @@ def wait_for_mail(db: sqlite3.Connection, kind: str, session_id: str) -> int:
     if not (address := _await_arrival(db, kind, session_id)):
         return 0
     me = os.getpid()
-    _file.update(db, address, waiter=me, waiter_started=_presence.start_time(me))
+    _file.update(db, address, waiter=me, waiter_started=_processes.start_time(me))
     newest = "SELECT max(position) FROM messages WHERE recipient = ? AND shown IS NULL"
     while (session := _presence.find(db, address)) and session["waiter"] == me:
         if not _presence.is_live(session):

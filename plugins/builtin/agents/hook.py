@@ -82,7 +82,9 @@ def _handle(db: sqlite3.Connection, home: str, kind: str, event: dict[str, str])
         if session["mail"]:
             _show(db, home, session, name)
     elif name == "SessionStart":
-        _show(db, home, session, name)
+        unread = "SELECT 1 FROM messages WHERE recipient = ? AND acknowledged IS NULL"
+        if db.execute(unread, (address,)).fetchone():
+            _show(db, home, session, name)
         if event.get("source") != "compact":
             _file.update(db, address, state="idle")
     elif name == "Stop":
