@@ -5,6 +5,8 @@ from subprocess import PIPE
 
 from agents_support import OLANE, cli, until
 
+from olane.plugins.agents import InboxMessage, MessagePart
+
 
 def test_a_conversation_on_the_command_line():
     assert cli("inbox", "--as", "bob").stdout == "No mail for bob.\n"
@@ -71,3 +73,14 @@ def test_the_log_follows_new_mail(broker, start_process):
     broker.send("bob", "ann", "After \x1b]0;title\a")
     assert json.loads(log.stdout.readline())["fromName"] == "bob"
     assert r"> After \x1b]0;title\x07" in cli("log").stdout
+
+
+def test_the_log_knows_gone_sessions_and_senders_that_have_no_inbox(broker, session):
+    gone = session()
+    broker.send("s1", "ann", "Goodbye")
+    gone.fire("SessionEnd")
+    assert f"{gone.view.name} (gone)" in cli("log", "--session", "nobody", status=1).stderr
+    assert "Goodbye" in cli("log", "--session", gone.view.name).stdout
+    parts = [MessagePart("text", "From afar")]
+    broker.deliver(InboxMessage(id="m1", sender="o://far", to="bob", parts=parts))
+    assert [mail["id"] for mail in cli("log", "--session", "o://far", "--json")] == ["m1"]

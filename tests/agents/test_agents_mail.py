@@ -203,3 +203,23 @@ def test_many_can_make_the_file_at_once():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(join, range(8))) == [f"agent{number}" for number in range(8)]
+
+
+def test_a_sessions_log_has_its_mail_in_every_state_and_reads_no_other(broker):
+    def steps_of_log():
+        steps = []
+        with broker._reading() as db:
+            db.set_progress_handler(lambda: steps.append(1), 1)
+            assert texts(broker.log(who="eve", last=4)) == ["1", "2", "3", "4"]
+        return len(steps)
+
+    broker.mailbox("eve")
+    for text, ends in enumerate(["ann eve", "eve ann", "bob eve", "eve eve", "ann eve"]):
+        broker.send(*ends.split(), str(text), id=f"m{text}")
+    broker.acknowledge("eve", ["m2"])
+    assert texts(broker.log(who="eve", thread="m2")) == ["2"]
+    assert texts(broker.log(who="eve", after=broker.message("m3").position)) == ["4"]
+    before = steps_of_log()
+    for _ in range(50):
+        broker.send("ann", "bob", "Other mail")
+    assert steps_of_log() < before + 50

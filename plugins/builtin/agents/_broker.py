@@ -236,7 +236,7 @@ class Broker:
         return self._select(where, self._address(who), limit=limit)
 
     def outbox(self, who: str, *, last: int | None = None) -> list[Mail]:
-        return self._newest(last, "sender = ?", self._address(who))
+        return self._newest(last, ["sender = ?"], self._address(who))
 
     def answer_to(self, message_id: str) -> Mail | None:
         """The first reply from a message's recipient."""
@@ -252,17 +252,21 @@ class Broker:
         last: int | None = None,
     ) -> list[Mail]:
         """Mail after a position, oldest first. `thread` is the id of any message in it."""
-        where, values = "position > ?", list[object]([after])
-        if who is not None:
-            where += " AND (sender = ? OR recipient = ?)"
-            values += [self._address(who)] * 2
+        where = "position > ?1"
         if thread is not None:
-            where += " AND thread = coalesce((SELECT thread FROM messages WHERE id = ?), ?)"
-            values += [thread] * 2
-        return self._newest(last, where, *values)
+            where += " AND thread = coalesce((SELECT thread FROM messages WHERE id = ?2), ?2)"
+        if who is None:
+            return self._newest(last, [where], after, thread)
+        with self._reading() as db:
+            address = _directory.correspondent(db, who)
+        # One for each index. With OR, SQLite would read all the mail.
+        ends = ["sender = ?3"]
+        ends += [f"recipient = ?3 AND acknowledged IS {state}" for state in ("NULL", "NOT NULL")]
+        return self._newest(last, [f"{where} AND {end}" for end in ends], after, thread, address)
 
-    def _newest(self, last: int | None, where: str, *values: object) -> list[Mail]:
-        chosen = f"SELECT position FROM messages WHERE {where} ORDER BY position DESC LIMIT ?"
+    def _newest(self, last: int | None, any_of: list[str], *values: object) -> list[Mail]:
+        matches = " UNION ".join(f"SELECT position FROM messages WHERE {each}" for each in any_of)
+        chosen = f"{matches} ORDER BY position DESC LIMIT ?{len(values) + 1}"
         return self._select(f"position IN ({chosen})", *values, -1 if last is None else last)
 
     def _select(self, where: str, *values: object, limit: int | None = None) -> list[Mail]:

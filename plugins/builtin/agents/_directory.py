@@ -17,9 +17,18 @@ def resolve(db: sqlite3.Connection, ref: str) -> sqlite3.Row:
         partly = [row for row in rows if ref and ref.lower() in row["name"].lower()]
         near = f" Did you mean {_names(partly)}?" if partly else ""
         near = near or did_you_mean(ref, (row["name"] for row in rows))
-    live = [row for row in rows if _presence.is_live(row)]
-    known = f" These are here: {_names(live)}." if live else " None is running."
+    rows.sort(key=_presence.is_live, reverse=True)
+    known = f" These have an inbox: {_names(rows)}." if rows else " There is none yet."
     raise OlaneError(f"No session is called {ref!r:.150}.{near or known}", ErrorCode.NOT_FOUND)
+
+
+def correspondent(db: sqlite3.Connection, ref: str) -> str:
+    """A session's address, or one that has no inbox and is in the log."""
+    if ref.lower().startswith("o://") and not look_up(db, ref):
+        query = "SELECT 1 FROM messages WHERE ? IN (sender, recipient)"
+        if db.execute(query, (address := str(Address(ref)),)).fetchone():
+            return address
+    return str(resolve(db, ref)["address"])
 
 
 def look_up(db: sqlite3.Connection, ref: str) -> sqlite3.Row | None:
@@ -55,4 +64,4 @@ def _by_address(db: sqlite3.Connection, address: str) -> sqlite3.Row | None:
 
 def _names(rows: list[sqlite3.Row]) -> str:
     names = [row["name"] + ("" if _presence.is_live(row) else " (gone)") for row in rows[:8]]
-    return ", ".join(names) + (" and more" if len(rows) > 8 else "")
+    return ", ".join(names) + (" and more (`olane agents list --all`)" if len(rows) > 8 else "")

@@ -35,6 +35,7 @@ CREATE TABLE messages (
 );
 CREATE INDEX queued ON messages (recipient, position) WHERE shown IS NULL;
 CREATE INDEX unread ON messages (recipient, position) WHERE acknowledged IS NULL;
+CREATE INDEX dealt_with ON messages (recipient, position) WHERE acknowledged IS NOT NULL;
 CREATE INDEX messages_by_sender ON messages (sender);
 CREATE INDEX messages_by_thread ON messages (thread);
 CREATE INDEX answers ON messages (answers) WHERE answers IS NOT NULL;

@@ -163,7 +163,8 @@ async def log_command(
 ) -> None:
     """Show who said what."""
     with Broker() as broker:
-        who = who and broker.session(who).address
+        if who and "://" not in who:  # a short name may become ambiguous while we follow
+            who = broker.session(who).address
         after = max((mail.position for mail in broker.log(last=1)), default=0)
         found = broker.log(who=who, thread=thread, last=last)
         if not follow:
