@@ -1,11 +1,14 @@
 import json
+import os
 import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 
+import pytest
 from agents_support import OLANE, cli, until
 
-from olane.plugins.agents import InboxMessage, MessagePart
+from olane.plugins.agents import Broker, InboxMessage, MessagePart, _scripts
 
 
 def test_a_conversation_on_the_command_line():
@@ -84,3 +87,27 @@ def test_the_log_knows_gone_sessions_and_senders_that_have_no_inbox(broker, sess
     parts = [MessagePart("text", "From afar")]
     broker.deliver(InboxMessage(id="m1", sender="o://far", to="bob", parts=parts))
     assert [mail["id"] for mail in cli("log", "--session", "o://far", "--json")] == ["m1"]
+
+
+def run_as_told(page, mail, **environment):
+    """Run the two commands at the foot of a page, in a shell that knows nothing of Olane."""
+    for command in re.findall("`(.*?)`", page.splitlines()[-1]):
+        command = command.replace(" ID", f" {mail.id}")
+        subprocess.run(command, shell=True, check=True, env={"PATH": os.defpath} | environment)
+
+
+def test_the_commands_in_a_hooks_mail_work_with_no_path_or_home(broker, session):
+    agent, mail = session(), broker.send("ann", "s1", "Port?").mail
+    run_as_told(agent.fire("Stop"), mail, CLAUDE_CODE_SESSION_ID="s1")
+    assert broker.answer_to(mail.id).text == "TEXT"
+
+
+@pytest.mark.parametrize("has_script", [True, False])
+def test_they_work_for_a_named_inbox_in_an_odd_folder(user_home, monkeypatch, has_script):
+    monkeypatch.setenv("OLANE_HOME", str(user_home / "$mail; x"))
+    if not has_script:
+        monkeypatch.setattr(_scripts, "find", lambda _: None)
+    with Broker() as broker:
+        mail = broker.send(broker.mailbox("ann").name, broker.mailbox("bob").name, "Port?").mail
+        run_as_told(cli("inbox", "--as", "bob").stdout, mail)
+        assert broker.answer_to(mail.id).text == "TEXT"

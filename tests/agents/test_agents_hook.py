@@ -292,7 +292,7 @@ def test_a_peers_text_stays_labelled_and_quoted(broker, session):
 @given(st.text(min_size=1, max_size=30), st.integers(1, 2000), st.integers(1, 3))
 def test_any_text_fits_a_page_and_no_line_of_it_is_unquoted(piece, times, count):
     letters = [_framing.Letter("m" * 200, "ann", "r" * 200, True, piece * times)] * count
-    page, shown = _framing.frame(letters, count)
+    page, shown = _framing.frame(letters, count, "/a/long/path" * 20)
     assert shown
     assert len(page.encode()) <= 8000
     ours = "> ", "[olane] ", "Message mmm", "Cut at", "1 more", "2 more"

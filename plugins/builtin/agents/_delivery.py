@@ -6,7 +6,7 @@ import os
 import sqlite3
 import sys
 
-from olane.plugins.agents import _file, _framing
+from olane.plugins.agents import _file, _framing, _scripts
 
 
 def show(db: sqlite3.Connection, home: str, session: sqlite3.Row, event: str) -> bool:
@@ -23,7 +23,8 @@ def show(db: sqlite3.Connection, home: str, session: sqlite3.Row, event: str) ->
         if not (rows := db.execute(query, (address,)).fetchall()):
             return False
         (total,) = db.execute(f"SELECT count(*) FROM messages {where}", (address,)).fetchone()
-        text, shown = _framing.frame([_framing.Letter.of(row) for row in rows], total)
+        letters = [_framing.Letter.of(row) for row in rows]
+        text, shown = _framing.frame(letters, total, _scripts.olane_command(home))
         _print(event, text)
         with _file.writing(db):
             for message_id in shown:

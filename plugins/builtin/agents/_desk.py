@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from attrs import evolve, frozen
 
 from olane import ErrorCode, OlaneError
-from olane.plugins.agents import _framing
+from olane.plugins.agents import _framing, _scripts
 from olane.plugins.agents._broker import EVERYONE, Broker
 from olane.plugins.agents._views import Mail, Receipt, Session, letter
 
@@ -27,6 +27,8 @@ class Result(NamedTuple):
 class Desk:
     broker: Broker
     me: Session
+    by_name: bool = False
+    """The session was chosen with `--as`."""
     onlooker: bool = False
     """Someone else is reading this session's mail, so the session has still to be shown it."""
 
@@ -97,7 +99,13 @@ class Desk:
         return self._page([mail], 1, offset)._replace(data=mail.as_json())
 
     def _page(self, found: list[Mail], total: int, offset: int = 0) -> Result:
-        text, shown = _framing.frame([letter(mail) for mail in found], total, offset)
+        text, shown = _framing.frame(
+            [letter(mail) for mail in found],
+            total,
+            _scripts.olane_command(self.broker.home),
+            acting_as=self.me.name if self.by_name else "",
+            offset=offset,
+        )
         return Result(None, text, tuple(shown))
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shlex
 import sqlite3
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -74,11 +75,17 @@ def render(template: str, /, **values: object) -> str:
     return str(_environment().get_template(f"{template}.j2").render(values)).strip()
 
 
-def frame(letters: Sequence[Letter], total: int, offset: int = 0) -> tuple[str, list[str]]:
-    """As many letters as fit on a page, and their ids. Only the first is ever cut short."""
+def frame(
+    letters: Sequence[Letter], total: int, command: str, *, acting_as: str = "", offset: int = 0
+) -> tuple[str, list[str]]:
+    """As many letters as fit on a page, and their ids. Only the first is ever cut short.
+
+    `command` runs `olane` in the reader's shell, where it may need `--as acting_as`.
+    """
+    values = {"start": offset, "olane": command, "acting_as": acting_as and shlex.quote(acting_as)}
 
     def page(count: int, end: int | None) -> str:
-        return render("mail", letters=letters[:count], start=offset, end=end, more=total - count)
+        return render("mail", letters=letters[:count], end=end, more=total - count, **values)
 
     def fits(count: int, end: int | None = None) -> bool:
         length = sum(len(letter.text[offset:end]) for letter in letters[:count])

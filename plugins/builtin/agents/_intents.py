@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 
 from olane import Call, ErrorCode, Host, OlaneError
 from olane.kit import describe
-from olane.plugins.agents import _framing
+from olane.plugins.agents import _framing, _scripts
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._lanes import inbox_of_node
 from olane.plugins.agents._views import Mail
@@ -42,6 +42,7 @@ async def _run(broker: Broker, host: Host, address: str, asked: Mail, stack: Asy
             result = result if isinstance(result, str) and result.strip() else json.dumps(result)
             rest = len(result) > _LONGEST_OUTCOME
             values = {"lane": lane, "result": result[:_LONGEST_OUTCOME], "rest": rest}
-            text = _framing.render("outcome", error=None, **values)
+            olane = _scripts.olane_command(broker.home)
+            text = _framing.render("outcome", error=None, olane=olane, **values)
         await asyncio.to_thread(broker.reply, asked.message.to, asked.id, text)
     return str(lane["status"])

@@ -31,7 +31,8 @@ _id_option = click.option("--id", metavar="ID", help="An id of your own, to make
 def _desk(name: str | None) -> Iterator[Desk]:
     with Broker() as broker:
         me = _identity.of_command(broker, name)
-        yield Desk(broker, me, onlooker=name is not None and me.pid is not None)
+        by_name = name is not None
+        yield Desk(broker, me, by_name, onlooker=by_name and me.pid is not None)
 
 
 def _report(console: Console, desk: Desk, result: Result) -> None:

@@ -2,15 +2,14 @@
 
 import os
 import shlex
-import shutil
 import sys
-import sysconfig
 from pathlib import Path
 from typing import Any
 
 from attrs import frozen
 
 from olane import ErrorCode, OlaneError
+from olane.plugins.agents import _scripts
 from olane.plugins.agents._file import CLAUDE_CODE, CODEX
 from olane.plugins.agents._settings import SettingsFile
 
@@ -99,11 +98,9 @@ class Wiring:
 
 
 def _script(name: str) -> str:
-    """By its whole path, since an agent's PATH need not have this environment on it."""
-    folders = sysconfig.get_path("scripts"), str(Path(sys.argv[0]).absolute().parent)
-    if found := shutil.which(name, path=os.pathsep.join(folders)) or shutil.which(name):
-        return str(Path(found).absolute())
-    message = f"The script {name} is not in {folders[0]} or on PATH. Install Olane again."
+    if found := _scripts.find(name):
+        return found
+    message = f"The script {name} is not beside {sys.executable} or on PATH. Install Olane again."
     raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
 
 
