@@ -67,6 +67,7 @@ def test_ask_waits_for_the_reply_or_exits_with_3(broker):
     with ThreadPoolExecutor() as pool:
         pool.submit(lambda: broker.reply("bob", until(lambda: broker.inbox("bob"))[0].id, "8042"))
         assert cli("ask", "bob", "Port?", "--as", "ann", "--json")["text"] == "8042"
+    assert [mail.text for mail in broker.inbox("ann")] == ["Hello?"]
 
 
 def test_the_log_follows_new_mail(broker, start_process):

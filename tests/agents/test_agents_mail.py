@@ -129,11 +129,14 @@ def test_a_reply_stays_in_the_thread_and_acknowledges(broker):
     question = broker.send("ann", "bob", "Port?").mail
     broker.send("ann", "bob", "Unrelated")
     broker.reply("ann", question.id, "Of the API, I mean.")
-    assert broker.answer_to(question.id) is None
+    assert broker.answer_to(question.id) is broker.take_answer(question.id) is None
     answer = broker.reply("bob", question.id, "8042").mail
     assert broker.answer_to(question.id) == answer
     assert broker.message(question.id).state == "acknowledged"
     assert texts(broker.log(thread=answer.id)) == ["Port?", "Of the API, I mean.", "8042"]
+    assert broker.session("ann").unread == 1
+    assert broker.take_answer(question.id) == broker.message(answer.id)
+    assert broker.session("ann").unread == 0
 
 
 def test_only_its_recipient_acknowledges_a_message_and_only_its_ends_reply(broker):

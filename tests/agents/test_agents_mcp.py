@@ -35,7 +35,7 @@ async def test_two_codex_sessions_talk_through_one_server(broker, session, olane
         assert "waiting for your reply:\n> Port?" in await call(server, "inbox", "two")
         await call(server, "reply", "two", id=question.id, text='{"port": 8042}')
         assert '> {"port": 8042}' in await asking
-        assert one.fire("PostToolUse") == ""
+        assert (one.fire("PostToolUse"), one.view.unread) == ("", 0)
 
         for _ in range(2):
             assert "next prompt" in await call(server, "send", "one", to="two", text="Hi", id="m1")

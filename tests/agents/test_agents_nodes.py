@@ -191,7 +191,7 @@ async def test_a_reply_that_came_while_no_host_ran_reaches_the_lane(broker):
         lane = await host.lanes.resume(lane_id)
     assert lane.result == "Done."
     assert "> 8042" in str(lane.sequence[1].as_json())
-    assert len(broker.outbox("lane.shop")) == 1
+    assert (len(broker.outbox("lane.shop")), broker.inbox("lane.shop")) == (1, [])
 
 
 async def test_a_reply_answers_no_approval(broker):

@@ -58,6 +58,7 @@ async def test_a_session_hands_over_an_intent_and_cannot_approve(joined, broker,
         assert status == 3
         assert "only a person can let it go on" in text
         assert [lane.status for lane in await host.lanes.list()] == ["waiting"]
+        assert not any(each.unread for each in broker.sessions())
 
 
 async def test_the_outcome_of_a_slow_intent_arrives_as_mail(joined, broker, session, olane_home):

@@ -297,6 +297,13 @@ class Broker:
                     raise OlaneError(missing, ErrorCode.NOT_FOUND)
                 _posting.acknowledge(db, me, message_id)
 
+    def take_answer(self, message_id: str) -> Mail | None:
+        """As `answer_to`, and acknowledge it."""
+        if not (answer := self.answer_to(message_id)):
+            return None
+        self.acknowledge(answer.message.to, [answer.id])
+        return evolve(answer, state="acknowledged")
+
     def drain(self, who: str) -> list[Mail]:
         """The inbox, acknowledged in the same step, so that two readers never share a message."""
         with self._writing() as db:

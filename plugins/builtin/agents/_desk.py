@@ -16,11 +16,12 @@ _POLL_SECONDS = 0.1
 
 
 class Result(NamedTuple):
-    """`shows` are the messages to mark as shown, once the text has been handed over."""
+    """Once the text is handed over, `shows` count as shown, or as acknowledged if `is_answer`."""
 
     data: Any
     text: str
     shows: tuple[str, ...] = ()
+    is_answer: bool = False
 
 
 @frozen
@@ -87,12 +88,15 @@ class Desk:
             async with asyncio.timeout(seconds):
                 while True:
                     if reply := await asyncio.to_thread(self.broker.answer_to, message_id):
-                        return self._single(reply)
+                        taken = evolve(reply, state="acknowledged")
+                        return self._single(taken)._replace(is_answer=True)
                     await asyncio.sleep(_POLL_SECONDS)
         return None
 
-    def shown(self, result: Result) -> None:
-        if result.shows and not self.onlooker:
+    def handed_over(self, result: Result) -> None:
+        if result.is_answer:
+            self.broker.acknowledge(self.me.address, result.shows)
+        elif result.shows and not self.onlooker:
             self.broker.mark_shown(self.me.address, result.shows)
 
     def _single(self, mail: Mail, offset: int = 0) -> Result:

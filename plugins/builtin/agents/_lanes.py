@@ -45,15 +45,14 @@ class LaneMail:
 
     async def ask(self, to: str, question: str, call: Call) -> str:
         if not call.lane:
-            message = "ask() waits in a lane. Outside one, use Broker.send and Broker.answer_to."
+            message = "ask() waits in a lane. Outside one, use Broker.send and Broker.take_answer."
             raise OlaneError(message, ErrorCode.INVALID_STATE)
         asked = (await self.send(to, question, call, awaitsReply=True)).mail
         await self._host.store.put(self._scope, asked.id, json.dumps(call.lane.id))
         self._watch()
         answer = await call.ask(f"{_label(asked.id)} to {asked.recipient_name}: {question}")
         await self._host.store.put(self._scope, asked.id, None)
-        if reply := await asyncio.to_thread(self._broker.answer_to, asked.id):
-            await asyncio.to_thread(self._broker.acknowledge, reply.message.to, [reply.id])
+        await asyncio.to_thread(self._broker.take_answer, asked.id)
         return answer
 
     async def take_up(self) -> None:

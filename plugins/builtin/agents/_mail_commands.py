@@ -37,7 +37,7 @@ def _desk(name: str | None) -> Iterator[Desk]:
 
 def _report(console: Console, desk: Desk, result: Result) -> None:
     console.report(result.data, result.text)
-    desk.shown(result)
+    desk.handed_over(result)
 
 
 def _text(given: str) -> str:
@@ -51,7 +51,10 @@ def _text(given: str) -> str:
 @command("list")
 @click.option("--all", "everyone", is_flag=True, help="Also those gone for over a day.")
 async def list_command(console: Console, everyone: bool) -> None:
-    """Show the sessions, where they work and what they are doing."""
+    """Show the sessions, where they work and what they are doing.
+
+    UNREAD counts the messages that a session has neither replied to nor acknowledged.
+    """
     with Broker() as broker:
         found = [each for each in broker.sessions() if everyone or _is_recent(each)]
     data = [each.as_json() for each in sorted(found, key=lambda each: each.status == "gone")]
@@ -108,7 +111,7 @@ async def ask_command(
     """Send a question and wait for the reply. The exit status is 3 if none comes in time."""
     with _desk(name) as desk:
         _report(console, desk, result := await desk.ask(to, _text(text), seconds, id))
-    return 0 if result.shows else WAITING
+    return 0 if result.is_answer else WAITING
 
 
 @command("delegate")

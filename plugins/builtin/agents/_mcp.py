@@ -76,7 +76,7 @@ class _Tools:
                 result = await action(desk, *values)
             else:
                 result = await asyncio.to_thread(action, desk, *values)
-            await asyncio.to_thread(desk.shown, result)
+            await asyncio.to_thread(desk.handed_over, result)
         except OlaneError as error:
             raise ToolError(encodable(describe(error))) from error
         return encodable(result.text)
