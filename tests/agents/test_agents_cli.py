@@ -12,6 +12,8 @@ from olane.plugins.agents import Broker, InboxMessage, MessagePart, _scripts
 
 
 def test_a_conversation_on_the_command_line():
+    assert cli("join", "bob").stdout == "Started the inbox bob.\n"
+    assert "already has" in cli("join", "bob").stdout
     assert cli("inbox", "--as", "bob").stdout == "No mail for bob.\n"
     sent = cli(
         "send", "bob", "-", "--as", "ann", "--json", input=b"\xef\xbb\xbfPort?\r\nOf the API"
@@ -112,3 +114,30 @@ def test_they_work_for_a_named_inbox_in_an_odd_folder(user_home, monkeypatch, ha
         mail = broker.send(broker.mailbox("ann").name, broker.mailbox("bob").name, "Port?").mail
         run_as_told(cli("inbox", "--as", "bob").stdout, mail)
         assert broker.answer_to(mail.id).text == "TEXT"
+
+
+def test_a_mistyped_name_makes_no_inbox_unless_it_has_sent_something(broker):
+    for words in (["inbox"], ["read", "m1"], ["ack", "m1"], ["reply", "m1", "Hi"]):
+        said = cli(*words, "--as", "bobb", status=1).stderr
+        assert "Did you mean bob? `olane agents join NAME`" in said
+    cli("send", "nobody", "Hi", "--as", "bobb", status=1)
+    assert "Did you mean bob?" in cli("send", "bobb", "Hi", "--as", "ann", status=1).stderr
+    assert [each.name for each in broker.sessions()] == ["ann", "bob"]
+    assert "ci is a new inbox" in cli("send", "bob", "Hi", "--as", "ci").stderr
+    assert cli("send", "bob", "Hi", "--as", "ci").stderr == ""
+
+
+def test_forgetting_spares_a_running_session_and_unread_mail(broker, session):
+    agent, address = session(), broker.session("bob").address
+    assert "is running" in cli("forget", "s1", "--discard-unread", status=1).stderr
+    agent.fire("SessionEnd")
+    cli("forget", "s1")
+    broker.reply("bob", broker.send("ann", "bob", "Question").mail.id, "Answer")
+    broker.mark_shown("bob", [broker.send("ann", "bob", "Unread").mail.id])
+    assert "bob has unread mail (1)" in cli("forget", "bob", status=1).stderr
+    assert len(broker.inbox("bob")) == 1
+    assert "deleted 1 unread message." in cli("forget", "bob", "--discard-unread").stdout
+    assert [each.name for each in broker.sessions()] == ["ann"]
+    assert [mail.text for mail in broker.log(who=address)] == ["Question", "Answer"]
+    assert "> Answer" in cli("inbox", "--as", "ann").stdout
+    assert "No session is called 'bob'" in cli("send", "bob", "Hi", status=1).stderr

@@ -93,6 +93,24 @@ class Broker:
             _presence.enter(db, address, kind, name, name=name)
         return self.session(address)
 
+    def forget(self, who: str, *, discard_unread: bool = False) -> Session:
+        """Remove an inbox and free its name. What it sent or acknowledged stays in the log."""
+        with self._writing() as db:
+            session = self.session(who)
+            if session.pid and session.status != "gone":
+                message = f"{session.name} is running, as process {session.pid}. End it first."
+                raise OlaneError(message, ErrorCode.INVALID_STATE)
+            if session.unread and not discard_unread:
+                raise OlaneError(
+                    f"{session.name} has unread mail ({session.unread:,}). Read and acknowledge it "
+                    f"(`olane agents inbox --as {session.name}`), or give --discard-unread.",
+                    ErrorCode.INVALID_STATE,
+                )
+            unread = "DELETE FROM messages WHERE recipient = ? AND acknowledged IS NULL"
+            db.execute(unread, (session.address,))
+            _presence.forget(db, session.address)
+        return session
+
     def register(self, card: AgentCard, pid: int | None = None) -> Session:
         """Enter an agent at `card.url`. It is live while it sends heartbeats and `pid` runs."""
         card = AgentCard.from_json(card.as_json() | {"url": str(Address(card.url))})

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from olane import ErrorCode, OlaneError
 from olane.plugins.agents import _file, _git, _presence, _processes
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._file import CLAUDE_CODE, CODEX
@@ -13,10 +14,21 @@ from olane.plugins.agents._posting import PERSON
 from olane.plugins.agents._views import Session
 
 
-def of_command(broker: Broker, name: str | None) -> Session:
-    """The one named, else the session in whose shell this runs, else the person at the keyboard."""
-    if name is not None:
-        return broker.session(name) if "://" in name else broker.mailbox(name)
+def named(broker: Broker, name: str, *, create: bool) -> tuple[Session, bool]:
+    """The session that `--as` names, and whether its inbox is new."""
+    try:
+        return broker.session(name), False
+    except OlaneError as error:
+        if error.code is not ErrorCode.NOT_FOUND or "://" in name:
+            raise
+        if not create:
+            advice = "`olane agents join NAME` starts a new inbox."
+            raise OlaneError(f"{error.message} {advice}", error.code) from None
+    return broker.mailbox(name), True
+
+
+def of_command(broker: Broker) -> Session:
+    """The session in whose shell this runs, or else the person at the keyboard."""
     codex = os.environ.get("CODEX_SESSION_ID") or os.environ.get("CODEX_THREAD_ID")
     claude = os.environ.get("CLAUDE_CODE_SESSION_ID")
     if claude and not (codex and _nearest_agent() == CODEX):

@@ -14,7 +14,7 @@ from olane.plugins.agents import _framing, _identity, _intents
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._desk import Desk, Result
 from olane.plugins.agents._views import Mail, Session
-from olane.plugins.cli.support import FAILED, WAITING, Console, command
+from olane.plugins.cli.support import FAILED, WAITING, Console, command, count
 
 _FOLLOW_SECONDS = 0.2
 
@@ -22,17 +22,26 @@ _as_option = click.option(
     "--as",
     "name",
     metavar="NAME",
-    help="Act as this session; a new name gets an inbox. Default: the one this runs in, or you.",
+    help="Act as this session. Default: the one this runs in, or you.",
 )
 _id_option = click.option("--id", metavar="ID", help="An id of your own, to make a retry safe.")
 
 
 @contextmanager
-def _desk(name: str | None) -> Iterator[Desk]:
+def _desk(console: Console, name: str | None, *, sends: bool = False) -> Iterator[Desk]:
+    """Only one who `sends` gets an inbox for a new name, since the reply has to go somewhere."""
     with Broker() as broker:
-        me = _identity.of_command(broker, name)
-        by_name = name is not None
-        yield Desk(broker, me, by_name, onlooker=by_name and me.pid is not None)
+        if name is None:
+            yield Desk(broker, _identity.of_command(broker))
+            return
+        me, is_new = _identity.named(broker, name, create=sends)
+        try:
+            yield Desk(broker, me, by_name=True, onlooker=me.pid is not None)
+        finally:
+            if is_new and broker.outbox(me.address, last=1):
+                console.note(f"{name} is a new inbox. `olane agents forget {name}` removes it.")
+            elif is_new and not broker.session(me.address).unread:
+                broker.forget(me.address)
 
 
 def _report(console: Console, desk: Desk, result: Result) -> None:
@@ -73,6 +82,29 @@ def _is_recent(session: Session) -> bool:
     return session.status != "gone" or session.unread > 0 or quiet < timedelta(days=1)
 
 
+@command("join")
+@click.argument("name")
+async def join_command(console: Console, name: str) -> None:
+    """Start an inbox for a person or a script, to use with --as NAME."""
+    with Broker() as broker:
+        session, is_new = _identity.named(broker, name, create=True)
+    told = f"Started the inbox {name}." if is_new else f"{session.name} already has an inbox."
+    console.report(session.as_json(), told)
+
+
+@command("forget")
+@click.argument("name")
+@click.option("--discard-unread", is_flag=True, help="Delete its unread mail, if it has any.")
+async def forget_command(console: Console, name: str, discard_unread: bool) -> None:
+    """Remove an inbox whose session does not run. Its other mail stays in the log."""
+    with Broker() as broker:
+        session = broker.forget(name, discard_unread=discard_unread)
+    lost = f", and deleted {count(session.unread, 'unread message')}" if session.unread else ""
+    console.report(
+        {"name": session.name, "discarded": session.unread}, f"Forgot {session.name}{lost}."
+    )
+
+
 @command("send")
 @click.argument("to")
 @click.argument("text")
@@ -82,7 +114,7 @@ async def send_command(
     console: Console, to: str, text: str, name: str | None, id: str | None
 ) -> None:
     """Send TEXT (- reads standard input) to a session, or to `all` in this repository."""
-    with _desk(name) as desk:
+    with _desk(console, name, sends=True) as desk:
         _report(console, desk, desk.send(to, _text(text), id))
 
 
@@ -95,7 +127,7 @@ async def reply_command(
     console: Console, message_id: str, text: str, name: str | None, id: str | None
 ) -> None:
     """Answer a message in its thread, which acknowledges it."""
-    with _desk(name) as desk:
+    with _desk(console, name) as desk:
         _report(console, desk, desk.reply(message_id, _text(text), id))
 
 
@@ -109,7 +141,7 @@ async def ask_command(
     console: Console, to: str, text: str, seconds: float, name: str | None, id: str | None
 ) -> int:
     """Send a question and wait for the reply. The exit status is 3 if none comes in time."""
-    with _desk(name) as desk:
+    with _desk(console, name, sends=True) as desk:
         _report(console, desk, result := await desk.ask(to, _text(text), seconds, id))
     return 0 if result.is_answer else WAITING
 
@@ -120,7 +152,7 @@ async def ask_command(
 @_as_option
 async def delegate_command(console: Console, address: str, intent: str, name: str | None) -> int:
     """Hand an intent to a lane node that `olane serve` runs, and wait for the outcome."""
-    with _desk(name) as desk:
+    with _desk(console, name, sends=True) as desk:
         asked, work = await _intents.hand_over(desk.broker, desk.me.address, address, _text(intent))
         status = await work
         if outcome := await desk.reply_within(asked.id, None):
@@ -132,7 +164,7 @@ async def delegate_command(console: Console, address: str, intent: str, name: st
 @_as_option
 async def inbox_command(console: Console, name: str | None) -> None:
     """Show the mail that is not acknowledged yet: a page of it, or with --json all."""
-    with _desk(name) as desk:
+    with _desk(console, name) as desk:
         found = desk.broker.inbox(desk.me.address) if console.as_json else []
         whole = Result([mail.as_json() for mail in found], "", tuple(mail.id for mail in found))
         _report(console, desk, whole if console.as_json else desk.inbox())
@@ -144,7 +176,7 @@ async def inbox_command(console: Console, name: str | None) -> None:
 @_as_option
 async def read_command(console: Console, message_id: str, offset: int, name: str | None) -> None:
     """Read a message, or see whether one that you sent is queued, shown or acknowledged."""
-    with _desk(name) as desk:
+    with _desk(console, name) as desk:
         _report(console, desk, desk.read(message_id, offset))
 
 
@@ -153,7 +185,7 @@ async def read_command(console: Console, message_id: str, offset: int, name: str
 @_as_option
 async def ack_command(console: Console, message_ids: tuple[str, ...], name: str | None) -> None:
     """Acknowledge messages, which takes them out of the inbox."""
-    with _desk(name) as desk:
+    with _desk(console, name) as desk:
         _report(console, desk, desk.acknowledge(list(message_ids)))
 
 
@@ -198,7 +230,8 @@ async def prune_command(console: Console, days: float) -> None:
     """Delete mail that was acknowledged over DAYS ago. Unacknowledged mail is never deleted."""
     with Broker() as broker:
         gone = broker.prune(timedelta(days=days))
-    console.report(gone, "Deleted {messages} messages and {sessions} gone sessions.".format(**gone))
+    messages, sessions = count(gone["messages"], "message"), count(gone["sessions"], "gone session")
+    console.report(gone, f"Deleted {messages} and {sessions}.")
 
 
 @command("limits")
@@ -215,6 +248,8 @@ async def limits_command(console: Console, **given: int | None) -> None:
 
 COMMANDS = [
     list_command,
+    join_command,
+    forget_command,
     send_command,
     reply_command,
     ask_command,

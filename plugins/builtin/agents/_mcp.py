@@ -83,7 +83,8 @@ class _Tools:
 
     def _desk(self, meta: dict[str, Any]) -> Desk:
         if self._name:
-            return Desk(self._broker, _identity.of_command(self._broker, self._name), by_name=True)
+            me, _ = _identity.named(self._broker, self._name, create=True)
+            return Desk(self._broker, me, by_name=True)
         return Desk(self._broker, _identity.of_mcp_call(self._broker, meta))
 
 
