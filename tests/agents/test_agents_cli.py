@@ -141,3 +141,17 @@ def test_forgetting_spares_a_running_session_and_unread_mail(broker, session):
     assert [mail.text for mail in broker.log(who=address)] == ["Question", "Answer"]
     assert "> Answer" in cli("inbox", "--as", "ann").stdout
     assert "No session is called 'bob'" in cli("send", "bob", "Hi", status=1).stderr
+
+
+def test_sending_to_all_says_whether_this_is_a_repository(session, tmp_path, monkeypatch):
+    session()
+    monkeypatch.chdir(tmp_path)
+    assert f"{tmp_path} is not in one" in cli("send", "all", "Hi", status=1).stderr
+    subprocess.run(["git", "init", "-q"], check=True)
+    assert f"in the repository {tmp_path}" in cli("send", "all", "Hi", status=1).stderr
+
+
+def test_a_note_to_oneself_is_remarked_on_and_a_question_is_refused(broker):
+    assert "is queued. That is your own inbox" in cli("send", "ann", "Hi", "--as", "ann").stdout
+    assert "'ann' is you" in cli("ask", "ann", "Port?", "--as", "ann", status=1).stderr
+    assert len(broker.log()) == 1

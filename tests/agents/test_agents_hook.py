@@ -242,7 +242,7 @@ def test_a_stream_of_mail_does_not_keep_a_session_from_stopping(broker, session)
     ("arguments", "event"),
     [
         ([], None),
-        (["--help"], None),
+        (["--unknown"], None),
         (["codex", "--unknown"], None),
         (["codex", "--home"], None),
         (["codex", "--home", os.devnull], None),
@@ -256,6 +256,12 @@ def test_a_hook_exits_0_in_silence_whatever_it_is_given(arguments, event):
     event = b'{"session_id": "s1", "hook_event_name": "Stop"}' if event is None else event
     done = subprocess.run([HOOK, *arguments], input=event, capture_output=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["codex", "-h"]])
+def test_a_hook_explains_itself_when_asked(arguments):
+    done = subprocess.run([HOOK, *arguments], input="", capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("Usage: olane-hook KIND")
 
 
 def test_a_corrupt_file_silences_the_hook_and_is_left_alone(broker, session, olane_home):

@@ -19,6 +19,14 @@ def default_home(monkeypatch, olane_home):
     monkeypatch.delenv("OLANE_HOME")
 
 
+@pytest.fixture(autouse=True)
+def programs(monkeypatch, tmp_path):
+    """The only folder on PATH, so that it does not matter which agents this machine has."""
+    (folder := tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", str(folder))
+    return folder
+
+
 @pytest.fixture
 def files(user_home):
     texts = {
@@ -136,7 +144,7 @@ def test_the_doctor_says_what_is_missing_and_proves_delivery(user_home):
 
     assert "olane agents install" in failures()[0]["claude-code hooks"]
     cli("install", "claude-code")
-    assert not any("codex" in check["name"] for check in cli("doctor", "--json"))
+    assert "codex: Skipped, since it is not wired in" in cli("doctor").stdout
     cli("install")
     failed, checks = failures("codex")
     assert list(failed) == ["codex trust"]
@@ -145,3 +153,14 @@ def test_the_doctor_says_what_is_missing_and_proves_delivery(user_home):
     (user_home / ".olane/agents.db").write_bytes(b"junk" * 500)
     (user_home / ".claude.json").unlink()
     assert "not a database" in failures("claude-code")[0]["mail file"]
+
+
+def test_the_doctor_skips_an_agent_that_the_user_does_not_have(user_home, programs):
+    pytest.importorskip("mcp")
+    (programs / "claude").touch(0o700)
+    cli("install")
+    said = cli("doctor").stdout
+    assert "codex: Skipped, since it was not found" in said
+    assert "ok    claude-code delivery" in said
+    (user_home / ".codex/sessions").mkdir()
+    assert "FAIL  codex trust" in cli("doctor", status=1).stdout

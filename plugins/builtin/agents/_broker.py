@@ -184,8 +184,7 @@ class Broker:
         repo = _git.repo_of(repo) if repo else me.repo
         live = [each for each in self.sessions() if each.status != "gone" and each.repo == repo]
         if not (others := [each for each in live if repo and each.address != me.address]):
-            where = repo or f"the repository of {me.name}"
-            raise OlaneError(f"No other session is running in {where}.", ErrorCode.NOT_FOUND)
+            raise OlaneError(_nobody_in(repo, me), ErrorCode.NOT_FOUND)
         drafts = [
             self._draft(me.address, each.address, content, id and f"{id}:{_tag(each.address)}")
             for each in others
@@ -368,6 +367,14 @@ class Broker:
                     raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
                 db.execute(f"UPDATE limits SET {name} = ?", (value,))
             return dict(db.execute("SELECT * FROM limits").fetchone())
+
+
+def _nobody_in(repo: str, sender: Session) -> str:
+    advice = "Name a session instead: `olane agents list` shows them."
+    if _git.git_folder(repo):
+        return f"No other session is running in the repository {repo}. {advice}"
+    where = repo or sender.name
+    return f"'all' means the sessions of one git repository, and {where} is not in one. {advice}"
 
 
 def _tag(address: str) -> str:

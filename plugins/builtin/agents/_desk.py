@@ -73,6 +73,9 @@ class Desk:
     async def ask(self, to: str, text: str, seconds: float, id: str | None = None) -> Result:
         if to.lower() == EVERYONE:
             raise OlaneError("ask takes one session. Use send for all.", ErrorCode.INVALID_ACTION)
+        if (await asyncio.to_thread(self.broker.session, to)).address == self.me.address:
+            message = f"{to!r} is you, so nobody else would reply. Ask another session."
+            raise OlaneError(message, ErrorCode.INVALID_ACTION)
         receipt = await asyncio.to_thread(
             self.broker.send, self.me.address, to, text, id=id, metadata={"awaitsReply": True}
         )

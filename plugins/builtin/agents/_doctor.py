@@ -14,7 +14,7 @@ from olane import OlaneError
 from olane.kit import describe, one_line
 from olane.plugins.agents import _file, _presence
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._wiring import KINDS, SERVER, Wiring
+from olane.plugins.agents._wiring import KINDS, SERVER, Wiring, is_present
 
 NEEDS_MCP = 'The MCP server needs the extra of that name: pip install ".[mcp]"'
 _INSTALL = "Run `olane agents install`."
@@ -28,20 +28,29 @@ class Check(NamedTuple):
 
 
 def examine(broker: Broker, kinds: Sequence[str]) -> list[Check]:
-    """With no `kinds`, those that are installed; or all, if none is."""
+    """With no `kinds`, those of the agents on this machine that we are wired into."""
     checks = [_file_check(broker)]
-    for kind in kinds or [kind for kind in KINDS if _is_installed(broker, kind)] or KINDS:
+    if not kinds:
+        # `install` wires both agents in, whether or not the user has both.
+        present = [kind for kind in KINDS if is_present(kind)] or KINDS
+        kinds = [kind for kind in present if _is_wired(broker, kind)] or present
+        for kind in (kind for kind in KINDS if kind not in kinds):
+            why = "is not wired in" if kind in present else "was not found on this machine"
+            advice = f"`olane agents doctor {kind}` checks it anyway."
+            checks.append(Check(kind, True, f"Skipped, since it {why}. {advice}"))
+    for kind in kinds:
         try:
             wiring = Wiring.read(kind, broker.home)
             checks += [
-                check._replace(name=f"{kind} {check.name}") for check in _all(broker, wiring)
+                check._replace(name=f"{kind} {check.name}")
+                for check in _wiring_checks(broker, wiring)
             ]
         except OlaneError as error:
             checks.append(Check(kind, False, describe(error)))
     return checks
 
 
-def _is_installed(broker: Broker, kind: str) -> bool:
+def _is_wired(broker: Broker, kind: str) -> bool:
     try:
         wiring = Wiring.read(kind, broker.home)
         wiring.set_hooks({})
@@ -64,7 +73,7 @@ def _file_check(broker: Broker) -> Check:
     return Check("mail file", True, str(path))
 
 
-def _all(broker: Broker, wiring: Wiring) -> Iterator[Check]:
+def _wiring_checks(broker: Broker, wiring: Wiring) -> Iterator[Check]:
     yield (hooks := _hooks(wiring))
     if hooks.ok:
         if wiring.kind == _file.CODEX:

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -31,14 +32,13 @@ class Wiring:
 
     @classmethod
     def read(cls, kind: str, home: Path) -> "Wiring":
+        folder = settings_folder(kind)
         if kind == CODEX:
-            folder = Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
             config = SettingsFile(folder / "config.toml", ("mcp_servers", SERVER))
             return cls(kind, home, SettingsFile(folder / "hooks.json"), config, "mcp_servers")
-        moved = os.environ.get("CLAUDE_CONFIG_DIR")
-        settings = SettingsFile(Path(moved or "~/.claude", "settings.json").expanduser())
-        state = SettingsFile(Path(moved or "~", ".claude.json").expanduser())
-        return cls(kind, home, settings, state, "mcpServers")
+        state = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~", ".claude.json").expanduser()
+        settings = SettingsFile(folder / "settings.json")
+        return cls(kind, home, settings, SettingsFile(state), "mcpServers")
 
     @property
     def hook_command(self) -> str:
@@ -95,6 +95,19 @@ class Wiring:
 
     def changed_files(self) -> list[SettingsFile]:
         return [file for file in (self.hooks_file, self.servers_file) if file.changed]
+
+
+def settings_folder(kind: str) -> Path:
+    if kind == CODEX:
+        return Path(os.environ.get("CODEX_HOME") or "~/.codex").expanduser()
+    return Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
+
+
+def is_present(kind: str) -> bool:
+    """Whether the agent is on PATH, or has left files that `install` does not write."""
+    ours = "settings.json", ".claude.json", "hooks.json", "config.toml"
+    has_run = any(path.name not in ours for path in settings_folder(kind).glob("*"))
+    return has_run or bool(shutil.which(kind.removesuffix("-code")))
 
 
 def _script(name: str) -> str:

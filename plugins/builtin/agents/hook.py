@@ -1,4 +1,4 @@
-"""`olane-hook KIND [--home FOLDER] [--wait]`: what a coding agent runs at each of its events.
+"""`olane-hook`: what a coding agent runs at each of its events.
 
 It runs after every tool call. With a known session and no mail it imports only sqlite3.
 """
@@ -9,6 +9,16 @@ import sys
 
 from olane.plugins.agents import _file
 
+_USAGE = """Usage: olane-hook KIND [--home FOLDER] [--wait]
+
+  Read a coding agent's hook event as JSON on standard input, note what the
+  session is doing, and print its mail. `olane agents install` sets it up.
+
+  KIND           claude-code or codex
+  --home FOLDER  Default: OLANE_HOME, or ~/.olane.
+  --wait         Wait for mail, and then exit with 2 to wake Claude Code.
+
+  It fails in silence, unless OLANE_HOOK_DEBUG is set."""
 _PATIENCE_SECONDS = 3
 _SEEN_EVERY_MS = 30_000
 # Claude Code ignores a ninth block in a row, and the mail in it. Codex has no cap of its own.
@@ -20,6 +30,9 @@ _HALTED = {"Interrupt": "paused", "StopFailure": "idle"}
 
 def main() -> int:
     try:
+        if {"-h", "--help"} & set(sys.argv[1:]):
+            print(_USAGE)
+            return 0
         return _run(*_parse(sys.argv[1:]))
     except BaseException:  # any other exit status would disturb the session, and 2 would block it
         if os.environ.get("OLANE_HOOK_DEBUG"):
@@ -33,7 +46,7 @@ def _parse(arguments: list[str]) -> tuple[str, str, bool]:
     if rest[:1] == ["--home"]:
         _, home, *rest = rest
     if kind.startswith("-") or rest not in ([], ["--wait"]):
-        raise ValueError(__doc__)
+        raise ValueError(_USAGE)
     return kind, os.path.expanduser(home), bool(rest)  # noqa: PTH111  (pathlib is slow to import)
 
 
