@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from helpers import Gate, until
-from olane import Call, ErrorCode, Host, LaneNode, LaneStatus, Node, OlaneError, tool
+from olane import Call, ErrorCode, Host, LaneNode, LaneStatus, Node, OlaneError, Policy, tool
 from olane.plugins import a2a as bridge
-from olane.plugins.agents import AgentRegistryNode, Broker, InboxMessage
+from olane.plugins.agents import Broker, InboxMessage
 from olane.plugins.viewer.serving import listening, running
 from olane.records import Notice
 from olane.testing import FunctionModel, ScriptedModel
@@ -194,13 +194,32 @@ async def test_a_client_cannot_approve_and_its_stream_goes_on_once_the_owner_has
     assert host.nodes["o://shop"].refunds == 1
 
 
+@pytest.mark.parametrize(("decision", "why"), [("deny", "denies intent"), ("ask", "an approval")])
+async def test_a_policy_on_intents_holds_for_a_client(connect, decision, why):
+    class Picky(Policy):
+        name = "picky"
+
+        async def check(self, call):
+            seen.append((call.lane, call.address, call.method, call.arguments))
+            return decision if call.arguments == {"intent": "Refund."} else None
+
+    seen = []
+    async with Host(model=FunctionModel(think), plugins=[Picky()]) as host:
+        await host.start(Shop("o://shop"))
+        async with bridge.serve(host, "o://shop", tokens=TOKENS) as url:
+            client = await connect(url, streaming=False)
+            with pytest.raises(errors.InvalidParamsError, match=why):
+                await send(client, "Refund.")
+            assert seen == [(None, "o://shop", "intent", {"intent": "Refund."})]
+            assert await host.lanes.list() == []
+            assert answer(await send(client, "Say it.")) == "It is said."
+
+
 async def test_a_question_to_a_session_is_not_the_clients_to_answer(connect):
     with Broker() as broker:
         broker.mailbox("expert")
     model = ScriptedModel([[("ask", {"to": "expert", "question": "Which?"})], "Done."])
     async with Host(model=model) as host:
-        if "o://agents" not in host.nodes:
-            await host.start(AgentRegistryNode())
         await host.start(LaneNode("o://shop"))
         async with bridge.serve(host, "o://shop", tokens=TOKENS, reach=["o://agents/ask"]) as url:
             client = await connect(url, streaming=False, polling=True)

@@ -178,7 +178,9 @@ async def test_a_trace_crosses_the_a2a_bridge(spans, provider):
             await shop.run("Go.", model=ScriptedModel([[("send", {"message": "Hi."})], "Done."]))
     by_name = {span.name: span for span in spans()}
     sending = by_name["execute_tool send"].context
-    assert by_name["invoke_agent o://depot"].parent.span_id == sending.span_id
+    taking = by_name["execute_tool intent"]
+    assert taking.parent.span_id == sending.span_id
+    assert by_name["invoke_agent o://depot"].parent.span_id == taking.context.span_id
 
 
 def test_without_a_provider_there_is_no_tracer_and_no_import():

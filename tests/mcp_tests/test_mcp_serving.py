@@ -84,12 +84,16 @@ async def test_a_gated_tool_does_not_run_directly_or_through_another(shop):
 
 @pytest.mark.parametrize("decision", ["ask", "deny"])
 async def test_what_a_policy_holds_back_is_refused_and_its_allow_approves_nothing(decision):
-    policy = PatternPolicy(allow="o://shop", **{decision: "o://shop/order"})
+    policy = PatternPolicy(allow="o://shop", **{decision: ["o://shop/order", "o://shop/intent"]})
     async with Host(store="memory:", plugins=[policy]) as host:
         shop = await host.start(Shop("o://shop"))
         async with mcp.Client(mcp_server(host)) as client:
             for name in ("order", "refund", "settle"):
                 assert (await client.call_tool(name)).is_error
+            refusal = await client.call_tool("intent", {"intent": "Hi."})
+            assert {"ask": "needs an approval", "deny": "denies"}[decision] in refusal.content[
+                0
+            ].text
     assert shop.refunds == 0
 
 

@@ -17,6 +17,7 @@ from olane.plugins.a2a._tasks import ENDED, Tasks, Update, digest
 
 _PAGE = 50
 _LONGEST_CONTEXT = 1024
+_OUR_FAULTS = ErrorCode.NOT_CONFIGURED, ErrorCode.UNKNOWN
 
 
 @contextmanager
@@ -24,7 +25,7 @@ def _as_a2a_errors() -> Iterator[None]:
     try:
         yield
     except OlaneError as error:
-        if isinstance(error, StoreError) or error.code is ErrorCode.NOT_CONFIGURED:
+        if isinstance(error, StoreError) or error.code in _OUR_FAULTS:
             logger.error("An A2A request failed: %s", describe(error))
             raise errors.InternalError("The agent failed. Its log has the cause.") from error
         if error.code is ErrorCode.NOT_FOUND:

@@ -7,8 +7,9 @@ from typing import Any
 
 from a2a.types import Message, Role, Task, TaskState
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
+from attrs import evolve
 
-from olane import Host, Lane, LaneNode, LaneStatus
+from olane import Call, Host, Lane, LaneNode, LaneStatus
 from olane.kit import LaneOptions, value_of
 from olane.plugins.a2a._parts import text_of
 from olane.plugins.a2a._tasks import (
@@ -36,9 +37,10 @@ _NEEDS_APPROVAL = "A call waits for the approval of whoever runs this agent."
 class LaneTasks(Tasks):
     def __init__(self, caller: str, host: Host, node: LaneNode, options: LaneOptions) -> None:
         super().__init__(caller, node.address)
-        self._lanes, self._node = host.lanes, node
+        self._lanes, self._router, self._node = host.lanes, host.router, node
         self._scope = (options.get("scope") or {}) | {"a2a": caller}
-        self._options = options | {"scope": self._scope, "caller": f"o://a2a/{caller}"}
+        self._caller = f"o://a2a/{caller}"
+        self._options = options | {"scope": self._scope, "caller": self._caller}
         self._replies: deque[str] = deque(maxlen=1000)
 
     async def _load(self, task_id: str) -> Lane:
@@ -53,7 +55,19 @@ class LaneTasks(Tasks):
         earlier = await self._lanes.list(prefix=self.prefix_of(context), scope=self._scope)
         previous = next((info.id for info in earlier if info.status.ended), None)
         own: LaneOptions = {"id": task_id, "request_id": context, "previous": previous}
-        return (await self._node.submit(intent, **self._options | own)).id
+        await self._submit(intent, self._options | own)
+        return task_id
+
+    async def _submit(self, intent: str, options: LaneOptions) -> None:
+        """A call to the node's `intent`, for policies to judge, that does not wait for the lane."""
+
+        async def submit(intent: str) -> None:
+            await self._node.submit(intent, **options)
+
+        target = self._router.registry.resolve(self._node.address, "intent")
+        target = evolve(target, tool=evolve(target.tool, function=submit))
+        call = Call(self._router, self._caller, approved=False)
+        await self._router.answer(target, {"intent": intent}, call)
 
     async def reply(self, task: Task, message: Message) -> None:
         # Sent twice, an answer must not land on the next question.
