@@ -241,6 +241,30 @@ async def test_an_answer_shows_though_no_host_runs_the_lane_and_cancel_works(web
     assert lane.status is LaneStatus.CANCELLED
 
 
+async def test_a_call_that_was_answered_elsewhere_offers_no_buttons(web, host, shop):
+    model = ScriptedModel([[("refund", {"order": "A"})]])
+    lane = await shop.run("Go.", model=model, scope={"tenant": "<acme>"})
+    await host.stop(shop)
+    before = words((await web.get("waiting")).text)
+    assert 'Scope {"tenant": "<acme>"}' in before
+    assert "Approve Deny" in before
+    await lane.deny()
+    for path in ("waiting", f"lanes/{lane.id}"):
+        page = words((await web.get(path)).text)
+        assert "an answer that no host has taken up yet. The lane goes on" in page
+        assert not re.search("Approve|Deny|another call", page)
+
+
+async def test_an_answer_given_here_leaves_the_other_calls_their_buttons(web, host, shop):
+    calls = [("refund", {"order": order}) for order in "AB"]
+    lane = await shop.run("Go.", model=ScriptedModel([calls]))
+    await host.stop(shop)
+    form = {"wait": lane.waiting_on[0].id, "action": "approve"}
+    await web.post(f"lanes/{lane.id}", data=form, headers=web.origin)
+    page = words((await web.get("waiting")).text)
+    assert (page.count("Approved."), page.count("Approve Deny"), "Scope" in page) == (1, 1, False)
+
+
 async def test_lanes_are_filtered_searched_and_paged(web, shop, monkeypatch):
     monkeypatch.setattr("olane.plugins.viewer._site._PAGE", 2)
     lanes = [await shop.run(f"Task {name}") for name in ("Äpfel 100%", "pears", "plums")]
