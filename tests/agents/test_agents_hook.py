@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from olane import OlaneError
-from olane.plugins.agents import _file, _framing, _git, _processes
+from olane.plugins.agents import _database, _framing, _git, _processes
 
 
 def column(hooked, name):
@@ -186,8 +186,8 @@ def test_an_idle_session_lives_through_sleep_and_dies_with_its_process(
     broker, session, monkeypatch
 ):
     agent = session()
-    later = _file.now_ms() + 8 * 3600 * 1000
-    monkeypatch.setattr(_file, "now_ms", lambda: later)
+    later = _database.now_ms() + 8 * 3600 * 1000
+    monkeypatch.setattr(_database, "now_ms", lambda: later)
     assert broker.sweep()["markedDead"] == 0
     assert agent.view.status == "idle"
     agent.process.kill()
@@ -199,7 +199,7 @@ def test_a_reused_pid_is_not_taken_for_the_session(broker, session, start_proces
     agent = session()
     name = agent.view.name
     with broker._writing() as db:  # as if the PID had since gone to this much older process
-        _file.update(db, agent.view.address, pid=os.getpid())
+        _database.update(db, agent.view.address, pid=os.getpid())
     assert (agent.view.status, broker.send("ann", name, "Later").expect) == ("gone", "resume")
     assert broker.sweep()["removed"] == 1
     agent.process = start_process()
@@ -341,7 +341,7 @@ def test_an_idle_codex_gets_one_notice_and_a_failure_is_told(broker, session, tm
     """The program here only records its arguments. Another test wakes the real one."""
     agent, program, calls = session("codex"), tmp_path / "codex", tmp_path / "calls"
     with broker._writing() as db:
-        _file.update(db, agent.view.address, program=str(program))
+        _database.update(db, agent.view.address, program=str(program))
     assert broker.send("ann", "s1", "One").expect == "next_prompt"
     program.write_text(f'#!/bin/sh\necho "$@" >> "{calls}"\n')
     program.chmod(0o700)
@@ -351,5 +351,7 @@ def test_an_idle_codex_gets_one_notice_and_a_failure_is_told(broker, session, tm
 
 def test_looking_for_mail_reads_no_old_mail(broker):
     with broker._reading() as db:
-        plan = db.execute(f"EXPLAIN QUERY PLAN SELECT {_file.HAS_QUEUED} FROM sessions").fetchall()
+        plan = db.execute(
+            f"EXPLAIN QUERY PLAN SELECT {_database.HAS_QUEUED} FROM sessions"
+        ).fetchall()
     assert "INDEX queued" in plan[-1]["detail"]

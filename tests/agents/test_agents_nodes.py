@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from olane import ErrorCode, Host, LaneNode, OlaneError, tool
-from olane.plugins.agents import AgentCard, AgentNode, _file, _presence, _registry_node
+from olane.plugins.agents import AgentCard, AgentNode, _database, _presence, _registry_node
 from olane.testing import ScriptedModel
 
 HELLO = [{"kind": "text", "text": "Hello"}]
@@ -114,8 +114,8 @@ async def test_the_registry_lists_expires_and_sweeps(host, monkeypatch):
         return await host.use("o://agents", method, params)
 
     card = AgentCard.for_session("codex", "x", user="dev")
-    address, start = card.url, _file.now_ms()
-    monkeypatch.setattr(_file, "now_ms", lambda: start)
+    address, start = card.url, _database.now_ms()
+    monkeypatch.setattr(_database, "now_ms", lambda: start)
     refused = {"ok": False, "address": address, "reason": "not-registered"}
     assert await use("heartbeat", address=address) == refused
     assert (
@@ -125,9 +125,9 @@ async def test_the_registry_lists_expires_and_sweeps(host, monkeypatch):
     assert (entry["card"], entry["registeringPid"]) == (card.as_json(), os.getpid())
     for other in ({"kind": "agent"}, {"user": "other"}, {"live": False}):
         assert (await use("list", **other))["count"] == 0
-    monkeypatch.setattr(_file, "now_ms", lambda: start + 90_000)
+    monkeypatch.setattr(_database, "now_ms", lambda: start + 90_000)
     assert await use("sweep") == {"examined": 1, "markedDead": 0, "removed": 0}
-    monkeypatch.setattr(_file, "now_ms", lambda: start + 90_001)
+    monkeypatch.setattr(_database, "now_ms", lambda: start + 90_001)
     assert await use("sweep") == {"examined": 1, "markedDead": 1, "removed": 0}
     assert (await use("list", live=False))["count"] == 1
     assert await use("sweep") == {"examined": 1, "markedDead": 0, "removed": 1}

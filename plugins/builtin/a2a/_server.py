@@ -6,7 +6,7 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from importlib.metadata import version
-from typing import Unpack
+from typing import NamedTuple, Unpack
 
 from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
 from a2a.types import AgentCard, AgentSkill
@@ -27,8 +27,13 @@ from olane.plugins.agents import Broker
 from olane.plugins.viewer.serving import listening, running
 
 CARD_PATHS = "/.well-known/agent-card.json", "/.well-known/agent.json"
-# A name, a description, skills, and each caller's tasks.
-_Agent = tuple[str, str, Sequence[AgentSkill], Callable[[str], Tasks]]
+
+
+class _Agent(NamedTuple):
+    name: str
+    description: str
+    skills: Sequence[AgentSkill]
+    tasks_of_caller: Callable[[str], Tasks]
 
 
 @asynccontextmanager
@@ -79,7 +84,7 @@ async def _find(host: Host, broker: Broker, agent: str, options: LaneOptions) ->
     if options:
         raise _bad(f"{', '.join(options)}: a session takes no lane options.")
     skills = [skill(each.id, each.description or "") for each in session.card.skills]
-    return (
+    return _Agent(
         session.name,
         session.card.description or f"A session of {session.kind}.",
         skills,
@@ -96,7 +101,7 @@ async def _lane_agent(host: Host, node: LaneNode, options: LaneOptions) -> _Agen
     if not isinstance(options.get("scope") or {}, dict):
         raise _bad("scope must be a dict, to which each caller's name is added as 'a2a'.")
     methods = (await host.use(node.address, "handshake"))["methods"]
-    return (
+    return _Agent(
         node.address.path,
         node.description or f"Takes tasks for {node.address}.",
         [

@@ -3,8 +3,8 @@
 from olane.plugins.agents._agent_node import AgentNode, AgentResolver
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._registry_node import AgentRegistryNode
+from olane.plugins.agents._reports import Mail, Receipt, Session
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, MessagePart
-from olane.plugins.agents._views import Mail, Receipt, Session
 
 __all__ = [
     "AgentCard",

@@ -3,8 +3,8 @@
 import os
 import sqlite3
 
-from olane.plugins.agents import _file, _git, _presence, _processes
-from olane.plugins.agents._file import CLAUDE_CODE, CODEX
+from olane.plugins.agents import _database, _git, _presence, _processes
+from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "fish", "ksh", "tcsh", "env", "timeout")
 _JUST_NOW_MS = 10_000
@@ -15,7 +15,7 @@ def arrive(db: sqlite3.Connection, kind: str, event: dict[str, str]) -> None:
     pid = _host_pid(kind)
     started = _processes.start_time(pid)
     columns = {"pid": pid, "started": started, "folder": folder, "repo": _git.repo_of(folder)}
-    with _file.writing(db):
+    with _database.writing(db):
         inbox = _own_inbox(db, kind, session_id, pid)
         if not inbox and event.get("source") == "clear":
             inbox = _cleared_inbox(db, kind, pid, started, folder)
@@ -24,7 +24,7 @@ def arrive(db: sqlite3.Connection, kind: str, event: dict[str, str]) -> None:
             columns["state"] = "busy"  # so that nobody wakes it for mail that it is about to get
         address = inbox["address"] if inbox else _presence.address_of(kind, session_id)
         columns |= _codex_program(pid) if kind == CODEX else {}
-        _presence.enter(db, address, kind, session_id, name=None, hooked=1, beats=0, **columns)
+        _presence.enter(db, address, kind, session_id, columns | {"hooked": 1, "beats": 0})
 
 
 def _host_pid(kind: str) -> int | None:
@@ -63,7 +63,7 @@ def _cleared_inbox(
         return rows[0] if rows else None
     # One Codex process serves many terminals and does not say which was cleared: never guess.
     here = [row for row in rows if row["folder"] == folder]
-    since = _file.now_ms() - _JUST_NOW_MS
+    since = _database.now_ms() - _JUST_NOW_MS
     ended = [row for row in here if row["state"] == "left" and row["seen"] > since]
     candidates = ended or [row for row in here if row["state"] != "left"]
     return candidates[0] if len(candidates) == 1 else None

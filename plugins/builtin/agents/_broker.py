@@ -15,9 +15,17 @@ from typing import Any, Self
 from attrs import evolve
 
 from olane import Address, ErrorCode, OlaneError, StoreError, kit
-from olane.plugins.agents import _directory, _file, _git, _posting, _presence, _processes, _waking
+from olane.plugins.agents import (
+    _database,
+    _directory,
+    _git,
+    _posting,
+    _presence,
+    _processes,
+    _waking,
+)
+from olane.plugins.agents._reports import Expect, Mail, Receipt, Session, select_mail
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, MessagePart, Task
-from olane.plugins.agents._views import Expect, Mail, Receipt, Session, select_mail
 
 Content = str | Sequence[MessagePart]
 EVERYONE = "all"
@@ -52,19 +60,19 @@ class Broker:
         try:
             with self._lock:
                 if not self._db:
-                    self._db = _file.connect(str(self.home), _PATIENCE_SECONDS)
+                    self._db = _database.connect(str(self.home), _PATIENCE_SECONDS)
                     for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
                         self._db.execute(f"PRAGMA {setting}")
                 yield self._db
         except (sqlite3.Error, OSError) as error:
-            raise StoreError(f"{self.home / _file.NAME} cannot be used: {error}.") from error
+            raise StoreError(f"{self.home / _database.NAME} cannot be used: {error}.") from error
         except UnicodeEncodeError as error:
             message = f"{error.object!r:.80} is not valid Unicode."
             raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
 
     @contextmanager
     def _writing(self) -> Iterator[sqlite3.Connection]:
-        with self._reading() as db, _file.writing(db):
+        with self._reading() as db, _database.writing(db):
             yield db
 
     # Presence
@@ -90,7 +98,7 @@ class Broker:
             if found := _directory.look_up(db, name):
                 return Session.of(db, found)
             address = _presence.address_of(kind, name)
-            _presence.enter(db, address, kind, name, name=name)
+            _presence.enter(db, address, kind, name, {}, name=name)
         return self.session(address)
 
     def forget(self, who: str, *, discard_unread: bool = False) -> Session:
@@ -120,7 +128,7 @@ class Broker:
         columns = {"pid": pid, "started": _processes.start_time(pid), "user": who.user}
         columns |= {"card": json.dumps(card.as_json()), "beats": 1, "state": "idle"}
         with self._writing() as db:
-            _presence.enter(db, card.url, who.kind, who.session_id, name=None, **columns)
+            _presence.enter(db, card.url, who.kind, who.session_id, columns)
         return self.session(card.url)
 
     def heartbeat(self, address: str) -> bool:
@@ -129,7 +137,7 @@ class Broker:
             beat = db.execute(
                 "UPDATE sessions SET seen = ?, state = replace(state, 'lost', 'idle')"
                 " WHERE address = ? AND state != 'left'",
-                (_file.now_ms(), Address(address)),
+                (_database.now_ms(), Address(address)),
             )
             return beat.rowcount > 0
 
@@ -146,7 +154,7 @@ class Broker:
             dead = [row for row in rows if not _presence.is_live(row)]
             removed = [row for row in dead if row["state"] == "lost" or _presence.has_died(row)]
             for row in dead:
-                _file.update(db, row["address"], state="left" if row in removed else "lost")
+                _database.update(db, row["address"], state="left" if row in removed else "lost")
         marked = sum(row["state"] != "lost" for row in dead)
         return {"examined": len(rows), "markedDead": marked, "removed": len(removed)}
 
@@ -212,7 +220,7 @@ class Broker:
         with self._reading() as db:
             session = _directory.resolve(db, message.to)
         expect = self._alert(session) if mail.state == "queued" else "has_it"
-        return Receipt(mail, expect, (_file.now_ms() - session["seen"]) // 60_000)
+        return Receipt(mail, expect, (_database.now_ms() - session["seen"]) // 60_000)
 
     def _alert(self, session: sqlite3.Row) -> Expect:
         """Wake the recipient if that falls to the sender, and say what to expect."""
@@ -301,7 +309,7 @@ class Broker:
         with self._writing() as db:
             me = self._address(who)
             for message_id in message_ids:
-                _file.mark_shown(db, me, message_id)
+                _database.mark_shown(db, me, message_id)
 
     def acknowledge(self, who: str, message_ids: Iterable[str]) -> None:
         """Take messages out of the inbox, all or none. They stay in the log."""
@@ -331,7 +339,7 @@ class Broker:
 
     def prune(self, older_than: timedelta = timedelta(days=30)) -> dict[str, int]:
         """Delete mail that was acknowledged that long ago, and gone sessions that have none."""
-        before = _file.now_ms() - older_than // timedelta(milliseconds=1)
+        before = _database.now_ms() - older_than // timedelta(milliseconds=1)
         with self._writing() as db:
             messages = db.execute(
                 "DELETE FROM messages WHERE acknowledged <= ? AND thread NOT IN"

@@ -6,7 +6,7 @@ import os
 import sqlite3
 import sys
 
-from olane.plugins.agents import _file, _framing, _scripts
+from olane.plugins.agents import _database, _framing, _scripts
 
 
 def show(db: sqlite3.Connection, home: str, session: sqlite3.Row, event: str) -> bool:
@@ -19,16 +19,16 @@ def show(db: sqlite3.Connection, home: str, session: sqlite3.Row, event: str) ->
     try:
         # Hooks of one session can run side by side. Each inbox has one byte of this file.
         fcntl.lockf(lock, fcntl.LOCK_EX, 1, session["number"])
-        query = f"{_file.MAIL} {where} ORDER BY position LIMIT {_framing.MOST_MESSAGES}"
+        query = f"{_database.MAIL} {where} ORDER BY position LIMIT {_framing.MOST_MESSAGES}"
         if not (rows := db.execute(query, (address,)).fetchall()):
             return False
         (total,) = db.execute(f"SELECT count(*) FROM messages {where}", (address,)).fetchone()
         letters = [_framing.Letter.of(row) for row in rows]
         text, shown = _framing.frame(letters, total, _scripts.olane_command(home))
         _print(event, text)
-        with _file.writing(db):
+        with _database.writing(db):
             for message_id in shown:
-                _file.mark_shown(db, address, message_id)
+                _database.mark_shown(db, address, message_id)
         return True
     finally:
         os.close(lock)

@@ -10,7 +10,7 @@ from attrs import evolve, frozen
 from olane import ErrorCode, OlaneError
 from olane.plugins.agents import _framing, _scripts
 from olane.plugins.agents._broker import EVERYONE, Broker
-from olane.plugins.agents._views import Mail, Receipt, Session, letter
+from olane.plugins.agents._reports import Mail, Receipt, Session, letter
 
 _POLL_SECONDS = 0.1
 

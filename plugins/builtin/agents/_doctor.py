@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from olane import OlaneError
 from olane.kit import describe, one_line
-from olane.plugins.agents import _file, _presence
+from olane.plugins.agents import _database, _presence
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._wiring import KINDS, SERVER, Wiring, is_present
 
@@ -67,7 +67,7 @@ def _file_check(broker: Broker) -> Check:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
     except OlaneError as error:
         return Check("mail file", False, f"{describe(error)} {advice}")
-    path = broker.home / _file.NAME
+    path = broker.home / _database.NAME
     if verdict != "ok":
         return Check("mail file", False, f"{path} is damaged: {one_line(verdict)}. {advice}")
     return Check("mail file", True, str(path))
@@ -76,7 +76,7 @@ def _file_check(broker: Broker) -> Check:
 def _wiring_checks(broker: Broker, wiring: Wiring) -> Iterator[Check]:
     yield (hooks := _hooks(wiring))
     if hooks.ok:
-        if wiring.kind == _file.CODEX:
+        if wiring.kind == _database.CODEX:
             yield _trust(wiring)
         yield _delivery(broker, wiring)
     yield _server(wiring)
@@ -90,7 +90,7 @@ def _hooks(wiring: Wiring) -> Check:
         return Check("hooks", False, f"{cause} {_INSTALL}")
     if file.data.get("disableAllHooks"):
         return Check("hooks", False, f"{file.path} sets disableAllHooks. Remove that.")
-    if wiring.kind == _file.CODEX and config.section("features").get("hooks") is False:
+    if wiring.kind == _database.CODEX and config.section("features").get("hooks") is False:
         return Check("hooks", False, f"{config.path} sets features.hooks to false. Remove that.")
     return Check("hooks", True, str(file.path))
 

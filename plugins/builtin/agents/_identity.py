@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from olane import ErrorCode, OlaneError
-from olane.plugins.agents import _file, _git, _presence, _processes
+from olane.plugins.agents import _database, _git, _presence, _processes
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._file import CLAUDE_CODE, CODEX
+from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 from olane.plugins.agents._posting import PERSON
-from olane.plugins.agents._views import Session
+from olane.plugins.agents._reports import Session
 
 
 def named(broker: Broker, name: str, *, create: bool) -> tuple[Session, bool]:
@@ -63,8 +63,8 @@ def _conversation(broker: Broker, kind: str, session_id: str, pid: int | None) -
         address, folder = _presence.address_of(kind, session_id), str(Path.cwd())
         columns = {"pid": pid, "started": _processes.start_time(pid), "state": "idle"}
         columns |= {"folder": folder, "repo": _git.repo_of(folder)}
-        with _file.writing(db):
-            _presence.enter(db, address, kind, session_id, name=None, **columns)
+        with _database.writing(db):
+            _presence.enter(db, address, kind, session_id, columns)
     return broker.session(address)
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import click
 
 from olane import ErrorCode, OlaneError
-from olane.plugins.agents import _framing, _identity, _intents
+from olane.plugins.agents import _delegation, _framing, _identity
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._desk import Desk, Result
-from olane.plugins.agents._views import Mail, Session
+from olane.plugins.agents._reports import Mail, Session
 from olane.plugins.cli.support import FAILED, WAITING, Console, command, count
 
 _FOLLOW_SECONDS = 0.2
@@ -153,7 +153,9 @@ async def ask_command(
 async def delegate_command(console: Console, address: str, intent: str, name: str | None) -> int:
     """Hand an intent to a lane node that `olane serve` runs, and wait for the outcome."""
     with _desk(console, name, sends=True) as desk:
-        asked, work = await _intents.hand_over(desk.broker, desk.me.address, address, _text(intent))
+        asked, work = await _delegation.delegate(
+            desk.broker, desk.me.address, address, _text(intent)
+        )
         status = await work
         if outcome := await desk.reply_within(asked.id, None):
             _report(console, desk, outcome)

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from olane import OlaneError
 from olane.kit import describe, encodable
-from olane.plugins.agents import _framing, _identity, _intents
+from olane.plugins.agents import _delegation, _framing, _identity
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._desk import Desk, Result
 from olane.plugins.agents._wiring import SERVER
@@ -28,7 +28,7 @@ _WRITES = ToolAnnotations(destructive_hint=False, open_world_hint=False)
 class _Tools:
     def __init__(self, broker: Broker, name: str | None) -> None:
         self._broker, self._name = broker, name
-        self._handed_over: set[asyncio.Task[str]] = set()
+        self._delegated: set[asyncio.Task[str]] = set()
 
     async def list_sessions(self, context: Context[Any, Any]) -> str:
         return await self._do(context, Desk.peers)
@@ -61,9 +61,9 @@ class _Tools:
         return await self._do(context, self._delegate, address, intent, seconds)
 
     async def _delegate(self, desk: Desk, address: str, intent: str, seconds: float) -> Result:
-        asked, work = await _intents.hand_over(self._broker, desk.me.address, address, intent)
-        self._handed_over.add(work)
-        work.add_done_callback(self._handed_over.discard)
+        asked, work = await _delegation.delegate(self._broker, desk.me.address, address, intent)
+        self._delegated.add(work)
+        work.add_done_callback(self._delegated.discard)
         later = _framing.render("unanswered", note=f"{address} is working on {asked.id}.")
         return await desk.reply_within(asked.id, seconds) or Result(None, later)
 

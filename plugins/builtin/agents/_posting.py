@@ -7,9 +7,9 @@ from datetime import datetime
 
 from olane import ErrorCode, OlaneError
 from olane.kit import to_json
-from olane.plugins.agents import _file, _framing, _presence
+from olane.plugins.agents import _database, _framing, _presence
+from olane.plugins.agents._reports import count_unread
 from olane.plugins.agents._shapes import InboxMessage
-from olane.plugins.agents._views import count_unread
 
 PERSON, LANE = "person", "lane"
 # Ids stand in our framing and in sub-paths, so they hold nothing that needs quoting.
@@ -48,11 +48,11 @@ def post(db: sqlite3.Connection, message: InboxMessage) -> None:
 
 
 def acknowledge(db: sqlite3.Connection, address: str, message_id: str) -> None:
-    _file.mark_shown(db, address, message_id)
+    _database.mark_shown(db, address, message_id)
     db.execute(
         "UPDATE messages SET acknowledged = coalesce(acknowledged, ?)"
         " WHERE id = ? AND recipient = ?",
-        (_file.now_ms(), message_id, address),
+        (_database.now_ms(), message_id, address),
     )
 
 

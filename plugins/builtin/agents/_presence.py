@@ -4,9 +4,9 @@ import getpass
 import hashlib
 import os
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-from olane.plugins.agents import _file, _processes
+from olane.plugins.agents import _database, _processes
 
 HEARTBEAT_SECONDS, TTL_SECONDS = 30, 90
 
@@ -44,7 +44,7 @@ def has_died(session: sqlite3.Row) -> bool:
 
 def is_live(session: sqlite3.Row) -> bool:
     """Only those who promised heartbeats expire for want of one."""
-    overdue = session["beats"] and _file.now_ms() - session["seen"] > TTL_SECONDS * 1000
+    overdue = session["beats"] and _database.now_ms() - session["seen"] > TTL_SECONDS * 1000
     return not (session["state"] == "left" or overdue or has_died(session))
 
 
@@ -65,12 +65,11 @@ def enter(
     address: str,
     kind: str,
     session_id: str,
-    *,
+    columns: Mapping[str, object],
     name: str | None = None,
-    **columns: object,
 ) -> None:
     """Make an inbox, or bring one up to date. Its name never changes."""
-    now = _file.now_ms()
+    now = _database.now_ms()
     if not find(db, address):
         place = str(columns.get("folder", "")).rstrip("/").rpartition("/")[2] or session_id[:16]
         db.execute(
@@ -78,7 +77,7 @@ def enter(
             " VALUES (?, ?, ?, ?, ?, ?, ?)",
             (address, _free_name(db, address, kind, place, name), kind, user_name(), "", now, now),
         )
-    _file.update(db, address, kind=kind, session_id=session_id, seen=now, **columns)
+    _database.update(db, address, kind=kind, session_id=session_id, seen=now, **columns)
     db.execute("REPLACE INTO conversations VALUES (?, ?, ?)", (kind, session_id, address))
 
 

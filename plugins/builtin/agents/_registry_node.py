@@ -9,7 +9,7 @@ from olane.plugins import agents
 
 if TYPE_CHECKING:
     from olane.plugins.agents._broker import Broker
-    from olane.plugins.agents._lanes import LaneMail
+    from olane.plugins.agents._lane_mail import LaneMail
 
 SWEEP_SECONDS = 60
 # The scope, in the host's store, of the questions that its lanes wait on: message id to lane id.
@@ -25,16 +25,16 @@ class AgentRegistryNode(Node):
         super().__init__("o://agents")
         self._host = host
         self._home = kit.home()
-        self._used: Broker | None = None
+        self._opened: Broker | None = None
 
     @property
     def _broker(self) -> "Broker":
-        self._used = self._used or agents.Broker(self._home)
-        return self._used
+        self._opened = self._opened or agents.Broker(self._home)
+        return self._opened
 
     @cached_property
     def _lanes(self) -> "LaneMail":
-        from olane.plugins.agents._lanes import LaneMail
+        from olane.plugins.agents._lane_mail import LaneMail
 
         return LaneMail(self._host, self._broker, QUESTIONS)
 
@@ -44,9 +44,9 @@ class AgentRegistryNode(Node):
 
     async def on_stop(self) -> None:
         self._timer.cancel()
-        if self._used:
+        if self._opened:
             await self._lanes.close()
-            self._used.close()
+            self._opened.close()
 
     async def _keep_looking(self) -> None:
         while True:
@@ -57,8 +57,8 @@ class AgentRegistryNode(Node):
         try:
             if (self._home / "agents.db").exists() and await self._host.store.keys(QUESTIONS, ""):
                 await self._lanes.take_up()
-            if self._used:
-                await asyncio.to_thread(self._used.sweep)
+            if self._opened:
+                await asyncio.to_thread(self._opened.sweep)
         except (OlaneError, OSError) as error:
             kit.logger.warning("o://agents could not be swept: %s", kit.describe(error))
 

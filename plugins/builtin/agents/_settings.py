@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from olane import ErrorCode, OlaneError
+from olane.plugins.mcp.settings import without_repeats
 
 _BOM = "\ufeff"
 
@@ -32,7 +33,7 @@ class SettingsFile:
         self.data: dict[str, Any] = copy.deepcopy(self._before)
 
     def refusal(self, cause: str) -> OlaneError:
-        message = f"{self.path} was left as it is: {cause}. Fix it and try again."
+        message = f"{self.path} was left as it is: {cause.removesuffix('.')}. Fix it and try again."
         return OlaneError(message, ErrorCode.NOT_CONFIGURED)
 
     def section(self, name: str) -> dict[str, Any]:
@@ -74,7 +75,7 @@ class SettingsFile:
     def _parse(self, text: str) -> dict[str, Any]:
         if self.path.suffix == ".toml":
             return tomllib.loads(text)
-        data = json.loads(text if text.strip() else "{}", object_pairs_hook=_without_repeats)
+        data = json.loads(text if text.strip() else "{}", object_pairs_hook=without_repeats)
         if not isinstance(data, dict):
             raise ValueError("it does not hold a JSON object")
         return data
@@ -115,12 +116,3 @@ def _toml_lines(table: dict[str, Any], prefix: str = "") -> list[str]:
         else:
             lines.append(f"{name} = {json.dumps(value, ensure_ascii=False)}")
     return lines
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} is there twice, and saving would drop one")
-        found[key] = value
-    return found

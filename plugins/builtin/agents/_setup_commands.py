@@ -3,9 +3,8 @@
 import asyncio
 import os
 import shlex
-import signal
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from importlib.util import find_spec
 
 import click
@@ -14,11 +13,11 @@ from olane import ErrorCode, Host, OlaneError, kit
 from olane.plugins.agents import _doctor, _processes
 from olane.plugins.agents._agent_node import AgentNode
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._file import CODEX
+from olane.plugins.agents._database import CODEX
 from olane.plugins.agents._settings import SettingsFile
 from olane.plugins.agents._shapes import AgentCard
 from olane.plugins.agents._wiring import KINDS, SERVER, Wiring
-from olane.plugins.cli.support import FAILED, Console, command
+from olane.plugins.cli.support import FAILED, Console, command, until_stopped
 
 _kinds_argument = click.argument("kinds", nargs=-1, type=click.Choice(KINDS))
 _dry_run_option = click.option("--dry-run", is_flag=True, help="Say what would change.")
@@ -115,16 +114,15 @@ async def daemon_command(console: Console, kind: str, session_id: str, pid: int 
     """Serve one session's AgentNode to other processes, until SIGTERM."""
     if (started := _processes.start_time(pid := pid or os.getpid())) is None:
         raise OlaneError(f"No process has the id {pid}.", ErrorCode.NOT_FOUND)
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
     card = AgentCard.for_session(kind, session_id, pid=pid)
     async with Host(transport="ipc", store="memory:", adopt=False) as host:
-        node = await host.start(AgentNode(card))
-        console.report({"address": node.address}, f"Serving {node.address}")
-        while not stop.is_set() and _processes.runs(pid, started):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(stop.wait(), 1)
+        address = (await host.start(AgentNode(card))).address
+        serving = asyncio.create_task(
+            until_stopped(lambda: console.report({"address": address}, f"Serving {address}"))
+        )
+        while not serving.done() and _processes.runs(pid, started):
+            await asyncio.wait([serving], timeout=1)
+        serving.cancel()
 
 
 COMMANDS = [install_command, uninstall_command, doctor_command, mcp_command, daemon_command]

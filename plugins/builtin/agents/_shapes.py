@@ -11,7 +11,7 @@ from cattrs.gen import make_dict_structure_fn, override
 from cattrs.v import format_exception
 
 from olane import ErrorCode, OlaneError
-from olane.plugins.agents._file import CLAUDE_CODE, CODEX
+from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 from olane.plugins.agents._presence import address_of, user_name
 
 TaskState = Literal["submitted", "working", "input-required", "completed", "canceled", "failed"]

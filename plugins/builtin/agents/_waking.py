@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from olane.plugins.agents import _file, _framing, _presence, _processes
+from olane.plugins.agents import _database, _framing, _presence, _processes
 
 _WAKE = 2  # the exit status by which a background hook wakes Claude Code
 _POLL_SECONDS = 0.5
@@ -24,7 +24,7 @@ def wait_for_mail(db: sqlite3.Connection, kind: str, session_id: str) -> int:
     if not (address := _await_arrival(db, kind, session_id)):
         return 0
     me = os.getpid()
-    _file.update(db, address, waiter=me, waiter_started=_processes.start_time(me))
+    _database.update(db, address, waiter=me, waiter_started=_processes.start_time(me))
     newest = "SELECT max(position) FROM messages WHERE recipient = ? AND shown IS NULL"
     while (session := _presence.find(db, address)) and session["waiter"] == me:
         if not _presence.is_live(session):
@@ -35,7 +35,7 @@ def wait_for_mail(db: sqlite3.Connection, kind: str, session_id: str) -> int:
         (position,) = db.execute(newest, (address,)).fetchone()
         # Once a message, or mail that cannot be shown would wake the session for ever.
         if (position or 0) > session["woken_for"] and claim(db, address):
-            _file.update(db, address, woken_for=position)
+            _database.update(db, address, woken_for=position)
             print(_framing.render("wake"), file=sys.stderr)
             return _WAKE
         time.sleep(_POLL_SECONDS)
@@ -63,13 +63,13 @@ def _was_interrupted(session: sqlite3.Row) -> bool:
 
 
 def is_waking(session: sqlite3.Row) -> bool:
-    recent = _file.now_ms() - session["seen"] < _NOTICE_LASTS_MS
+    recent = _database.now_ms() - session["seen"] < _NOTICE_LASTS_MS
     return bool(session["state"] == "waking" and recent)
 
 
 def claim(db: sqlite3.Connection, address: str) -> bool:
     """Whether it falls to the caller to wake the session: one notice does for a burst of mail."""
-    now = _file.now_ms()
+    now = _database.now_ms()
     claimed = db.execute(
         "UPDATE sessions SET state = 'waking', seen = ? WHERE address = ?"
         " AND (state = 'idle' OR state = 'waking' AND seen <= ?)",

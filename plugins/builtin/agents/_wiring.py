@@ -11,7 +11,7 @@ from attrs import frozen
 
 from olane import ErrorCode, OlaneError
 from olane.plugins.agents import _scripts
-from olane.plugins.agents._file import CLAUDE_CODE, CODEX
+from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 from olane.plugins.agents._settings import SettingsFile
 
 SERVER = "olane_agents"

@@ -7,7 +7,7 @@ import os
 import sqlite3
 import sys
 
-from olane.plugins.agents import _file
+from olane.plugins.agents import _database
 
 _USAGE = """Usage: olane-hook KIND [--home FOLDER] [--wait]
 
@@ -52,7 +52,7 @@ def _parse(arguments: list[str]) -> tuple[str, str, bool]:
 
 def _run(kind: str, home: str, wait: bool) -> int:
     text = sys.stdin.buffer.read().decode(errors="replace")
-    db = _file.connect(home, _PATIENCE_SECONDS)
+    db = _database.connect(home, _PATIENCE_SECONDS)
     try:
         # A power cut may undo a hook's writes, and then mail is shown again.
         db.execute("PRAGMA synchronous = NORMAL")
@@ -72,12 +72,14 @@ def _run(kind: str, home: str, wait: bool) -> int:
 
 
 def _handle(db: sqlite3.Connection, home: str, kind: str, event: dict[str, str]) -> None:
-    name, now = event["hook_event_name"], _file.now_ms()
-    query = f"SELECT *, {_file.HAS_QUEUED} AS mail FROM sessions WHERE session_id = ? AND kind = ?"
+    name, now = event["hook_event_name"], _database.now_ms()
+    query = (
+        f"SELECT *, {_database.HAS_QUEUED} AS mail FROM sessions WHERE session_id = ? AND kind = ?"
+    )
     session = db.execute(query, (event["session_id"], kind)).fetchone()
     if name == "SessionEnd":
         if session:
-            _file.update(db, session["address"], state="left", seen=now)
+            _database.update(db, session["address"], state="left", seen=now)
         return
     if name == "SessionStart" or not _is_current(session, kind, event):
         from olane.plugins.agents._arrival import arrive
@@ -87,11 +89,13 @@ def _handle(db: sqlite3.Connection, home: str, kind: str, event: dict[str, str])
     address = session["address"]
     if name in _WORKING:
         if session["state"] != "busy" or now - session["seen"] > _SEEN_EVERY_MS:
-            _file.update(db, address, state="busy", seen=now)
+            _database.update(db, address, state="busy", seen=now)
         if session["mail"]:
             _show(db, home, session, name)
     elif name == "UserPromptSubmit":
-        _file.update(db, address, state="busy", seen=now, **_fresh_start(event.get("prompt", "")))
+        _database.update(
+            db, address, state="busy", seen=now, **_fresh_start(event.get("prompt", ""))
+        )
         if session["mail"]:
             _show(db, home, session, name)
     elif name == "SessionStart":
@@ -99,11 +103,11 @@ def _handle(db: sqlite3.Connection, home: str, kind: str, event: dict[str, str])
         if db.execute(unread, (address,)).fetchone():
             _show(db, home, session, name)
         if event.get("source") != "compact":
-            _file.update(db, address, state="idle")
+            _database.update(db, address, state="idle")
     elif name == "Stop":
         _stop(db, home, session)
     elif name in _HALTED:
-        _file.update(db, address, state=_HALTED[name], seen=now, blocks=0)
+        _database.update(db, address, state=_HALTED[name], seen=now, blocks=0)
 
 
 def _is_current(session: sqlite3.Row | None, kind: str, event: dict[str, str]) -> bool:
@@ -136,12 +140,12 @@ def _looks_secret(word: str) -> bool:
 def _stop(db: sqlite3.Connection, home: str, session: sqlite3.Row) -> None:
     # One statement, so that a sender either is seen here or finds the session idle and wakes it.
     rest = "UPDATE sessions SET state = 'idle', blocks = 0, seen = ? WHERE address = ?"
-    values = _file.now_ms(), session["address"]
-    if db.execute(f"{rest} AND NOT {_file.HAS_QUEUED}", values).rowcount:
+    values = _database.now_ms(), session["address"]
+    if db.execute(f"{rest} AND NOT {_database.HAS_QUEUED}", values).rowcount:
         return
     if session["blocks"] < _MOST_BLOCKS and _show(db, home, session, "Stop"):
         blocks = session["blocks"] + 1
-        _file.update(db, session["address"], state="busy", seen=values[0], blocks=blocks)
+        _database.update(db, session["address"], state="busy", seen=values[0], blocks=blocks)
     else:
         db.execute(rest, values)
 

@@ -14,10 +14,12 @@ from attrs import field, frozen
 from olane import Address, ErrorCode, OlaneError
 from olane.kit import did_you_mean, logger
 from olane.plugins.mcp._secrets import SECRET_NAME, Secrets
+from olane.plugins.mcp.settings import without_repeats
 
+_HOW_TO_CONNECT = "type", "command", "args", "env", "cwd", "url", "headers"
 _KEYS = (
-    *("type", "command", "args", "env", "cwd", "url", "headers", "disabled", "description"),
-    *("timeoutSeconds", "startupSeconds", "notSecret"),
+    *_HOW_TO_CONNECT,
+    *("disabled", "description", "timeoutSeconds", "startupSeconds", "notSecret"),
 )
 _SPELLINGS = {key.lower(): key for key in _KEYS} | {
     "serverurl": "url",
@@ -71,16 +73,7 @@ def _parse(path: Path) -> Any:
     for pattern in (_COMMENT, _LAST_COMMA):
         text = pattern.sub(lambda found: found[1] or re.sub(r"[^\n]", " ", found[0]), text)
     # Numbers stay as they were written: an argument of 1.10 is not 1.1.
-    return json.loads(text, object_pairs_hook=_without_repeats, parse_float=str, parse_constant=str)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"the key {key!r} is there twice. Remove or rename one.")
-        found[key] = value
-    return found
+    return json.loads(text, object_pairs_hook=without_repeats, parse_float=str, parse_constant=str)
 
 
 def _folded(word: object) -> str:
@@ -121,7 +114,7 @@ class _Entry:
             if key := _SPELLINGS.get(_folded(written)):
                 if value is not None and self._values.setdefault(key, value) != value:
                     self._refuse(written, f"says something else than the other {key!r}")
-            elif near := did_you_mean(str(written), _KEYS[:7]):
+            elif near := did_you_mean(str(written), _HOW_TO_CONNECT):
                 raise ValueError(f"{where}.{written} is not a setting.{near}")
             elif _folded(written) == "enabled":
                 self._values["disabled"] = not value if isinstance(value, bool) else None

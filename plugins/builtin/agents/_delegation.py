@@ -8,13 +8,13 @@ from olane import Call, ErrorCode, Host, OlaneError
 from olane.kit import describe
 from olane.plugins.agents import _framing, _scripts
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._lanes import inbox_of_node
-from olane.plugins.agents._views import Mail
+from olane.plugins.agents._lane_mail import inbox_of_node
+from olane.plugins.agents._reports import Mail
 
 _LONGEST_OUTCOME = 100_000
 
 
-async def hand_over(
+async def delegate(
     broker: Broker, sender: str, address: str, intent: str
 ) -> tuple[Mail, asyncio.Task[str]]:
     """The intent as mail, and a task that replies to it and returns the lane's status."""

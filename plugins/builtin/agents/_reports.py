@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 
 from attrs import evolve, frozen
 
-from olane.plugins.agents import _file, _framing, _git, _presence
+from olane.plugins.agents import _database, _framing, _git, _presence
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, iso_time
 
 Expect = Literal["between_tool_calls", "wake", "next_prompt", "resume", "when_read", "has_it"]
@@ -116,7 +116,7 @@ def letter(mail: Mail) -> _framing.Letter:
 
 
 def select_mail(db: sqlite3.Connection, where: str, *values: object, limit: int = -1) -> list[Mail]:
-    query = f"{_file.MAIL} WHERE {where} ORDER BY position LIMIT ?"
+    query = f"{_database.MAIL} WHERE {where} ORDER BY position LIMIT ?"
     return [Mail.of(row) for row in db.execute(query, (*values, limit)).fetchall()]
 
 
@@ -133,5 +133,6 @@ class Receipt:
         return _framing.render("receipt", receipt=self)
 
     def as_json(self) -> dict[str, Any]:
-        mail = {key: self.mail.as_json()[key] for key in ("id", "to", "toName", "thread", "state")}
+        whole = self.mail.as_json()
+        mail = {key: whole[key] for key in ("id", "to", "toName", "thread", "state")}
         return mail | {"expect": self.expect, "note": self.note}

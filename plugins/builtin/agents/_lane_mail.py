@@ -11,7 +11,7 @@ from olane.kit import describe, logger
 from olane.plugins.agents import _framing, _presence
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._posting import LANE
-from olane.plugins.agents._views import Mail, Receipt
+from olane.plugins.agents._reports import Mail, Receipt
 
 _POLL_SECONDS = 0.25
 

@@ -10,6 +10,8 @@ CLAUDE_CODE, CODEX = "claude-code", "codex"
 
 # A session's `state` is busy, idle, waking (told to look at its mail), paused (idle, and deaf to
 # that), lost (marked dead by a sweep) or left.
+# `beats`: it promised heartbeats. `hooked`: its hooks run. `hops`: messages since a person spoke.
+# `blocks`: stops in a row that mail has put off. `waiter`: the PID of its background hook.
 # `conversations` has every session id that has had an inbox, since /clear makes a new id.
 # Mail has no plain index by recipient: SQLite would prefer it, and read all old mail at each hook.
 _TABLES = """
