@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import uuid
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -114,7 +114,7 @@ def answer(task):
 
 
 async def test_the_card_is_at_both_paths_and_only_a_caller_sees_the_tools(url, client):
-    async with httpx.AsyncClient(base_url=url) as http:
+    async with httpx.AsyncClient(base_url=url, timeout=60) as http:
         card = (await http.get("/.well-known/agent-card.json")).json()
         assert (await http.get("/.well-known/agent.json")).json() == card
     assert (card["name"], card["description"], card["url"]) == ("shop", "Sells teapots.", url)
@@ -127,13 +127,36 @@ async def test_the_card_is_at_both_paths_and_only_a_caller_sees_the_tools(url, c
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", f"Basic {TOKENS['one']}"])
 async def test_nothing_runs_without_a_token(host, url, header):
     body = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}
-    async with httpx.AsyncClient() as http:
+    async with httpx.AsyncClient(timeout=60) as http:
         response = await http.post(url, json=body, headers={"authorization": header})
     assert response.status_code == 401
 
 
-async def test_a_task_streams_its_answer_and_is_a_lane(host, url, connect):
-    first, *chunks, last = [e async for e in (await connect(url)).send_message(asking("Say it."))]
+@pytest.fixture
+async def listened_to(host, monkeypatch):
+    """The URL of an agent whose model speaks only once a client follows its task."""
+    from olane.plugins.a2a._lanes import LaneTasks
+
+    followed, updates = asyncio.Event(), LaneTasks.updates
+
+    async def noting(self, task_id):
+        async with aclosing(updates(self, task_id)) as stream:
+            async for update in stream:
+                followed.set()
+                yield update
+
+    async def late(conversation):
+        await followed.wait()
+        return think(conversation)
+
+    monkeypatch.setattr(LaneTasks, "updates", noting)
+    async with bridge.serve(host, "o://shop", tokens=TOKENS, model=FunctionModel(late)) as url:
+        yield url
+
+
+async def test_a_task_streams_its_answer_and_is_a_lane(host, listened_to, connect):
+    client = await connect(listened_to)
+    first, *chunks, last = [each async for each in client.send_message(asking("Say it."))]
     assert (state(first.task), state(last.status_update)) == ("working", "completed")
     chunks = [each.artifact_update for each in chunks]
     assert [each.artifact.parts[0].text for each in chunks] == ["It", " is", " said.", ""]
@@ -293,7 +316,8 @@ def test_a_result_never_changes_on_its_way(value):
 async def test_a_client_of_the_older_protocol_works(url):
     message = {"messageId": "m", "role": "user", "parts": [{"kind": "text", "text": "Say it."}]}
     body = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message}}
-    async with httpx.AsyncClient(headers={"authorization": f"Bearer {TOKENS['one']}"}) as http:
+    headers = {"authorization": f"Bearer {TOKENS['one']}"}
+    async with httpx.AsyncClient(headers=headers, timeout=60) as http:
         task = (await http.post(url, json=body)).json()["result"]
     assert task["status"]["state"] == "completed"
     assert task["artifacts"][0]["parts"] == [{"kind": "text", "text": "It is said."}]
@@ -411,9 +435,19 @@ class TestRemoteAgent:
         assert "Sells teapots." in lane.state.setup.system
 
     async def test_cancelling_the_lane_cancels_the_remote_task(self, host, near, far, gate):
+        named, send_message = asyncio.Event(), far._client.send_message
+
+        async def noting(*arguments, **options):
+            async with aclosing(send_message(*arguments, **options)) as responses:
+                async for response in responses:
+                    yield response
+                    named.set()
+
+        far._client.send_message = noting
         agent = await near.start(LaneNode("o://agent"))
         lane = await agent.submit("Go.", model=ScriptedModel([[("send", {"message": "Block."})]]))
         await gate.entered.wait()
+        await named.wait()  # only a task whose id has come back can be cancelled
         (remote,) = host.lanes.active_lanes
         await lane.cancel()
         await until(lambda: remote.status is LaneStatus.CANCELLED)
@@ -442,12 +476,16 @@ class TestRemoteAgent:
         with pytest.raises(OlaneError, match=r"^o://far refused the token\.$"):
             await near.use("o://far", "send", {"message": "Say it."})
 
-    async def test_a_card_cannot_send_the_token_elsewhere(self, host, near, url):
-        with listening("127.0.0.1", 0) as free:
-            port = free.getsockname()[1]
-        async with bridge.serve(host, "o://shop", tokens=TOKENS, port=port, url=url):
-            with pytest.raises(OlaneError, match="If you trust it"):
-                await near.start(bridge.RemoteAgent("o://far", f"http://127.0.0.1:{port}"))
+    async def test_a_card_cannot_send_the_token_elsewhere(self, near, url):
+        from starlette.responses import JSONResponse
+
+        async with httpx.AsyncClient(timeout=60) as http:
+            card = (await http.get(f"{url}/.well-known/agent-card.json")).json()
+        with listening("127.0.0.1", 0) as listener:
+            copy = f"http://127.0.0.1:{listener.getsockname()[1]}"
+            async with running(JSONResponse(card), listener):
+                with pytest.raises(OlaneError, match="If you trust it"):
+                    await near.start(bridge.RemoteAgent("o://far", copy))
 
     @pytest.mark.parametrize("streaming", [False, True])
     async def test_an_agent_built_on_the_sdks_own_server(self, near, streaming):
@@ -512,7 +550,9 @@ async def test_the_command_serves_a_file(connect, tmp_path):
 
 
 @pytest.mark.outside
-async def test_the_javascript_client_reads_the_card_streams_and_cancels(host, url, tmp_path):
+async def test_the_javascript_client_reads_the_card_streams_and_cancels(
+    host, listened_to, tmp_path
+):
     async def run(*command):
         environment = os.environ | {"TOKEN": TOKENS["one"]}
         child = await asyncio.create_subprocess_exec(
@@ -526,7 +566,7 @@ async def test_the_javascript_client_reads_the_card_streams_and_cancels(host, ur
         "npm", "install", "--prefix", ".", "--ignore-scripts", "--no-audit", "@a2a-js/sdk@1.3.0"
     )
     script = shutil.copy(Path(__file__).with_name("a2a_client.mjs"), tmp_path)
-    told = json.loads(await run("node", script, url))
+    told = json.loads(await run("node", script, listened_to))
     assert "refund" in told["skills"]
     assert (told["chunks"], told["streamed"]) == (
         ["It", " is", " said.", ""],

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 from viewer_support import MARKUP, Shop
 
-from helpers import Gate
+from helpers import Gate, until
 from olane import Answer, Host, LaneFailedError, LaneStatus, OlaneError, UnknownOutcomeError, tool
 from olane.plugins.viewer import page_html, serve
 from olane.plugins.viewer._timeline import Family
@@ -39,7 +39,7 @@ async def web(host):
     httpx = pytest.importorskip("httpx2")
     pytest.importorskip("starlette")
     pytest.importorskip("uvicorn")
-    async with serve(host) as url, httpx.AsyncClient(base_url=url) as web:
+    async with serve(host) as url, httpx.AsyncClient(base_url=url, timeout=60) as web:
         web.origin = {"origin": url.rsplit("/", 2)[0]}
         yield web
 
@@ -238,7 +238,7 @@ async def test_an_answer_shows_though_no_host_runs_the_lane_and_cancel_works(web
     page = await web.post(path, data=form, headers=web.origin, follow_redirects=True)
     assert "Approved. The lane goes on in a running host" in words(page.text)
     await web.post(path, data={"action": "cancel"}, headers=web.origin)
-    assert lane.status is LaneStatus.CANCELLED
+    await until(lambda: lane.status is LaneStatus.CANCELLED)
 
 
 async def test_a_call_that_was_answered_elsewhere_offers_no_buttons(web, host, shop):

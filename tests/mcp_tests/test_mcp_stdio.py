@@ -141,10 +141,9 @@ async def test_a_side_effect_with_no_answer_makes_the_lane_wait(host, server, pl
 
 
 async def test_a_server_that_died_while_idle_starts_once_for_many_calls(host, server):
-    await server.start(host)
+    node = await server.start(host)
     os.kill(server.pids[0], signal.SIGKILL)
-    await until(lambda: not psutil.pid_exists(server.pids[0]))
-    await asyncio.sleep(0.05)
+    await until(lambda: node._connections[-1].is_over)
     calls = (host.use("o://s", "write", {"words": str(number)}) for number in range(20))
     assert await asyncio.gather(*calls) == [str(number) for number in range(20)]
     assert len(server.pids) == 2
@@ -173,7 +172,8 @@ async def test_a_server_that_ignores_end_of_input_and_sigterm_ends_with_its_node
     await host.use("o://s", "write", {"do": "child"})
     assert len(server.living) == 2
     await host.stop(node)
-    assert server.living == []
+    assert server.pids[0] not in server.living
+    await until(lambda: not server.living)  # its child may still be dying of the SIGKILL
     assert set(psutil.Process().children()) <= set(before)
 
 
