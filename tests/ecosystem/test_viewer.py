@@ -1,11 +1,12 @@
 """The viewer's pages and its guard, without a browser."""
 
+import asyncio
 import html
 import re
 import sqlite3
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 from viewer_support import MARKUP, Shop
@@ -299,3 +300,20 @@ async def test_a_served_page_shortens_long_values_and_lists_many_sub_lanes(web, 
 async def test_a_port_that_is_taken_is_named(web, host):
     with pytest.raises(OlaneError, match=f"port {web.base_url.port}"):
         await serve(host, web.base_url.port).__aenter__()
+
+
+async def test_a_client_that_is_cut_off_by_the_end_cannot_come_back(web, host):
+    async def come_back():
+        with suppress(ConnectionResetError):
+            await reader.read()
+        writer.close()
+        with pytest.raises(ConnectionRefusedError):
+            await asyncio.open_connection("127.0.0.1", port)
+
+    async with serve(host) as url:
+        port = int(re.search(r":(\d+)/", url)[1])
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        await reader.readline()
+        returning = asyncio.create_task(come_back())
+    await returning

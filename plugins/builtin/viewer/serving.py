@@ -51,6 +51,10 @@ async def running(app: "ASGIApp", listener: socket.socket) -> AsyncIterator[None
         finally:
             requests.discard(request)
 
+    def hang_up() -> None:
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+
     # No access log, since a URL may hold a token.
     config = uvicorn.Config(
         stoppable,
@@ -72,9 +76,12 @@ async def running(app: "ASGIApp", listener: socket.socket) -> AsyncIterator[None
         yield
     finally:
         server.should_exit = True
-        for connection in list(server.server_state.connections):
-            connection.transport.abort()
+        # First, or a client that is cut off could come back before uvicorn's next tick.
+        for accepting in server.servers if server.started else ():
+            accepting.close()
+        hang_up()
         await asyncio.sleep(0)  # so that uvicorn knows why the answers stop short
         for request in requests:
             request.reschedule(0)
         await serving
+        hang_up()  # on one that was still being accepted, which uvicorn would serve for ever
