@@ -116,13 +116,16 @@ def test_they_work_for_a_named_inbox_in_an_odd_folder(user_home, monkeypatch, ha
         assert broker.answer_to(mail.id).text == "TEXT"
 
 
-def test_a_mistyped_name_makes_no_inbox_unless_it_has_sent_something(broker):
-    for words in (["inbox"], ["read", "m1"], ["ack", "m1"], ["reply", "m1", "Hi"]):
-        said = cli(*words, "--as", "bobb", status=1).stderr
-        assert "Did you mean bob? `olane agents join NAME`" in said
+def test_a_mistyped_name_makes_no_inbox_and_a_new_one_is_announced(broker, session):
+    agent = session()
+    for words in (["inbox"], ["send", "bob", "Hi"]):
+        said = cli(*words, "--as", agent.view.name[:-1], status=1).stderr
+        assert f"Did you mean {agent.view.name}? `olane agents join NAME`" in said
+    cli("read", "m1", "--as", "bobb", status=1)
     cli("send", "nobody", "Hi", "--as", "bobb", status=1)
     assert "Did you mean bob?" in cli("send", "bobb", "Hi", "--as", "ann", status=1).stderr
-    assert [each.name for each in broker.sessions()] == ["ann", "bob"]
+    assert [each.name for each in broker.sessions()] == ["ann", "bob", agent.view.name]
+    assert "eve is a new inbox" in cli("inbox", "--as", "eve").stderr
     assert "ci is a new inbox" in cli("send", "bob", "Hi", "--as", "ci").stderr
     assert cli("send", "bob", "Hi", "--as", "ci").stderr == ""
 

@@ -6,7 +6,17 @@ import sys
 import pytest
 
 from olane import ErrorCode, Host, LaneNode, OlaneError, tool
-from olane.plugins.agents import AgentCard, AgentNode, _database, _presence, _registry_node
+from olane.plugins.agents import (
+    AGENT_KIND_METADATA,
+    AgentCard,
+    AgentKind,
+    AgentNode,
+    InboxMessage,
+    MessagePart,
+    _database,
+    _presence,
+    _registry_node,
+)
 from olane.testing import ScriptedModel
 
 HELLO = [{"kind": "text", "text": "Hello"}]
@@ -222,3 +232,18 @@ async def test_asking_outside_a_lane_is_refused_before_anything_is_sent(host, br
     with pytest.raises(OlaneError) as error:
         await host.use("o://agents", "ask", {"to": "bob", "question": "Port?"})
     assert (error.value.code, broker.log()) == (ErrorCode.INVALID_STATE, [])
+
+
+async def test_cards_and_parts_keep_every_field_as_dicts_and_as_objects(host):
+    skills = AGENT_KIND_METADATA[AgentKind.CODEX].default_skills
+    card = {"name": "Codex", "url": "o://agent-dev-codex-9", "skills": [{"id": s} for s in skills]}
+    card["olane"] = {"kind": AgentKind.CODEX, "sessionId": "9", "user": "dev"}
+    node = await host.start(AgentNode(card))
+    assert await host.use("o://agents", "register", {"address": node.address, "card": node.card})
+    part = MessagePart.from_json({"kind": "file", "file": {"uri": "a.txt", "mimeType": "text/x"}})
+    message = InboxMessage(id="m1", sender="o://far", to=node.address, parts=[part])
+    await host.use(node.address, "receive", {"message": message})
+    (got,) = (await host.use(node.address, "drain_inbox"))["messages"]
+    assert (got["from"], got["parts"]) == ("o://far", [part.as_json()])
+    with pytest.raises(TypeError, match="from_json"):
+        AgentCard(name="Codex", url=node.address, olane=card["olane"])

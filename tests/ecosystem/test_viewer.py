@@ -252,8 +252,8 @@ async def test_a_call_that_was_answered_elsewhere_offers_no_buttons(web, host, s
     await lane.deny()
     for path in ("waiting", f"lanes/{lane.id}"):
         page = words((await web.get(path)).text)
-        assert "an answer that no host has taken up yet. The lane goes on" in page
-        assert not re.search("Approve|Deny|another call", page)
+        assert "Denied. The lane goes on" in page
+        assert not re.search("Approve|Deny", page)
 
 
 async def test_an_answer_given_here_leaves_the_other_calls_their_buttons(web, host, shop):

@@ -42,7 +42,10 @@ class AgentNode(Node):
 
     system_node = True
 
-    def __init__(self, card: AgentCard, *, home: str | os.PathLike[str] | None = None) -> None:
+    def __init__(
+        self, card: AgentCard | dict[str, Any], *, home: str | os.PathLike[str] | None = None
+    ) -> None:
+        card = card if isinstance(card, AgentCard) else AgentCard.from_json(card)
         super().__init__(card.url)
         pid = card.olane.registering_pid or os.getpid()
         self.card = evolve(card, url=self.address, olane=evolve(card.olane, registering_pid=pid))

@@ -14,16 +14,13 @@ from olane.plugins.agents._posting import PERSON
 from olane.plugins.agents._reports import Session
 
 
-def named(broker: Broker, name: str, *, create: bool) -> tuple[Session, bool]:
-    """The session that `--as` names, and whether its inbox is new."""
+def named(broker: Broker, name: str) -> tuple[Session, bool]:
+    """The session of this name, and whether its inbox had to be made."""
     try:
         return broker.session(name), False
     except OlaneError as error:
         if error.code is not ErrorCode.NOT_FOUND or "://" in name:
             raise
-        if not create:
-            advice = "`olane agents join NAME` starts a new inbox."
-            raise OlaneError(f"{error.message} {advice}", error.code) from None
     return broker.mailbox(name), True
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 import click
 
 from olane import ErrorCode, OlaneError
+from olane.kit import did_you_mean
 from olane.plugins.agents import _delegation, _framing, _identity
 from olane.plugins.agents._broker import Broker
+from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 from olane.plugins.agents._desk import Desk, Result
 from olane.plugins.agents._reports import Mail, Session
-from olane.plugins.cli.support import FAILED, WAITING, Console, command, count
+from olane.plugins.cli.support import FAILED, WAITING, Console, command, count, table
 
 _FOLLOW_SECONDS = 0.2
 
@@ -28,20 +30,31 @@ _id_option = click.option("--id", metavar="ID", help="An id of your own, to make
 
 
 @contextmanager
-def _desk(console: Console, name: str | None, *, sends: bool = False) -> Iterator[Desk]:
-    """Only one who `sends` gets an inbox for a new name, since the reply has to go somewhere."""
+def _desk(console: Console, name: str | None) -> Iterator[Desk]:
+    """A new name gets an inbox, unless it looks like a typo or the command fails."""
     with Broker() as broker:
         if name is None:
             yield Desk(broker, _identity.of_command(broker))
             return
-        me, is_new = _identity.named(broker, name, create=sends)
+        me, is_new = _identity.named(broker, name)
+        worked = False
         try:
+            if is_new:
+                _check_spelling(broker, name)
             yield Desk(broker, me, by_name=True, onlooker=me.pid is not None)
+            worked = True
         finally:
-            if is_new and broker.outbox(me.address, last=1):
+            if is_new and (worked or broker.outbox(me.address, last=1)):
                 console.note(f"{name} is a new inbox. `olane agents forget {name}` removes it.")
             elif is_new and not broker.session(me.address).unread:
                 broker.forget(me.address)
+
+
+def _check_spelling(broker: Broker, name: str) -> None:
+    agents = [each.name for each in broker.sessions() if each.kind in (CLAUDE_CODE, CODEX)]
+    if near := did_you_mean(name, agents):
+        advice = "`olane agents join NAME` starts a new inbox."
+        raise OlaneError(f"No session is called {name!r}.{near} {advice}", ErrorCode.NOT_FOUND)
 
 
 def _report(console: Console, desk: Desk, result: Result) -> None:
@@ -72,9 +85,8 @@ async def list_command(console: Console, everyone: bool) -> None:
     for each in data:
         cells = each | {"repo": Path(each["repo"]).name}
         rows.append([_framing.inert(str(cells[column])) for column in columns])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    console.report(data, table if data else "No sessions. `olane agents doctor` checks the set-up.")
+    nobody = "No sessions. `olane agents doctor` checks the set-up."
+    console.report(data, table(rows) if data else nobody)
 
 
 def _is_recent(session: Session) -> bool:
@@ -87,7 +99,7 @@ def _is_recent(session: Session) -> bool:
 async def join_command(console: Console, name: str) -> None:
     """Start an inbox for a person or a script, to use with --as NAME."""
     with Broker() as broker:
-        session, is_new = _identity.named(broker, name, create=True)
+        session, is_new = _identity.named(broker, name)
     told = f"Started the inbox {name}." if is_new else f"{session.name} already has an inbox."
     console.report(session.as_json(), told)
 
@@ -114,7 +126,7 @@ async def send_command(
     console: Console, to: str, text: str, name: str | None, id: str | None
 ) -> None:
     """Send TEXT (- reads standard input) to a session, or to `all` in this repository."""
-    with _desk(console, name, sends=True) as desk:
+    with _desk(console, name) as desk:
         _report(console, desk, desk.send(to, _text(text), id))
 
 
@@ -141,7 +153,7 @@ async def ask_command(
     console: Console, to: str, text: str, seconds: float, name: str | None, id: str | None
 ) -> int:
     """Send a question and wait for the reply. The exit status is 3 if none comes in time."""
-    with _desk(console, name, sends=True) as desk:
+    with _desk(console, name) as desk:
         _report(console, desk, result := await desk.ask(to, _text(text), seconds, id))
     return 0 if result.is_answer else WAITING
 
@@ -152,7 +164,7 @@ async def ask_command(
 @_as_option
 async def delegate_command(console: Console, address: str, intent: str, name: str | None) -> int:
     """Hand an intent to a lane node that `olane serve` runs, and wait for the outcome."""
-    with _desk(console, name, sends=True) as desk:
+    with _desk(console, name) as desk:
         asked, work = await _delegation.delegate(
             desk.broker, desk.me.address, address, _text(intent)
         )

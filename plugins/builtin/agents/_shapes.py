@@ -1,9 +1,10 @@
 """Cards and messages, which are camelCase on the wire."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
-from typing import Any, Literal, Self
+from enum import StrEnum
+from typing import Any, Literal, NamedTuple, Self
 
 import cattrs
 from attrs import field, fields, frozen, has
@@ -15,8 +16,27 @@ from olane.plugins.agents._database import CLAUDE_CODE, CODEX
 from olane.plugins.agents._presence import address_of, user_name
 
 TaskState = Literal["submitted", "working", "input-required", "completed", "canceled", "failed"]
+
+
+class AgentKind(StrEnum):
+    """The known kinds. Any other string is a kind too."""
+
+    CLAUDE_CODE = CLAUDE_CODE
+    CODEX = CODEX
+    AGENT = "agent"
+
+
+class KindMetadata(NamedTuple):
+    title: str
+    default_skills: tuple[str, ...] = ()
+
+
 _CODING = "code.read", "code.edit", "shell.exec"
-_KINDS = {CLAUDE_CODE: ("Claude Code", _CODING), CODEX: ("Codex", _CODING), "agent": ("Agent", ())}
+AGENT_KIND_METADATA: Mapping[str, KindMetadata] = {
+    AgentKind.CLAUDE_CODE: KindMetadata("Claude Code", _CODING),
+    AgentKind.CODEX: KindMetadata("Codex", _CODING),
+    AgentKind.AGENT: KindMetadata("Agent"),
+}
 
 
 def iso_time(ms: int | None = None) -> str:
@@ -81,12 +101,16 @@ class AgentCard(_Wire):
     skills: list[Skill] = field(factory=list)
     olane: Identity
 
+    def __attrs_post_init__(self) -> None:
+        if not isinstance(self.olane, Identity):
+            raise TypeError("Make a card with AgentCard.for_session, or of dicts with from_json.")
+
     @classmethod
     def for_session(
         cls, kind: str, session_id: str, *, user: str | None = None, pid: int | None = None
     ) -> Self:
         """The card of `o://agent-<user>-<kind>-<session>`, with the skills of its kind."""
-        title, skills = _KINDS.get(kind, (kind, ()))
+        title, skills = AGENT_KIND_METADATA.get(kind, KindMetadata(kind))
         return cls(
             name=f"{title} session {session_id}",
             url=address_of(kind, session_id, user),

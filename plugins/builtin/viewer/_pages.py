@@ -14,8 +14,8 @@ import msgspec
 from markupsafe import Markup
 
 from olane.kit import one_line, printable, text_of, to_json
-from olane.plugins.viewer._timeline import Family, Timeline
-from olane.records import Result, Wait
+from olane.plugins.viewer._timeline import Family
+from olane.records import Result
 
 
 def render(name: str, **values: Any) -> str:
@@ -23,7 +23,7 @@ def render(name: str, **values: Any) -> str:
 
 
 def _context(family: Family, **values: Any) -> dict[str, Any]:
-    usual: dict[str, Any] = {"root": "", "most": None, "answered": {}}
+    usual: dict[str, Any] = {"root": "", "most": None}
     return usual | values | {"family": family, "lane": family.root}
 
 
@@ -67,9 +67,7 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    environment.globals.update(
-        asset=_asset, content_policy=content_policy, answered_elsewhere=_answered_elsewhere
-    )
+    environment.globals.update(asset=_asset, content_policy=content_policy)
     environment.filters.update(
         line=one_line,
         count="{:,}".format,
@@ -81,18 +79,6 @@ def _environment() -> jinja2.Environment:
         kind=lambda value: type(value).__name__,
     )
     return environment
-
-
-def _answered_elsewhere(
-    found: list[tuple[Timeline, Wait]], answered: dict[tuple[str, str], str]
-) -> set[str]:
-    """The lanes with an answer that no host has taken up, and that this viewer did not give.
-
-    A store marks such a lane and those above it, and does not say which call was answered.
-    """
-    here = [lane.info for lane, wait in found if (lane.info.id, wait.id) in answered]
-    explained = {id for info in here for id in (info.id, info.parent)}
-    return {lane.info.id for lane, _ in found if lane.info.signalled} - explained
 
 
 def _duration(ms: int) -> str:

@@ -45,7 +45,6 @@ class Site:
         self.root = f"/{secrets.token_urlsafe(24)}/"
         self._host, self._broker = host, Broker()
         # A lane that nobody runs cannot record an answer, and the page should still show it.
-        self._answered: dict[tuple[str, str], str] = {}
         pages = {
             "": self._lanes,
             "waiting": self._waiting,
@@ -95,7 +94,7 @@ class Site:
 
     def _values(self, request: Request) -> dict[str, Any]:
         most = None if request.query_params.get("whole") else _CHARACTERS
-        return {"root": self.root, "most": most, "answered": self._answered}
+        return {"root": self.root, "most": most}
 
     def _page(self, request: Request, name: str, **values: Any) -> Response:
         return self._html(render(name, **self._values(request), **values))
@@ -182,7 +181,7 @@ class Site:
                 await asyncio.wait_for(asyncio.shield(lane.cancel()), 2)
         else:
             text = form.get("text", "").replace("\r\n", "\n")
-            self._answered[lane.id, wait_id] = await _answer(lane, wait_id, action, text)
+            await _answer(lane, wait_id, action, text)
         back = request.headers.get("referer", "")
         ours = back.startswith(request.headers["origin"] + self.root)
         return RedirectResponse(back if ours else f"{self.root}lanes/{lane.id}", 303)
@@ -213,7 +212,7 @@ def _matcher(text: str) -> Callable[[LaneInfo], bool]:
     return matches
 
 
-async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> str:
+async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> None:
     """The wait's id binds the answer to the call and the arguments that the page showed."""
     wait = lane.state.waits.get(wait_id)
     if not wait or wait_id in lane.state.signals or lane.status.ended:
@@ -222,13 +221,10 @@ async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> str:
     match action:
         case "approve":
             await lane.approve(call)
-            return "Approved"
         case "deny":
             await lane.deny(call, reason=text)
-            return "Denied"
         case "answer":
             await lane.answer(text, call)
-            return "Answered"
         case "retry" | "failed":
             await lane.resolve(call, retry=action == "retry", failed=action == "failed")
         case "result":
@@ -238,4 +234,3 @@ async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> str:
                 raise OlaneError(f"The result must be JSON: {error}.") from error
         case _:
             raise OlaneError(f"There is no action {action!r:.80}.")
-    return "Resolved"

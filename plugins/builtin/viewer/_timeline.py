@@ -71,6 +71,12 @@ def _above(key: str) -> Iterator[str]:
         yield key
 
 
+def _verdict(signal: Signal) -> str:
+    if signal.id.startswith("approval:"):
+        return "Approved" if value_of(signal.value).get("approved") is True else "Denied"
+    return "Resolved" if signal.id.startswith("outcome:") else "Answered"
+
+
 class Timeline:
     """One lane. Until it is `read`, there is only its line in the index."""
 
@@ -81,6 +87,7 @@ class Timeline:
         self.cycles: list[Cycle] = []
         self.children: dict[str, Timeline] = {}
         self.spawned_by = ""
+        self.answered: dict[str, str] = {}  # how, for each wait that no host has taken up since
         self._taken = self._turns = 0
         self._last = info.created
         self._runs: dict[str, Run] = {}
@@ -128,6 +135,8 @@ class Timeline:
             self._take(record, time)
             self._last = time
         self._taken = len(journal.entries)
+        if self.info.signalled:
+            self.answered = {each.id: _verdict(each) for each in await store.signals(journal.id)}
         if self.state and self.status is LaneStatus.RUNNING and self.state.next != "stop":
             self._open_cycle()
 
