@@ -17,6 +17,7 @@ from olane._lanes.capability import Capability
 from olane._lanes.manager import LaneManager
 from olane._lanes.prompts import PromptLoader
 from olane._lanes.services import Services
+from olane._lanes.watching import watch
 from olane._nodes.call import Call
 from olane._nodes.node import Node
 from olane._nodes.policy import Policy
@@ -114,7 +115,7 @@ class Host:
             self._plugins.check_policies()
             for node in system.values():
                 await self.start(node, public=False)  # every host has its own
-            stack.callback(asyncio.create_task(self._lanes._owner.watch()).cancel)
+            stack.callback(asyncio.create_task(watch(self._lanes)).cancel)
             self._exit = stack.pop_all()
         return self
 

@@ -14,7 +14,7 @@ from olane._lanes.events import attach_listeners
 from olane._lanes.lane import Lane
 from olane._lanes.resume import check_resumable
 from olane._lanes.runner import CANCEL, CANCELLED, Runner
-from olane._values.errors import ErrorCode, OlaneError, StoreError, describe, logger
+from olane._values.errors import ErrorCode, OlaneError, StoreError, logger
 from olane._values.status import LaneStatus
 from olane.records import Signal, Status
 
@@ -174,9 +174,13 @@ class Owner:
     def _children(self, lane: Lane) -> Awaitable[Sequence[LaneInfo]]:
         return self._store.lanes(LaneQuery(parent=lane.id, scope=lane.state.start.scope))
 
-    def try_later(self, lane: Lane, error: OlaneError) -> None:
+    def try_later(self, lane_id: str) -> None:
+        self.refused[lane_id] = time.monotonic() + _RETRY_SECONDS
+
+    def give_up_for_now(self, lane: Lane, error: OlaneError) -> None:
         """Whoever waits for the lane here gets the error, and the host tries again by itself."""
-        lane._lost, self.refused[lane.id] = error, time.monotonic() + _RETRY_SECONDS
+        lane._lost = error
+        self.try_later(lane.id)
 
     async def put_down(self, lane: Lane) -> None:
         """Store a stopped lane's last records and give it up."""
@@ -187,7 +191,7 @@ class Owner:
             await lane._journal.commit(sync=True, release=True)
         except StoreError as error:
             logger.error("Lane %s stopped, since it could not be stored: %s", lane.id, error)
-            self.try_later(lane, error)
+            self.give_up_for_now(lane, error)
             lane._journal.rewind()
             try:
                 await self._store.release(lane.id)
@@ -258,9 +262,9 @@ class Owner:
 
     def _can_run(self, lane: Lane) -> bool:
         for_others = lane._enqueued and not self.adopts
-        return lane.state.start.node in self._nodes() and not for_others
+        return lane.state.start.node in self.nodes() and not for_others
 
-    def _nodes(self) -> Collection[str]:
+    def nodes(self) -> Collection[str]:
         return self._services.router.registry.nodes.keys() - self.leaving
 
     @property
@@ -268,46 +272,13 @@ class Owner:
         """False while nodes are being started, since a lane may need the next one."""
         return not self.starting and time.monotonic() - self.started_at > _SETTLE_SECONDS
 
-    async def watch(self) -> None:
-        """Act on cancellations from other hosts, and take up lanes that nobody runs."""
-        while True:
-            await self._store.changed()
-            try:
-                for lane_id in await self._store.owned_with(CANCEL) if self.owned else ():
-                    if (lane := self.owned.get(lane_id)) and lane._runner:
-                        lane._runner.stop(CANCELLED)
-                await self._release_again()
-                if self.adopts and self.settled and not self.places.locked():
-                    await self._adopt()
-            except Exception as error:
-                logger.warning("The store could not be watched: %s", describe(error))
-                await asyncio.sleep(1)
-
-    async def _release_again(self) -> None:
+    async def release_again(self) -> None:
         """No host takes up a lane whose owner lives, so it must not stay ours by mistake."""
         for lane_id in list(self._unreleased):
             async with self.lock(lane_id):
                 if lane_id not in self.owned:
                     await self._store.release(lane_id)
                 self._unreleased.remove(lane_id)
-
-    async def _adopt(self) -> None:
-        nodes, now = self._nodes(), time.monotonic()
-        room = max(1, self._manager.max_lanes - len(self.owned))
-        ready = await self._store.claimable(list(nodes), room + len(self.refused))
-        self.refused = {each: self.refused[each] for each in ready if each in self.refused}
-        due = [each for each in ready if self.refused.get(each, now) <= now]
-        await asyncio.gather(*map(self._adopt_one, due[:room]))
-
-    async def _adopt_one(self, lane_id: str) -> None:
-        try:
-            lane = await self._manager.load(lane_id)
-            if not await self.take_over(lane) and self.must_wait(lane):
-                self.refused[lane_id] = time.monotonic() + 1
-        except OlaneError as error:
-            if lane_id not in self.refused:
-                logger.warning("%s", error)
-            self.refused[lane_id] = time.monotonic() + _RETRY_SECONDS
 
     async def release(self, node: str | None, grace: float) -> None:
         """Give up the lanes of a node, or all. A running side effect gets `grace` seconds."""

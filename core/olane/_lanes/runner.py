@@ -176,7 +176,7 @@ class Runner:
             if not self.state.steps:
                 raise error from cause
             # A lane with work behind it, perhaps approved, is worth another try.
-            self.manager._owner.try_later(self.lane, error)
+            self.manager._owner.give_up_for_now(self.lane, error)
             raise Suspended from cause
 
     async def _loop(self) -> None:
