@@ -7,6 +7,7 @@ import shutil
 import socket
 import sys
 from contextlib import asynccontextmanager
+from unittest import mock
 
 import psutil
 import pytest
@@ -155,6 +156,23 @@ async def test_a_host_without_a_transport_opens_no_socket_and_one_with_ipc_no_po
     async with Host(store="memory:") as host:
         await host.start(Node("o://maths"))
         assert len(psutil.Process().net_connections("all")) <= before
+
+
+async def test_callers_that_arrive_while_a_host_is_dialled_share_one_connection(leader):
+    async def links_made(transport):
+        found = await transport._ask_leader("rpc.lookup", address="o://maths")
+        transport._ask_leader, looking = mock.AsyncMock(return_value=found), []
+        while not (looking and looking[0].done()):  # one more at every other turn of the loop
+            looking.append(asyncio.create_task(transport.look_up("o://maths")))
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
+        return len({link for _, link in await asyncio.gather(*looking)})
+
+    async with joined() as server:
+        await server.start(Node("o://maths"))
+        for _ in range(20):
+            async with joined() as client:
+                assert await links_made(client.router.transport) == 1
 
 
 async def test_a_node_that_moves_is_followed_and_changed_flags_are_never_trusted(leader):

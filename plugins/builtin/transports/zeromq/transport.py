@@ -134,12 +134,18 @@ class ZeroMQTransport(WireTransport):
         found = await self._ask_leader("rpc.lookup", address=address)
         endpoint = found["endpoint"]
         self._peers = {place: link for place, link in self._peers.items() if not link.gone}
-        if endpoint not in self._peers:
-            if endpoint not in self._dialling:
-                dialling = self._net.dial(
-                    f"The host of {found['address']}", endpoint, found["key"], self.server.handle
-                )
-                self._dialling[endpoint] = self.in_background(dialling)
-                self._dialling[endpoint].add_done_callback(lambda _: self._dialling.pop(endpoint))
-            self._peers[endpoint] = await asyncio.shield(self._dialling[endpoint])
-        return found["address"], self._peers[endpoint]
+        if endpoint in self._peers:
+            return found["address"], self._peers[endpoint]
+        if endpoint not in self._dialling:
+            self._dialling[endpoint] = self.in_background(self._dial(found))
+        return found["address"], await asyncio.shield(self._dialling[endpoint])
+
+    async def _dial(self, found: dict[str, Any]) -> Dialled:
+        """In one step the link goes from being dialled to being known, so none is made twice."""
+        endpoint, peer = found["endpoint"], f"The host of {found['address']}"
+        try:
+            link = await self._net.dial(peer, endpoint, found["key"], self.server.handle)
+            self._peers[endpoint] = link
+            return link
+        finally:
+            del self._dialling[endpoint]
