@@ -30,6 +30,7 @@ from olane import (
     StoreError,
     tool,
 )
+from olane.kit import to_json
 from olane.records import Reply, ToolCall, Usage
 from olane.testing import FunctionModel, ScriptedModel
 
@@ -500,3 +501,24 @@ async def test_a_summary_keeps_the_context_of_the_whole_conversation(host):
 async def test_a_context_that_nearly_fills_the_window_is_not_summarised_in_vain(play):
     lane = await play([adding(1)[0], "Done."], [add], context="word " * 98_000)
     assert types(lane) == ["evaluate", "execute", "stop"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"usage": Usage(10.0)}, "whole numbers"),
+        ({"usage": Usage(True)}, "whole numbers"),
+        ({"native": {"a": 1}}, "are strings"),
+        ({"stop": "end_turn"}, "got 'end_turn'"),
+    ],
+)
+async def test_a_reply_that_could_not_be_read_back_is_refused_by_name(host, play, fields, cause):
+    with pytest.raises(LaneFailedError, match=cause) as failed:
+        await play([Reply("Done.", **fields)])
+    assert (await host.lanes.replay(failed.value.lane.id)).status == "failed"
+
+
+async def test_a_request_id_is_no_boolean_and_usage_keeps_its_zeros_as_json(play):
+    with pytest.raises(OlaneError, match="request_id must be"):
+        await play(["Done."], request_id=True)
+    assert '"output_tokens":0' in to_json((await play(["Done."])).usage)

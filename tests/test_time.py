@@ -105,6 +105,22 @@ async def test_an_occurrence_that_is_not_noted_yet_is_not_overlapped():
         await until(lambda: gate.calls == 2)
 
 
+async def test_a_name_that_is_scheduled_again_counts_on_past_deleted_lanes(host):
+    async def ended(lane_id):
+        while not (await host.store.info(lane_id)):  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await (await host.lanes.load(lane_id)).wait()
+
+    await host.start(LaneNode("o://monitor"))
+    await schedule(host, "check", "Go.", "o://monitor", every=SECOND)
+    await ended("check:2")
+    await unschedule(host, "check")
+    await host.lanes.erase(["check:1"])
+    await schedule(host, "check", "Go.", "o://monitor", every=SECOND)
+    await ended("check:3")
+    assert not await host.store.info("check:1")
+
+
 async def test_missed_occurrences_are_not_made_up_and_none_overlaps_the_last():
     gate = Gate()
     async with Host(store="memory:", model=ScriptedModel([[("block", {})], "Done."])) as host:
@@ -171,7 +187,7 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
     [
         ({"every": SECOND / 2}, "a second or more"),
         ({"first": datetime(2030, 1, 1)}, "time zone"),
-        ({"on_chunk": print}, "cannot leave this process"),
+        ({"on_chunk": print}, "cannot be stored or sent"),
         ({"id": "x"}, "cannot keep the option id"),
         ({"max_cycles": 0}, "above 0"),
     ],

@@ -247,3 +247,18 @@ async def test_cards_and_parts_keep_every_field_as_dicts_and_as_objects(host):
     assert (got["from"], got["parts"]) == ("o://far", [part.as_json()])
     with pytest.raises(TypeError, match="from_json"):
         AgentCard(name="Codex", url=node.address, olane=card["olane"])
+
+
+async def test_forgetting_an_inbox_strands_no_lane_and_spares_an_agent_that_beats(broker):
+    async with Host(store="memory:", model=asking()) as host:
+        shop = await host.start(LaneNode("o://shop"))
+        lane = await shop.run("Find the port", reach=["o://agents/ask"])
+        with pytest.raises(OlaneError, match=r"lane\.shop waits for a reply"):
+            broker.forget("bob", discard_unread=True)
+        broker.drain("bob")
+        broker.forget("bob")
+        await lane.answer("A person's answer")
+        assert "A person's answer" in str(await ended(lane))
+    beating = broker.register(AgentCard.for_session("codex", "9", user="dev"))
+    with pytest.raises(OlaneError, match="is running"):
+        broker.forget(beating.address)

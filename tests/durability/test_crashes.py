@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 from collections import Counter
+from unittest import mock
 
 import pytest
 from victims import KILLED, Site, die
@@ -13,6 +14,7 @@ from helpers import until
 from olane import Call, ErrorCode, OlaneError, StoreError, tool
 from olane.kit import Runner
 from olane.plugins.archive import verify
+from olane.plugins.stores.sqlite import _worker
 from olane.plugins.stores.sqlite.store import SqliteStore
 from olane.records import Reply
 from olane.testing import FunctionModel
@@ -87,14 +89,26 @@ class TickingStore(SqliteStore):
         super().__init__(path)
         self._tick = tick
 
-    def _write(self, work, *mode):
-        def ticking(db):
-            outcome = work(db)
+    def _ticking(self, work):
+        def ticking(*arguments):
+            outcome = work(*arguments)
             self._tick()
             return outcome
 
+        return ticking
+
+    async def open(self):
+        self._patch = mock.patch.object(_worker, "append_all", self._ticking(_worker.append_all))
+        self._patch.start()
+        await super().open()
+
+    async def close(self):
+        await super().close()
+        self._patch.stop()
+
+    def _write(self, work, *mode):
         self._tick()
-        written = super()._write(ticking, *mode)
+        written = super()._write(self._ticking(work) if callable(work) else work, *mode)
         written.add_done_callback(lambda _: self._tick())
         return written
 

@@ -47,6 +47,7 @@ async def two_lanes(site):
 
 async def assert_refused(site, cause):
     async with site.host() as host:
+        refusals = []  # kept, with their tracebacks
         for read in (
             host.lanes.load("first"),
             host.lanes.replay("first"),
@@ -54,9 +55,12 @@ async def assert_refused(site, cause):
             verify(host, "first"),
             export_lane(host, "first", site.folder / "first.car"),
         ):
-            with pytest.raises(StoreError, match=cause):
+            with pytest.raises(StoreError, match=cause) as refused:
                 await read
+            refusals.append(refused)
         await verify(host, "second")
+        await host.store.put("null", "later", "1")
+        assert await host.store.get("null", "later") == "1"  # no read is stuck in the past
     assert not (site.folder / "first.car").exists()
 
 

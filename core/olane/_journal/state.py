@@ -1,8 +1,9 @@
 """A lane's state: the fold over its journal, and the only code that gives records a meaning."""
 
-from typing import Any
+from typing import Any, get_args
 
 from attrs import Factory, define
+from msgspec.structs import astuple
 
 from olane._values.errors import ErrorCode, OlaneError
 from olane._values.json import encodable, from_json
@@ -23,6 +24,7 @@ from olane.records import (
     Signal,
     Start,
     Status,
+    Stop,
     ToolCall,
     ToolSpec,
     Usage,
@@ -32,6 +34,7 @@ from olane.records import (
 FIRST_CAPABILITY = "evaluate"
 STOP = "stop"
 _RUNNING = LaneStatus.RUNNING
+_STOPS = get_args(Stop)
 _NEW = Status(LaneStatus.PENDING)
 
 
@@ -183,14 +186,15 @@ class LaneState:
     def _prompt(self, record: Prompt, _: int) -> None:
         if self.unanswered:
             raise _illegal("has calls to answer first")
+        if record.usage is not NO_USAGE:
+            _check_usage(record.usage)
+            self.usage += record.usage
         self.setup = setup = record.setup
         self.tools = {spec.name: spec for spec in setup.tools}
         self.summarized = self.conversation is not None
         earlier = self.turns if self.summarized else 0
         self.conversation = Conversation(setup.system, setup.tools, [Notice(record.text)], earlier)
         self.characters, self.reply = len(record.text), None
-        if record.usage is not NO_USAGE:
-            self.usage += record.usage
 
     def _say(self, message: Any, size: int) -> None:
         if self.conversation is None or self.unanswered:
@@ -202,12 +206,7 @@ class LaneState:
         self._say(record, len(record.text))
 
     def _reply(self, record: Reply, _: int) -> None:
-        # It comes from a plugin, and one of the wrong types could never be read back.
-        texts = type(record.text) is str
-        for request in record.calls:
-            texts &= type(request.id) is type(request.name) is type(request.arguments) is str
-        if not texts:
-            raise _illegal("takes only a reply whose text, ids, names and arguments are strings")
+        _check_reply(record)
         self._say(record, len(record.text))
         self.reply = self._step_reply = record
         self.turns += 1
@@ -287,6 +286,26 @@ _FOLDS: dict[type, Any] = {
     Signal: LaneState._signal,
     Child: LaneState._child,
 }
+
+
+def _check_reply(reply: Reply) -> None:
+    """It comes from a plugin, and one of the wrong types could never be read back."""
+    texts = type(reply.text) is str and (reply.native is None or type(reply.native) is str)
+    for call in reply.calls:
+        texts &= type(call.id) is type(call.name) is type(call.arguments) is str
+    if not texts:
+        raise _illegal(
+            "takes only a reply whose text, native, ids, names and arguments are strings"
+        )
+    if reply.stop not in _STOPS:
+        raise _illegal(f"takes a reply whose stop is one of {_STOPS}, got {reply.stop!r:.80}")
+    if reply.usage is not NO_USAGE:
+        _check_usage(reply.usage)
+
+
+def _check_usage(usage: Usage) -> None:
+    if type(usage) is not Usage or any(type(count) is not int for count in astuple(usage)):
+        raise _illegal(f"takes a Usage of whole numbers, got {usage!r:.200}")
 
 
 def _illegal(what: str) -> OlaneError:

@@ -15,8 +15,8 @@ _NO_RESULT: Any = object()
 class Answering:
     """The part of `Lane` that answers waits, its own and its sub-lanes'.
 
-    `call` is a wait's `call` or `id`, and may be left out when only one wait is open. Giving the
-    same answer again does nothing; giving another one raises.
+    `call` is a wait's `call` or `id`, and may be left out if the lane stopped for only one.
+    Giving the same answer again does nothing; giving another one raises.
     """
 
     async def approve(self, call: str | None = None) -> Wait:
@@ -86,7 +86,9 @@ class Answering:
             found = [(o, w) for o, w in waits if call in (None, w.call, w.id, f"{o.id}/{w.call}")]
             if len(found) > 1 and not past:
                 names = [w.call if o is lane else f"{o.id}/{w.call}" for o, w in found]
-                message = f"Several calls wait for an {kind}. Name one of: {', '.join(names)}."
+                message = (
+                    f"The lane stopped for more than one {kind}. Name one of: {', '.join(names)}."
+                )
                 raise OlaneError(message, ErrorCode.MISSING_PARAMETERS)
             if (
                 found

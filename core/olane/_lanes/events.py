@@ -118,16 +118,18 @@ def attach_listeners(lane: "Lane", runner: "Runner") -> None:
 
 
 def listen_for_chunks(lane: "Lane") -> None:
-    """For an `on_chunk` that comes after the lane has started, here or in another process."""
-    if lane.on_chunk and "on_chunk" not in lane._listening.values():
+    """For an `on_chunk` that comes after the lane has started here, or for a remote node's lane."""
+    listeners = (name for task, name in lane._listening.items() if not task.done())
+    if lane.on_chunk and "on_chunk" not in listeners:
         if lane._runner and lane._runner.started:
             _listen(lane._runner, "on_chunk", partial(_tell_on_chunk, lane), [])
         elif lane._is_remote:
-            telling = _deliver(lane.events(), "on_chunk", partial(_tell_on_chunk, lane))
-            lane._listening[lane._manager._owner.in_background(telling)] = "on_chunk"
+            telling = _deliver(lane.events(lane._heard), "on_chunk", partial(_tell_on_chunk, lane))
+            lane._listening = {lane._manager._owner.in_background(telling): "on_chunk"}
 
 
 def _tell_on_chunk(lane: "Lane", event: Event) -> Any:
+    lane._heard = event.position or lane._heard
     return lane.on_chunk(event) if lane.on_chunk else None
 
 

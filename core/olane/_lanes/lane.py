@@ -38,6 +38,7 @@ class Lane(Answering, Generic[Output]):
     """One intent on its way to a result. All that it shows is read from its journal."""
 
     _is_remote = _enqueued = False
+    _heard = 0  # the last position that `on_chunk` got
     _answered: frozenset[str] = frozenset()  # in the store, and perhaps not yet in the journal
 
     def __init__(self, manager: "LaneManager", journal: Journal, options: LaneOptions) -> None:
@@ -192,7 +193,8 @@ class Lane(Answering, Generic[Output]):
 
     async def _settle(self) -> None:
         while await self._manager._owner.follow(self):
-            pass
+            if self._is_remote:
+                listen_for_chunks(self)  # again, if a wait ended its stream
         if self._listening and asyncio.current_task() not in self._listening:
             # A moment for `on_chunk` and `stream_to` to catch up; slower ones go on alone.
             await asyncio.wait(self._listening, timeout=1)

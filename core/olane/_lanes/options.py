@@ -114,7 +114,8 @@ def check_options(options: LaneOptions) -> None:
             raise TypeError(f"A lane has no option {name!r}.{near}")
         if value is None:
             continue
-        if not isinstance(value, kinds := _KINDS.get(name, (object,))):
+        kinds = _KINDS.get(name, (object,))
+        if not isinstance(value, kinds) or (name == "request_id" and isinstance(value, bool)):
             raise _bad(f"{name} must be of type {kinds[0].__name__}, got {value!r:.80}.")
         if name in _AMOUNTS and (value is True or not 0 < value < 2**40):  # type: ignore[operator]
             raise _bad(f"{name} must be a number above 0 and below 2**40, got {value!r}.")
@@ -130,7 +131,8 @@ def options_as_json(options: LaneOptions) -> dict[str, Any]:
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     for name in ("capabilities", "prompt_loader", "model", "on_chunk"):
         if not isinstance(given.get(name, ""), str):
-            raise _bad(f"The object given as {name} cannot leave this process.")
+            way = " Give its name, such as that of the host's model." * (name == "model")
+            raise _bad(f"The object given as {name} cannot be stored or sent.{way}")
     if shape := output_shape(given.get("output")):
         given["output"] = shape.schema
     if previous := given.get("previous"):

@@ -109,6 +109,8 @@ def _simpler(value: Any) -> Any:
         return value._asdict() if hasattr(value, "_asdict") else list(value)
     if kind.__module__.startswith("olane.") and hasattr(kind, "as_json"):
         return value.as_json()
+    if kind.__module__ == "olane.records":
+        return msgspec.structs.asdict(value)
     if hasattr(kind, "model_dump"):
         return value.model_dump(mode="json", by_alias=True)
     if attrs.has(kind) or dataclasses.is_dataclass(kind):

@@ -10,7 +10,17 @@ from contextlib import suppress
 
 import pytest
 
-from olane import ErrorCode, Host, LaneNode, Limits, Node, OlaneError, UnknownOutcomeError
+from olane import (
+    Call,
+    ErrorCode,
+    Event,
+    Host,
+    LaneNode,
+    Limits,
+    Node,
+    OlaneError,
+    UnknownOutcomeError,
+)
 from olane.testing import _peer
 
 
@@ -131,6 +141,16 @@ class SameAnywhere:
         typed = _script([["final_answer", {"value": [2]}]])
         assert (await near.lanes.run(typed, "o://far", output=set[int])).result == {2}
 
+    async def test_on_chunk_follows_a_lane_there_through_a_wait(self, near):
+        events: list[Event] = []
+        lane = await near.lanes.run(_script([["gated", {}]]), "o://far", on_chunk=events.append)
+        await lane.approve()
+        await lane.wait()
+        async with asyncio.timeout(60):
+            while events[-1].position != lane.position:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
+        assert [each.position for each in events if each.position] == [*range(1, lane.position + 1)]
+
     async def test_a_lane_there_can_be_approved_and_cancelled_from_here(self, near):
         lane = await near.lanes.run(_script([["gated", {}]], [["hang", {}]]), "o://far")
         assert [wait.method for wait in lane.waiting_on] == ["gated"]
@@ -247,8 +267,6 @@ class TransportConformance(SameAnywhere):
     async def test_a_caller_is_named_by_the_transport_and_private_nodes_stay_private(
         self, transport, near
     ):
-        from olane import Call
-
         async def who(call: Call) -> str:
             return call.caller
 

@@ -105,9 +105,18 @@ class Broker:
         """Remove an inbox and free its name. What it sent or acknowledged stays in the log."""
         with self._writing() as db:
             session = self.session(who)
-            if session.pid and session.status != "gone":
-                message = f"{session.name} is running, as process {session.pid}. End it first."
+            row = _presence.find(db, session.address)
+            if session.status != "gone" and (session.pid or (row and row["beats"])):
+                where = f", as process {session.pid}" if session.pid else ""
+                message = f"{session.name} is running{where}. End it first."
                 raise OlaneError(message, ErrorCode.INVALID_STATE)
+            for mail in self.inbox(session.address):
+                if (mail.message.metadata or {}).get("awaitsReply"):
+                    raise OlaneError(
+                        f"{mail.sender_name} waits for a reply to {mail.id}. Reply to it, or "
+                        f"acknowledge it, with --as {session.name}.",
+                        ErrorCode.INVALID_STATE,
+                    )
             if session.unread and not discard_unread:
                 raise OlaneError(
                     f"{session.name} has unread mail ({session.unread:,}). Read and acknowledge it "
@@ -253,7 +262,10 @@ class Broker:
             if me in (None, mail.message.sender, mail.message.to):
                 return mail
         whose = f" to or from {who}" if who else ""
-        raise OlaneError(f"There is no message {message_id!r:.80}{whose}.", ErrorCode.NOT_FOUND)
+        missing = (
+            f"There is no message {message_id!r:.80}{whose} in {self.home}. Give its whole id."
+        )
+        raise OlaneError(missing, ErrorCode.NOT_FOUND)
 
     def inbox(self, who: str, *, limit: int | None = None) -> list[Mail]:
         """What a session has not acknowledged, oldest first."""

@@ -47,10 +47,13 @@ class LaneMail:
         if not call.lane:
             message = "ask() waits in a lane. Outside one, use Broker.send and Broker.take_answer."
             raise OlaneError(message, ErrorCode.INVALID_STATE)
-        asked = (await self.send(to, question, call, awaitsReply=True)).mail
+        try:  # after the wait, when its recipient may be gone
+            asked = await asyncio.to_thread(self._broker.message, call.idempotency_key)
+        except OlaneError:
+            asked = (await self.send(to, question, call, awaitsReply=True)).mail
         await self._host.store.put(self._scope, asked.id, json.dumps(call.lane.id))
         self._watch()
-        answer = await call.ask(f"{_label(asked.id)} to {asked.recipient_name}: {question}")
+        answer = await call.ask(f"{_label(asked.id)} to {to}: {question}")
         await self._host.store.put(self._scope, asked.id, None)
         await asyncio.to_thread(self._broker.take_answer, asked.id)
         return answer

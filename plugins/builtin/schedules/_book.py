@@ -96,8 +96,8 @@ async def unschedule(host: Host, name: str, *, scope: Any = ANY_SCOPE) -> None:
     found = _NAME.fullmatch(name) and await read(host, name)
     if not (found and _is_in(found, scope)):
         raise OlaneError(f"No schedule {name!r:.100}.", ErrorCode.NOT_FOUND)
+    # Its count stays, or a later schedule of this name could use the ids of deleted lanes again.
     await host.store.put(BOOK, name, None)
-    await host.store.put(LAST_RUNS, name, None)
 
 
 def _is_in(found: Schedule, scope: Any) -> bool:

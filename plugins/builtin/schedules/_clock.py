@@ -92,5 +92,5 @@ class Scheduler(Node):
         while later := await store.info(f"{due.name}:{number + 1}"):
             number, last = number + 1, later
         if last and last.scope == scope_text(due.options.get("scope")):
-            return number, last.created, last
+            return number, max(started, last.created), last
         return number, started, None

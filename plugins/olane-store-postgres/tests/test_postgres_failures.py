@@ -94,7 +94,7 @@ async def test_all_that_was_acknowledged_survives_a_crash_of_the_server(server, 
     for write, read, expected in (
         (append, lambda: store.read("a", 1), [(b"cid", b"data")]),
         (in_a_group, lambda: store.read("b"), [(b"cid", b"data")]),
-        (lambda: store.signal("a", Signal("s", "1")), lambda: store.unmark("a"), None),
+        (lambda: store.signal("a", Signal("s", "1")), lambda: store.signals("a"), None),
         (lambda: store.put("null", "k", "1"), lambda: store.get("null", "k"), "1"),
         (lambda: store.restore([new_lane("d")]), lambda: store.read("d"), [(b"cid", b"data")]),
         (lambda: store.delete(["d"]), lambda: store.read("d"), []),

@@ -274,7 +274,7 @@ async def test_a_schedule_starts_lanes_whose_intent_stays_in_the_store(host, poo
 
 async def test_what_no_worker_could_run_is_refused_at_once(host, pool):
     for words, attempt in (
-        ("cannot leave this process", pool.submit("do mail", "o://shop", on_chunk=print)),
+        ("cannot be stored or sent", pool.submit("do mail", "o://shop", on_chunk=print)),
         ("Did you mean o://shop", pool.submit("do mail", "o://shpo")),
         ("Did you mean o://shop", pool.schedule("a", EVERY_SECOND, "do mail", "o://shpo")),
         ("cannot name a schedule", pool.schedule("a b", EVERY_SECOND, "do mail", "o://shop")),

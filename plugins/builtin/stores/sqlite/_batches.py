@@ -86,7 +86,7 @@ def read(db: sqlite3.Connection, lane: str, position: int) -> list[Block]:
         "SELECT length, blocks FROM lanes JOIN batches ON lane = number"
         " WHERE id = ? AND length > ? ORDER BY length",
         (lane, position),
-    )
+    ).fetchall()  # a cursor that an error left open would keep later reads in the past
     found: list[Block] = []
     for length, packed in rows:
         try:

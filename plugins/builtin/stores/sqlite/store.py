@@ -50,7 +50,9 @@ class SqliteStore(Store):
             await worker.close()
         self._liveness.leave()
 
-    def _write(self, work: Callable[[Db], T], mode: Mode = Mode.SYNCED) -> asyncio.Future[T]:
+    def _write(
+        self, work: Callable[[Db], T] | Batch, mode: Mode = Mode.SYNCED
+    ) -> asyncio.Future[T]:
         return self._open_workers()[0].submit(work, mode)
 
     def _read(self, work: Callable[[Db], T]) -> asyncio.Future[T]:
@@ -65,8 +67,7 @@ class SqliteStore(Store):
         return self._workers
 
     def append(self, batch: Batch) -> asyncio.Future[None]:
-        mode = Mode.SYNCED if batch.sync else Mode.WRITE
-        return self._open_workers()[0].submit(batch, mode)
+        return self._write(batch, Mode.SYNCED if batch.sync else Mode.WRITE)
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         def work(db: Db) -> None:
@@ -88,7 +89,7 @@ class SqliteStore(Store):
         return found[0] if found else None
 
     def _infos(self, sql: str, values: Mapping[str, Any]) -> asyncio.Future[list[LaneInfo]]:
-        return self._read(lambda db: [_info(row) for row in db.execute(sql, values)])
+        return self._read(lambda db: [_info(row) for row in db.execute(sql, values).fetchall()])
 
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
         wanted = query.equalities()
