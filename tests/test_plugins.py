@@ -115,6 +115,49 @@ async def test_a_broken_policy_stops_the_host_and_only_disable_removes_it(instal
         assert not host.policies
 
 
+@pytest.mark.parametrize("fault", ["def olane_nodes(): 1 / 0", "def olane_nodse(): pass"])
+async def test_a_plugin_with_a_policy_stops_the_host_if_any_of_it_fails(install, fault):
+    hooks = f"@hookimpl\ndef olane_policy(): pass\n@hookimpl\n{fault}"
+    install("guard", f"from olane import hookimpl\n{hooks}")
+    with pytest.raises(OlaneError, match="'guard' failed to load"):
+        async with Host(store="memory:"):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("body", "given", "cause"),
+    [
+        ("pass", "Coin", "is not an instance of Capability"),
+        ("type = None", "Coin()", "Coin needs a string as its attribute 'type'"),
+        ("def run(self, call): pass", "Coin()", "Coin.run must be async"),
+        ("description, parameters = 'Toss.', Node", "Coin()", "'coin': Node has no JSON form"),
+    ],
+)
+async def test_a_faulty_capability_is_its_plugins_failure_and_fails_no_lane(
+    install, body, given, cause
+):
+    source = f"from olane import *\nclass Coin(Capability):\n  type = 'coin'\n  {body}\n"
+    install("coin", f"{source}@hookimpl\ndef olane_capabilities(): return [{given}]")
+    async with Host(store="memory:", model=ScriptedModel(["Hi."])) as host:
+        assert cause in next(each.error for each in host.plugins if each.name == "coin")
+        assert (await (await host.start(LaneNode("o://agent"))).run("Hi.")).result == "Hi."
+
+
+def test_a_command_that_two_claim_fails_alone_and_the_listing_has_hints(
+    install, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    install("sms", COMMAND.replace('{"sms"', '{"show"') + "@hookimpl\ndef olane_policy(): pass")
+    install("lost", GOOD)
+    (tmp_path / "plugin_1-1.dist-info" / "entry_points.txt").write_text("[olane.plugins]\nlost = x")
+    assert "claimed by both cli and sms" in olane("show", "abc", status=1).stderr
+    assert olane("lanes").stdout == "No lanes.\n"
+    listed = olane("plugins")
+    assert "claimed by both" in listed.stdout
+    assert "Its group is 'olane.plugins'" in listed.stdout
+    assert "sms has a policy. Name its entry point policy.NAME" in listed.stderr
+
+
 def test_the_command_lists_a_broken_policy_and_a_broken_command(install, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     install("policy.audit", "import not_installed")

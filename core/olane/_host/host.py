@@ -11,7 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Self, TypeVar
 
-from olane._host.plugins import PluginInfo, Plugins
+from olane._host.plugins import PluginInfo, Plugins, capabilities_by_name, policy_by_name
 from olane._journal.store import Store
 from olane._lanes.capability import Capability
 from olane._lanes.manager import LaneManager
@@ -31,7 +31,7 @@ N = TypeVar("N", bound=Node)
 _GRACE_SECONDS = 10
 _HINTS = {
     "store": "A store is a URL, such as sqlite:///lanes.db. ",
-    "model": "One that was given as an object must be given again. ",
+    "model": "Give an object of that name again, or offer it with the hook olane_models. ",
 }
 
 
@@ -96,11 +96,15 @@ class Host:
         return self.lanes._services.policies
 
     def commands(self) -> Mapping[str, Any]:
-        return self._plugins.collect("olane_commands", lambda found: found.items())
+        """By name. One that two plugins claim has that error in its place, so the rest work."""
+        return self._plugins.collect(
+            "olane_commands", lambda found: found.items(), clashes_as_errors=True
+        )
 
     async def __aenter__(self) -> Self:
         if self._exit:
             raise OlaneError("The host is already open.", ErrorCode.INVALID_STATE)
+        self._plugins.check_policies()
         services = self._gather_services()
         async with AsyncExitStack() as stack:
             self._plugins.check_policies()
@@ -137,7 +141,7 @@ class Host:
     def _gather_services(self) -> Services:
         collect = self._plugins.collect
         default = collect("olane_prompt_loader", lambda one: [("default", one)]).values()
-        policies = collect("olane_policy", lambda one: [(one.name, one)])
+        policies = collect("olane_policy", policy_by_name)
         self.router.policies = list(policies.values())
         self.router.tracer = collect("olane_tracer", lambda one: [("tracer", one)]).get("tracer")
         if self._default_model:
@@ -150,7 +154,7 @@ class Host:
             store=store,
             model=self.model,
             prompt_loaders=list(filter(None, (self._prompt_loader, *default))),
-            capabilities=collect("olane_capabilities", lambda all: ((str(c.type), c) for c in all)),
+            capabilities=collect("olane_capabilities", capabilities_by_name),
             policies=self.router.policies,
             observers=list(collect("olane_observer", lambda one: [(str(id(one)), one)]).values()),
             deps=self.deps_for if self.deps else None,

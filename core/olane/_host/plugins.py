@@ -60,6 +60,8 @@ class Plugins:
         self.found[name] = PluginInfo(name, source)
         try:
             plugin = load()
+            if hasattr(plugin, "olane_policy"):  # known now, in case the rest of it is faulty
+                self.found[name] = PluginInfo(name, source, ("olane_policy",))
             if (version := getattr(plugin, "olane_api", 1)) > hooks.API_VERSION:
                 raise OlaneError(f"It needs plugin API {version}, and this is {hooks.API_VERSION}.")
             if inspect.isclass(plugin):
@@ -87,8 +89,9 @@ class Plugins:
                 raise OlaneError(f"{caller.name} must not be async.")
         return tuple(sorted(caller.name for caller in callers))
 
-    def _failed(self, name: str, cause: BaseException, *, is_policy: bool = False) -> None:
+    def _failed(self, name: str, cause: BaseException) -> None:
         source = self.found[name].source
+        is_policy = name.startswith("policy.") or "olane_policy" in self.found[name].hooks
         message = f"The plugin {name!r} failed to load: {describe(cause)} (from {source})"
         error = OlaneError(message, ErrorCode.NOT_CONFIGURED)
         error.__cause__ = cause
@@ -97,7 +100,7 @@ class Plugins:
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
         self.found[name] = PluginInfo(name, source, error=describe(cause))
-        if is_policy or name.startswith("policy."):
+        if is_policy:
             self._broken_policy = self._broken_policy or error
         else:
             logger.warning("%s", message)
@@ -108,7 +111,11 @@ class Plugins:
             raise self._broken_policy
 
     def collect(
-        self, hook: str, items: Callable[[Any], Iterable[tuple[str, Any]]]
+        self,
+        hook: str,
+        items: Callable[[Any], Iterable[tuple[str, Any]]],
+        *,
+        clashes_as_errors: bool = False,
     ) -> dict[str, Any]:
         """All that the plugins return from a hook, by name. No name may have two owners."""
         owners: dict[str, str] = {}
@@ -118,11 +125,13 @@ class Plugins:
                 value = impl.function(*(self._host for _ in impl.argnames))
                 named = [] if value is None else _named(hook, value, items)
             except Exception as error:
-                self._failed(impl.plugin_name, error, is_policy=hook == "olane_policy")
+                self._failed(impl.plugin_name, error)
                 continue
             for name, item in named:
                 if name in owners:
-                    raise _clash(f"{name!r} ({hook})", owners[name], impl.plugin_name)
+                    item = _clash(f"{name!r} ({hook})", owners[name], impl.plugin_name)
+                    if not clashes_as_errors:
+                        raise item
                 owners[name], found[name] = impl.plugin_name, item
         return found
 
@@ -147,6 +156,35 @@ def _named(
         ) from error
 
 
+def capabilities_by_name(given: Iterable[Any]) -> Iterable[tuple[str, Capability]]:
+    """Checked as they load, since a faulty one would fail every lane."""
+    for capability in given:
+        name = _name_of(capability, Capability, "type", "run", "prepare")
+        try:
+            if capability.description:
+                capability.tool  # noqa: B018
+        except (NameError, TypeError) as error:
+            hint = "Give a dataclass, a TypedDict or the like, or a JSON Schema."
+            raise OlaneError(f"The parameters of {name!r}: {error}. {hint}") from error
+        yield name, capability
+
+
+def policy_by_name(policy: Any) -> Iterable[tuple[str, Policy]]:
+    return [(_name_of(policy, Policy, "name", "check"), policy)]
+
+
+def _name_of(given: Any, kind: type, attribute: str, *methods: str) -> str:
+    if not isinstance(given, kind):
+        raise OlaneError(f"{given!r:.80} is not an instance of {kind.__name__}.")
+    own = type(given).__name__
+    if not isinstance(name := getattr(given, attribute, None), str):
+        raise OlaneError(f"{own} needs a string as its attribute {attribute!r}.")
+    for method in methods:
+        if not inspect.iscoroutinefunction(inspect.unwrap(getattr(given, method))):
+            raise OlaneError(f"{own}.{method} must be async.")
+    return str(name)
+
+
 def _as_plugin(given: object) -> object:
     """A capability, a policy or an observer can stand for a plugin that supplies only it."""
     if isinstance(given, Capability):
@@ -166,5 +204,7 @@ def _names(given: Iterable[str], installed: set[str]) -> set[str]:
 
 
 def _clash(what: str, first: str, second: str) -> OlaneError:
-    message = f"{what} is claimed by both {first} and {second}. Leave one out with disable=."
+    message = (
+        f"{what} is claimed by both {first} and {second}. Uninstall one, or use Host(disable=...)."
+    )
     return OlaneError(message, ErrorCode.NOT_CONFIGURED)

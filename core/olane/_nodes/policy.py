@@ -15,6 +15,10 @@ if TYPE_CHECKING:
     from olane._lanes.lane import Lane
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
+_NO_DECISION = (
+    "The policy %s denies, since it returned a %s that is not allow, ask, deny or None. "
+    "To give a reason, raise OlaneError(reason, ErrorCode.NOT_AUTHORIZED)."
+)
 
 
 @frozen
@@ -61,6 +65,8 @@ async def decide(
             message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
             raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
         if decision not in ("allow", "ask", None):
+            if decision != "deny":
+                logger.error(_NO_DECISION, policy.name, type(decision).__name__)
             raise _denial(policy, target)
         decisions.add(decision)
     return "ask" if "ask" in decisions else "allow" if "allow" in decisions else None

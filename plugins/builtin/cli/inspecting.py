@@ -3,13 +3,13 @@
 import pkgutil
 from collections.abc import Iterator
 from datetime import datetime
-from typing import Any
+from importlib.metadata import entry_points
 
 import click
 from attrs import asdict
 
 from olane import Host, Lane, LaneStatus, OlaneError
-from olane.kit import ANY_SCOPE, LaneInfo, describe, one_line, value_of
+from olane.kit import ANY_SCOPE, LaneInfo, describe, logger, one_line, value_of
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.support import (
@@ -141,14 +141,17 @@ async def replay_command(console: Console, ref: str, store: str | None) -> None:
 @command("plugins")
 async def plugins_command(console: Console) -> None:
     """List the installed plugins, and why any failed to load."""
+    logger.setLevel("ERROR")  # the table has what would be logged
     host = reading_host("memory:")
+    faults = [*_broken_commands(host), *_misplaced()]
     try:
         async with host:  # some faults show only when a hook is called
             pass
     except OlaneError:
         if not any(each.error for each in host.plugins):
             raise
-    found = [*map(asdict, host.plugins), *_broken_commands(host)]
+    found = [*map(asdict, host.plugins)]
+    found += ({"name": n, "source": s, "hooks": [], "error": error} for n, s, error in faults)
     rows = [
         (
             each["name"],
@@ -158,12 +161,28 @@ async def plugins_command(console: Console) -> None:
         for each in found
     ]
     console.report(found, table([("NAME", "SOURCE", "HOOKS"), *rows]))
+    for each in host.plugins:
+        if "olane_policy" in each.hooks and not each.name.startswith("policy."):
+            console.note(
+                f"{each.name} has a policy. Name its entry point policy.NAME, or hosts will run "
+                "without that policy if it ever fails to import."
+            )
 
 
-def _broken_commands(host: Host) -> Iterator[dict[str, Any]]:
+def _broken_commands(host: Host) -> Iterator[tuple[str, str, str]]:
     for name, source in host.commands().items():
         try:
+            if isinstance(source, Exception):
+                raise source
             if isinstance(source, str):
                 pkgutil.resolve_name(source)
         except Exception as error:
-            yield {"name": f"olane {name}", "source": source, "hooks": [], "error": describe(error)}
+            yield f"olane {name}", source if isinstance(source, str) else "", describe(error)
+
+
+def _misplaced() -> Iterator[tuple[str, str, str]]:
+    installed = entry_points()
+    for group in sorted(installed.groups):
+        if group != "olane" and group.lower().startswith("olane"):
+            for entry in installed.select(group=group):
+                yield entry.name, entry.value, f"Its group is {group!r}, and must be 'olane'."

@@ -41,10 +41,12 @@ class _Commands(click.Group):
             ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self._found)}")
         found = self._found[cmd_name]
         try:
+            if isinstance(found, Exception):
+                raise found
             return pkgutil.resolve_name(found) if isinstance(found, str) else found  # type: ignore[no-any-return]
         except Exception as error:
             self._all_loaded = False
-            return _broken(cmd_name, f"The command {found} failed to load: {describe(error)}")
+            return _broken(cmd_name, f"The command {cmd_name} failed to load: {describe(error)}")
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         def summarize() -> tuple[list[tuple[str, str]], bool]:

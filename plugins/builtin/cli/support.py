@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import inspect
 import json
 import os
 import re
@@ -102,13 +103,17 @@ def command(
     """Make a click command of `async def f(console, ...)`, which may return an exit status."""
 
     def decorate(function: Callable[..., Awaitable[int | None]]) -> click.Command:
+        first = next(iter(inspect.signature(function).parameters), None)
+        if first != "console" or not inspect.iscoroutinefunction(function):
+            raise TypeError(f"{function.__name__} must be async, and take `console` first.")
+
         @functools.wraps(function)
         def run(as_json: bool, **values: Any) -> None:
             console = Console(as_json, sys.stdout)
             try:
                 # What a tool prints must not get mixed with the result.
                 with contextlib.redirect_stdout(sys.stderr):
-                    status = asyncio.run(function(console, **values))  # type: ignore[var-annotated,arg-type]
+                    status = asyncio.run(function(console, **values))
             except OlaneError as error:
                 console.note(f"Error: {describe(error)}")
                 console.report({"error": describe(error), "code": error.code}, "")
