@@ -3,6 +3,7 @@
 from typing import Any, get_args
 
 from attrs import Factory, define
+from msgspec import Struct
 from msgspec.structs import astuple
 
 from olane._values.errors import ErrorCode, OlaneError
@@ -54,8 +55,7 @@ def text_of(result: Result) -> str:
     return bare if bare and not bare.isspace() else text
 
 
-@define
-class CallState:
+class CallState(Struct, gc=False):
     """One call. Its key is `TURN.N` for a model's call, and longer for a call made inside one."""
 
     key: str
@@ -89,8 +89,7 @@ class CallState:
         }
 
 
-@define
-class Step:
+class Step(Struct, gc=False):
     """One cycle: the model's reply if it had one, and the calls that were answered in it."""
 
     cycle: int

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from attrs import asdict, define, field, frozen
+from msgspec import Struct
 
 from olane.records import Notice, Reply, ToolCall, ToolSpec
 
@@ -20,8 +21,7 @@ class Delta:
         return {name: value for name, value in asdict(self).items() if value}
 
 
-@define
-class Answer:
+class Answer(Struct, gc=False):
     """What the model is told of one call. The text is never blank."""
 
     call: ToolCall

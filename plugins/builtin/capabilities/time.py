@@ -12,19 +12,17 @@ from olane.plugins.schedules import SCHEDULER, schedule
 _UNIT = r"(second|minute|hour|\w*day|week|month|morning|evening|night)"
 _RECURS = re.compile(
     rf"\b((every|each|once an?) (\S+ )?{_UNIT}s?|hourly|daily|nightly|weekly|periodically)\b",
-    re.IGNORECASE,
 )
 _WAITS = re.compile(
     rf"\b(wait|later|tomorrow|tonight|remind|(in|after) \S+ {_UNIT}s?"
     r"|(at|until) \d+(:\d\d|\s?[ap]m))",
-    re.IGNORECASE,
 )
 _SHORTEST_SECONDS = 60
 
 
 def _is_wanted(call: Call, pattern: re.Pattern[str]) -> bool:
     start = call.runner.state.start
-    return start.chosen or bool(pattern.search(start.intent[:2000]))
+    return start.chosen or bool(pattern.search(start.intent[:2000].lower()))
 
 
 async def _tell_the_time(call: Call, draft: Draft) -> None:
