@@ -98,7 +98,9 @@ class TickingStore(SqliteStore):
         return ticking
 
     async def open(self):
-        self._patch = mock.patch.object(_worker, "append_all", self._ticking(_worker.append_all))
+        names = "append_all", "append_rows"
+        ticking = {name: self._ticking(getattr(_worker, name)) for name in names}
+        self._patch = mock.patch.multiple(_worker, **ticking)
         self._patch.start()
         await super().open()
 

@@ -24,16 +24,18 @@ _pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(list[
 
 _CREATE = f"INSERT INTO lanes (owner, {', '.join(_WRITTEN)}) {{rows}}"
 # With another owner or at another position the lane is null, which the table refuses.
-_APPEND = """INSERT INTO batches SELECT (
-    SELECT number FROM lanes WHERE id = column1 AND owner = column2
-    AND column3 = coalesce((SELECT max(length) FROM batches WHERE lane = number), 0)
-), column4, column5 FROM ({rows})"""
+_LANE = """(SELECT number FROM lanes WHERE id = {0}1 AND owner = {0}2
+    AND {0}3 = coalesce((SELECT max(length) FROM batches WHERE lane = number), 0))"""
+_APPEND = f"INSERT INTO batches SELECT {_LANE.format('column')}, column4, column5 FROM ({{rows}})"
+# SQLite takes those rows through a temporary table, which one large row is better without.
+_APPEND_ONE = f"INSERT INTO batches VALUES ({_LANE.format('?')}, ?4, ?5)"
 _USE = """INSERT OR IGNORE INTO shared_uses
     SELECT number, column2 FROM ({rows}) CROSS JOIN lanes ON id = column1"""
 _UPDATE = (
     f"UPDATE lanes SET {', '.join(f'{name} = column{n}' for n, name in enumerate(_CHANGING, 2))}"
     " FROM ({rows}) WHERE id = column1"
 )
+_RELEASE = "UPDATE lanes SET owner = NULL WHERE id IN ({rows})"
 MOST_ROWS = 256
 _ROW_BYTES = 2**16
 
@@ -43,42 +45,44 @@ def is_one_row(batch: Batch) -> bool:
     return not (batch.info or batch.shared or batch.release or _is_large(batch))
 
 
-def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str | None) -> None:
+def append_rows(db: sqlite3.Connection, batches: Sequence[Batch], owner: str | None) -> None:
+    """Each batch's blocks as one row. Raises `OwnershipError` if one is refused."""
+    rows = {
+        b.lane: (b.lane, owner, b.position, b.position + len(b.blocks), _pack(b.blocks))
+        for b in batches
+    }
+    try:
+        if len(rows) < len(batches):  # each would be checked against the journal before both
+            raise _refusal(batches[0])
+        _for_all(db, _APPEND_ONE if len(rows) == 1 else _APPEND, list(rows.values()))
+    except sqlite3.IntegrityError:
+        raise _refusal(batches[0]) from None
+
+
+def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> None:
     """Raises `OwnershipError` if one is refused, and the caller must then roll back."""
     if len({batch.lane for batch in batches}) < len(batches):
-        raise OwnershipError("A lane cannot be written twice at once.")
-    new = [(owner, *_written(batch.info)) for batch in batches if not batch.position]
-    small, large, changed, released = [], [], [], []
-    shared: dict[bytes, bytes] = {}
-    uses: list[tuple[str, bytes]] = []
-    for batch in batches:
-        lane, position = batch.lane, batch.position
-        if _is_large(batch):
-            large.append(batch)
-        else:
-            small.append((lane, owner, position, position + len(batch.blocks), _pack(batch.blocks)))
-        if batch.shared:
-            shared |= batch.shared
-            uses += ((lane, cid) for cid in batch.shared)
-        if batch.info and position:
-            changed.append((lane, *_changing(batch.info)))
-        if batch.release:
-            released.append((lane,))
+        raise _refusal(batches[0])
     try:
-        _for_all(db, _CREATE, new)
-        _for_all(db, _APPEND, small)
-        # One at a time, since each prepared statement keeps a copy of its last values.
-        for row in chain.from_iterable(_in_parts(batch, owner) for batch in large):
-            _for_all(db, _APPEND, [row])
+        _for_all(db, _CREATE, [(owner, *_written(b.info)) for b in batches if not b.position])
     except sqlite3.IntegrityError:
-        lane, position = batches[0].lane, batches[0].position
-        why = f"is not this host's to write at {position}" if position else "is already stored"
-        raise OwnershipError(f"Lane {lane} {why}.") from None
-    if shared:
+        raise _refusal(batches[0]) from None
+    append_rows(db, [batch for batch in batches if not _is_large(batch)], owner)
+    # One at a time, since each prepared statement keeps a copy of its last values.
+    for part in chain.from_iterable(map(_in_parts, filter(_is_large, batches))):
+        append_rows(db, [part], owner)
+    if shared := {cid: data for batch in batches for cid, data in batch.shared.items()}:
         db.executemany("INSERT OR IGNORE INTO shared VALUES (?, ?)", shared.items())
-    _for_all(db, _USE, uses)
-    _for_all(db, _UPDATE, changed)
-    _for_all(db, "UPDATE lanes SET owner = NULL WHERE id IN ({rows})", released)
+        _for_all(db, _USE, [(batch.lane, cid) for batch in batches for cid in batch.shared])
+    _for_all(db, _UPDATE, [(b.lane, *_changing(b.info)) for b in batches if b.info and b.position])
+    _for_all(db, _RELEASE, [(batch.lane,) for batch in batches if batch.release])
+
+
+def _refusal(batch: Batch) -> OwnershipError:
+    """A group that is refused is halved until this is true of its one batch."""
+    if not batch.position:
+        return OwnershipError(f"Lane {batch.lane} is already stored.")
+    return OwnershipError(f"Lane {batch.lane} is not this host's to write at {batch.position}.")
 
 
 def read(db: sqlite3.Connection, lane: str, position: int) -> list[Block]:
@@ -104,22 +108,22 @@ def _is_large(batch: Batch) -> bool:
     return size > _ROW_BYTES
 
 
-def _in_parts(batch: Batch, owner: str | None) -> Iterator[tuple[Any, ...]]:
+def _in_parts(batch: Batch) -> Iterator[Batch]:
     start, size, blocks = 0, 0, batch.blocks
     for end, (_, data) in enumerate(blocks, 1):
         size += len(data)
         if size > _ROW_BYTES or end == len(blocks):
-            packed = _pack(blocks[start:end])
-            yield batch.lane, owner, batch.position + start, batch.position + end, packed
+            yield Batch(batch.lane, batch.position + start, blocks[start:end], {})
             start, size = end, 0
 
 
 def _for_all(db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> None:
-    for start in range(0, len(rows), MOST_ROWS):
-        part, width = rows[start : start + MOST_ROWS], len(rows[0])
+    if len(rows) == 1:
+        db.execute(_statement(sql, 1, len(rows[0])), rows[0])
+    elif rows:
         # Padded to a power of two, so that a few prepared statements serve every size.
-        size = 1 << (len(part) - 1).bit_length()
-        values = [*chain.from_iterable(part), *[None] * (width * (size - len(part)))]
+        size, width = 1 << (len(rows) - 1).bit_length(), len(rows[0])
+        values = [*chain.from_iterable(rows), *[None] * (width * (size - len(rows)))]
         db.execute(_statement(sql, size, width), values)
 
 

@@ -16,7 +16,7 @@ from attrs import define
 
 from olane import OlaneError, StoreError
 from olane.kit import Batch, describe
-from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, is_one_row
+from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, append_rows, is_one_row
 from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._schema import connect
 
@@ -114,7 +114,7 @@ class Worker:
             self._mode = mode
         works = [job.work for job in group]
         if all(type(work) is Batch and is_one_row(work) for work in works):
-            append_all(db, works, self._liveness.name)
+            append_rows(db, works, self._liveness.name)
             return [None] * len(works)
         db.execute("BEGIN IMMEDIATE")
         outcomes: list[Any] = []
