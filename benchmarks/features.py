@@ -29,8 +29,8 @@ def timed(what):
     timings.setdefault(what, []).append(time.perf_counter() - began)
 
 
-def command(*words):
-    with timed(f"olane {words[0]}"):
+def command(*words, note=""):
+    with timed(f"olane {words[0]}{note}"):
         subprocess.run(
             [sys.executable, "-m", "olane.plugins.cli", *words], check=True, capture_output=True
         )
@@ -108,6 +108,7 @@ async def many_lanes(count):
             assert await host.lanes.list(prefix=lanes[0].cid[:20], limit=2)
         for words in (["lanes"], ["--help"]):
             command(*words)
+        command("--help", note=", again")
         with timed("Prune them"):
             assert len(await retention.prune(host, timedelta(0))) > count
     return memory

@@ -46,7 +46,11 @@ def _check_depth(value: Any, nesting: int) -> None:
 
 def encodable(text: str) -> str:
     """The text with each lone surrogate, which UTF-8 cannot hold, spelt out as in `\\ud800`."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+    try:
+        text.isascii() or text.encode()
+    except UnicodeEncodeError:
+        return text.encode(errors="backslashreplace").decode()
+    return text
 
 
 def plain(value: Any, room: int = 200) -> Any:

@@ -48,10 +48,14 @@ class Reader:
 
     def drain(self, most: int = 100) -> None:
         socket = self.socket
-        for _ in range(most):
-            if self._closed or not socket.get(_EVENTS) & _POLLIN:
+        for taken in range(most):
+            # Asking is quicker than a read that finds nothing, and slower than one in a burst.
+            if self._closed or (taken < 3 and not socket.get(_EVENTS) & _POLLIN):
                 return
-            frames = [socket.recv(_NOW, False)]
+            try:
+                frames = [socket.recv(_NOW, False)]
+            except zmq.Again:
+                return
             while frames[-1].more:
                 frames.append(socket.recv(_NOW, False))
             self._on_message(frames)
