@@ -9,6 +9,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 
@@ -32,7 +33,7 @@ def timed(what):
 def command(*words, note=""):
     with timed(f"olane {words[0]}{note}"):
         subprocess.run(
-            [sys.executable, "-m", "olane.plugins.cli", *words], check=True, capture_output=True
+            [Path(sys.executable).with_name("olane"), *words], check=True, capture_output=True
         )
 
 

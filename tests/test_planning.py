@@ -422,6 +422,16 @@ class TestLearnedPaths:
         await retention.delete(host, taught.id)
         assert "createAccount" not in opening(await run("Onboard the customer"))
 
+    async def test_a_lane_that_waited_teaches_its_own_host_at_once_and_a_later_one(self):
+        tools = [add, tool(lambda: None, name="pay", requires_approval=True)]
+        for first in (True, False):
+            async with Host(model=ScriptedModel([[("pay", {})], "Paid."])) as host:
+                node = await host.start(LaneNode("o://shop", tools=tools))
+                if first:
+                    await (lane := await node.run("Pay the bill")).approve()
+                    await lane.wait()
+                assert "1. pay (o://shop)" in opening(await node.run("Pay the bill"))
+
     async def test_stats_show_paths_cycles_tokens_and_failure_rates(self):
         def fail():
             raise ValueError

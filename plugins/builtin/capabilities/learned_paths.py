@@ -3,23 +3,29 @@
 Nothing is stored for it. It reads finished lanes, so deleting one unlearns it.
 """
 
+import asyncio
+import math
 import re
 import time
+from bisect import insort_left
 from collections.abc import Iterable
+from operator import attrgetter
+from weakref import WeakKeyDictionary
 
-from attrs import Factory, define
+from attrs import define
 
-from olane import Call, Capability, OlaneError, hookimpl
+from olane import Call, Capability, Lane, LaneStatus, OlaneError, hookimpl
 from olane.kit import CAPABILITIES, Draft, LaneState, Runner
 from olane.plugins.capabilities._words import words
 
 Path = tuple[tuple[str, str], ...]
+Kind = frozenset[str]
+_cycles = attrgetter("cycles")
 
 _LANES_READ = 500
-_NEWEST = 8
 _REREAD_SECONDS = 10
 _SIMILAR = 0.6
-_CANDIDATES = 5
+_CANDIDATES, _LANES_OF_A_KIND = 5, 20
 _LONGEST_PATH = 20
 # Numbers, ids, quotations, addresses and names are an intent's arguments, not its kind.
 _ARGUMENT = re.compile(r"""\S*[\d@/]\S*|"[^"]*"|(?<!\w)'[^']*'|(?<=[a-z,:;] )(?:[A-Z]\w*\s*)+""")
@@ -41,97 +47,125 @@ def path_of(state: LaneState) -> Path:
     return tuple(path)
 
 
-def _kind(intent: str) -> frozenset[str]:
+def _kind(intent: str) -> Kind:
     return frozenset(words(_ARGUMENT.sub(" ", intent[:200])))
+
+
+def _worked(state: LaneState) -> Path:
+    last = next((call.result for call in reversed(state.calls.values()) if call.request), None)
+    # A lane whose last call failed has most likely explained why it gave up.
+    return () if last and last.error else path_of(state)
 
 
 @define
 class _Finished:
-    kind: frozenset[str]
+    cid: str
     cycles: int
     path: Path | None = None  # read when it is first needed
 
 
-@define
 class _Memory:
-    lanes: dict[str, _Finished] = Factory(dict)  # by CID
-    read_at: float = -_REREAD_SECONDS
+    """The finished lanes of one node and scope, by their kind of intent."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[Kind, list[_Finished]] = {}
+        self._paused: WeakKeyDictionary[Lane, Kind] = WeakKeyDictionary()
+        self._read_at = -math.inf
+        self._reading = asyncio.Lock()
+
+    def _add(self, kind: Kind, lane: _Finished) -> None:
+        same = self._kinds[kind] = self._kinds.pop(kind, [])
+        insort_left(same, lane, key=_cycles)
+        del same[_LANES_OF_A_KIND:]
+        if len(self._kinds) > _LANES_READ:
+            del self._kinds[next(iter(self._kinds))]
+
+    def note(self, kind: Kind, lane: Lane) -> None:
+        if lane.status is LaneStatus.COMPLETED:
+            self._add(kind, _Finished(lane.cid, lane.cycles, _worked(lane.state)))
+        elif not lane.status.ended:
+            self._paused[lane] = kind
+
+    async def refresh(self, runner: Runner) -> None:
+        """The store is read only now and then, for the lanes that ended in other hosts."""
+        for paused in [each for each in self._paused if each.status.ended]:
+            self.note(self._paused.pop(paused), paused)
+        async with self._reading:
+            if time.monotonic() - self._read_at < _REREAD_SECONDS:
+                return
+            old = {lane.cid: lane for same in self._kinds.values() for lane in same}
+            self._kinds = {}
+            found = await runner.manager.list(
+                node=runner.state.start.node,
+                scope=runner.lane.scope,
+                status="completed",
+                limit=_LANES_READ,
+            )
+            self._read_at = time.monotonic()
+            for info in reversed(found):
+                # An import is a stranger's, and a follow-up only a part.
+                if not (info.held or info.previous):
+                    lane = old.get(info.cid) or _Finished(info.cid, info.cycles)
+                    self._add(_kind(info.intent), lane)
+
+    def most_like(self, kind: Kind) -> list[_Finished]:
+        scores = {other: len(kind & other) / (len(kind | other) or 1) for other in self._kinds}
+        # Only the most similar compete, or a shorter path to a different goal would win.
+        bar = max(_SIMILAR, max(scores.values(), default=0) - 0.05)
+        similar = (lane for other in scores if scores[other] >= bar for lane in self._kinds[other])
+        return sorted(similar, key=_cycles)[:_LANES_OF_A_KIND]
 
 
 class LearnedPaths(Capability):
     type = "learned_paths"
 
     def __init__(self) -> None:
-        self._memories: dict[tuple[str, str], _Memory] = {}
+        self._memories: dict[tuple[str, ...], _Memory] = {}
 
     async def prepare(self, call: Call, draft: Draft) -> bool:
         runner = call.runner
-        if (
-            len(draft.tools) > 1
-            and not runner.state.start.previous
-            and (path := await self._best(runner, draft))
-        ):
+        start, lane = runner.state.start, runner.lane
+        if len(draft.tools) < 2 or start.previous:
+            return False
+        memory, kind = self._memory_of(start.node, start.scope), _kind(start.intent)
+        if running := asyncio.current_task():
+            running.add_done_callback(lambda _: memory.note(kind, lane))
+        await memory.refresh(runner)
+        if path := await _shortest(runner, memory.most_like(kind), draft):
             draft.at_hand.update(path)
             draft.notes.append(await runner.prompts.message("learned_path", path=path))
         return False
 
-    async def _best(self, runner: Runner, draft: Draft) -> Path | None:
-        known, kind = await self._finished(runner), _kind(runner.state.start.intent)
-        scores = {
-            cid: len(kind & each.kind) / (len(kind | each.kind) or 1) for cid, each in known.items()
-        }
-        # Only the most similar compete, or a shorter path to a different goal would win.
-        bar = max(_SIMILAR, max(scores.values(), default=0) - 0.05)
-        similar = sorted(
-            (cid for cid in known if scores[cid] >= bar), key=lambda cid: known[cid].cycles
-        )
-        paths = []
-        for cid in similar[: 4 * _CANDIDATES]:
-            path = await _read(runner, cid, known)
-            if 0 < len(path) <= _LONGEST_PATH and all(key in draft.tools for key in path):
-                paths.append(path)
-            if len(paths) == _CANDIDATES:
-                break
-        return min(paths, key=len, default=None)
-
-    async def _finished(self, runner: Runner) -> dict[str, _Finished]:
-        start = runner.state.start
-        memory = self._memories.pop((start.node, start.scope), None) or _Memory()
-        self._memories[start.node, start.scope] = memory
+    def _memory_of(self, *key: str) -> _Memory:
+        memory = self._memories.pop(key) if key in self._memories else _Memory()
+        self._memories[key] = memory  # last, as the most recently used
         if len(self._memories) > 100:
             del self._memories[next(iter(self._memories))]
-        # Lanes finish out of order and are deleted, so now and then all are listed again.
-        if whole := time.monotonic() - memory.read_at > _REREAD_SECONDS:
-            memory.read_at = time.monotonic()
-        limit = _LANES_READ if whole else _NEWEST
-        found = await runner.manager.list(
-            node=start.node, scope=runner.lane.scope, status="completed", limit=limit
-        )
-        old = memory.lanes
-        newest = {
-            info.cid: old.get(info.cid) or _Finished(_kind(info.intent), info.cycles)
-            for info in found
-            if not (info.held or info.previous)  # an import is a stranger's, and a follow-up a part
-        }
-        memory.lanes = newest if whole else dict([*(newest | old).items()][:_LANES_READ])
-        return dict(memory.lanes)
+        return memory
 
 
-async def _read(runner: Runner, cid: str, known: dict[str, _Finished]) -> Path:
-    lane = known[cid]
-    try:
+async def _shortest(runner: Runner, similar: list[_Finished], draft: Draft) -> Path | None:
+    """Of the first few whose tools are all within reach."""
+    usable = []
+    for lane in similar:
         if lane.path is None:
-            state = (await runner.manager.load(cid)).state
-            last = next(
-                (call.result for call in reversed(state.calls.values()) if call.request), None
-            )
-            # A lane whose last call failed has most likely explained why it gave up.
-            lane.path = () if last and last.error else path_of(state)
-        elif lane.path:
-            await runner.manager.info(cid)
-    except OlaneError:
-        lane.path = ()
-    return lane.path
+            try:
+                lane.path = _worked((await runner.manager.load(lane.cid)).state)
+            except OlaneError:
+                lane.path = ()
+        if 0 < len(lane.path) <= _LONGEST_PATH and all(key in draft.tools for key in lane.path):
+            usable.append((lane.path, lane))
+        if len(usable) == _CANDIDATES:
+            break
+    if not usable:
+        return None
+    path, best = min(usable, key=lambda each: len(each[0]))
+    try:
+        await runner.manager.info(best.cid)
+    except OlaneError:  # it was deleted
+        best.path = ()
+        return await _shortest(runner, similar, draft)
+    return path
 
 
 @hookimpl
