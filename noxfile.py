@@ -90,6 +90,14 @@ def benchmarks(session):
 
 
 @nox.session
+def engine_benchmarks(session):
+    """PostgreSQL, Temporal and NATS, which `.ci/install-engines` installs."""
+    install(session, ".[test]", *DISTRIBUTIONS, groups=["types"])
+    for name in ("postgres", "engines"):
+        session.run("python", f"benchmarks/{name}.py")
+
+
+@nox.session
 def lock(session):
     """Pin every dependency in requirements.lock."""
     session.install("uv")
