@@ -15,6 +15,7 @@ def remembered(make: Callable[[], tuple[Rows, bool]]) -> Rows:
 
     `make` also says whether every plugin loaded. One that did not has left no module to watch.
     """
+    # Not `olane.kit.home`, whose import is the wait that this avoids.
     home = Path(os.environ.get("OLANE_HOME") or "~/.olane").expanduser()
     path = home / "commands.json"
     with suppress(OSError, ValueError, LookupError, TypeError):

@@ -1,6 +1,5 @@
 """Looking at lanes and plugins."""
 
-import pkgutil
 from collections.abc import Iterator
 from datetime import datetime
 from importlib.metadata import entry_points
@@ -12,6 +11,7 @@ from olane import Host, Lane, LaneStatus, OlaneError
 from olane.kit import ANY_SCOPE, LaneInfo, describe, logger, one_line, value_of
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
+from olane.plugins.cli.main import load_command
 from olane.plugins.cli.support import (
     Console,
     NoStoreError,
@@ -172,10 +172,7 @@ async def plugins_command(console: Console) -> None:
 def _broken_commands(host: Host) -> Iterator[tuple[str, str, str]]:
     for name, source in host.commands().items():
         try:
-            if isinstance(source, Exception):
-                raise source
-            if isinstance(source, str):
-                pkgutil.resolve_name(source)
+            load_command(source)
         except Exception as error:
             yield f"olane {name}", source if isinstance(source, str) else "", describe(error)
 

@@ -39,11 +39,8 @@ class _Commands(click.Group):
 
         if cmd_name not in self._found:
             ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self._found)}")
-        found = self._found[cmd_name]
         try:
-            if isinstance(found, Exception):
-                raise found
-            return pkgutil.resolve_name(found) if isinstance(found, str) else found  # type: ignore[no-any-return]
+            return load_command(self._found[cmd_name])
         except Exception as error:
             self._all_loaded = False
             return _broken(cmd_name, f"The command {cmd_name} failed to load: {describe(error)}")
@@ -56,6 +53,14 @@ class _Commands(click.Group):
 
         with formatter.section("Commands"):
             formatter.write_dl(remembered(summarize))
+
+
+def load_command(given: Any) -> click.Command:
+    """From a value of `Host.commands()`: a command, the name of one, or the error of a clash."""
+    if isinstance(given, Exception):
+        raise given
+    loaded: click.Command = pkgutil.resolve_name(given) if isinstance(given, str) else given
+    return loaded
 
 
 def _broken(name: str, cause: str) -> click.Command:
