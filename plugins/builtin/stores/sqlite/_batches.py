@@ -47,26 +47,15 @@ def is_one_row(batch: Batch) -> bool:
 
 def append_rows(db: sqlite3.Connection, batches: Sequence[Batch], owner: str | None) -> None:
     """Each batch's blocks as one row. Raises `OwnershipError` if one is refused."""
-    rows = {
-        b.lane: (b.lane, owner, b.position, b.position + len(b.blocks), _pack(b.blocks))
-        for b in batches
-    }
-    try:
-        if len(rows) < len(batches):  # each would be checked against the journal before both
-            raise _refusal(batches[0])
-        _for_all(db, _APPEND_ONE if len(rows) == 1 else _APPEND, list(rows.values()))
-    except sqlite3.IntegrityError:
-        raise _refusal(batches[0]) from None
+    rows = [
+        (b.lane, owner, b.position, b.position + len(b.blocks), _pack(b.blocks)) for b in batches
+    ]
+    _insert(db, _APPEND_ONE if len(rows) == 1 else _APPEND, rows, batches)
 
 
 def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> None:
     """Raises `OwnershipError` if one is refused, and the caller must then roll back."""
-    if len({batch.lane for batch in batches}) < len(batches):
-        raise _refusal(batches[0])
-    try:
-        _for_all(db, _CREATE, [(owner, *_written(b.info)) for b in batches if not b.position])
-    except sqlite3.IntegrityError:
-        raise _refusal(batches[0]) from None
+    _insert(db, _CREATE, [(owner, *_written(b.info)) for b in batches if not b.position], batches)
     append_rows(db, [batch for batch in batches if not _is_large(batch)], owner)
     # One at a time, since each prepared statement keeps a copy of its last values.
     for part in chain.from_iterable(map(_in_parts, filter(_is_large, batches))):
@@ -76,6 +65,18 @@ def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> 
         _for_all(db, _USE, [(batch.lane, cid) for batch in batches for cid in batch.shared])
     _for_all(db, _UPDATE, [(b.lane, *_changing(b.info)) for b in batches if b.info and b.position])
     _for_all(db, _RELEASE, [(batch.lane,) for batch in batches if batch.release])
+
+
+def _insert(
+    db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]], batches: Sequence[Batch]
+) -> None:
+    # Two batches of one lane would each be checked against the journal before both.
+    if len({batch.lane for batch in batches}) < len(batches):
+        raise _refusal(batches[0])
+    try:
+        _for_all(db, sql, rows)
+    except sqlite3.IntegrityError:
+        raise _refusal(batches[0]) from None
 
 
 def _refusal(batch: Batch) -> OwnershipError:
