@@ -14,14 +14,14 @@ from olane.plugins.agents._posting import PERSON
 from olane.plugins.agents._reports import Session
 
 
-def named(broker: Broker, name: str) -> tuple[Session, bool]:
-    """The session of this name, and whether its inbox had to be made."""
+def named(broker: Broker, name: str) -> Session | None:
+    """The session of this name, or None if the name is free for a new inbox."""
     try:
-        return broker.session(name), False
+        return broker.session(name)
     except OlaneError as error:
         if error.code is not ErrorCode.NOT_FOUND or "://" in name:
             raise
-    return broker.mailbox(name), True
+    return None
 
 
 def of_command(broker: Broker) -> Session:

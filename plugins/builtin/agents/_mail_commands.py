@@ -36,17 +36,16 @@ def _desk(console: Console, name: str | None) -> Iterator[Desk]:
         if name is None:
             yield Desk(broker, _identity.of_command(broker))
             return
-        me, is_new = _identity.named(broker, name)
-        worked = False
+        if not (known := _identity.named(broker, name)):
+            _check_spelling(broker, name)
+        me, worked = known or broker.mailbox(name), False
         try:
-            if is_new:
-                _check_spelling(broker, name)
             yield Desk(broker, me, by_name=True, onlooker=me.pid is not None)
             worked = True
         finally:
-            if is_new and (worked or broker.outbox(me.address, last=1)):
+            if not known and (worked or broker.outbox(me.address, last=1)):
                 console.note(f"{name} is a new inbox. `olane agents forget {name}` removes it.")
-            elif is_new and not broker.session(me.address).unread:
+            elif not (known or broker.session(me.address).unread):
                 broker.forget(me.address)
 
 
@@ -99,8 +98,9 @@ def _is_recent(session: Session) -> bool:
 async def join_command(console: Console, name: str) -> None:
     """Start an inbox for a person or a script, to use with --as NAME."""
     with Broker() as broker:
-        session, is_new = _identity.named(broker, name)
-    told = f"Started the inbox {name}." if is_new else f"{session.name} already has an inbox."
+        known = _identity.named(broker, name)
+        session = known or broker.mailbox(name)
+    told = f"{known.name} already has an inbox." if known else f"Started the inbox {name}."
     console.report(session.as_json(), told)
 
 

@@ -83,7 +83,7 @@ class _Tools:
 
     def _desk(self, meta: dict[str, Any]) -> Desk:
         if self._name:
-            me, _ = _identity.named(self._broker, self._name)
+            me = _identity.named(self._broker, self._name) or self._broker.mailbox(self._name)
             return Desk(self._broker, me, by_name=True)
         return Desk(self._broker, _identity.of_mcp_call(self._broker, meta))
 
