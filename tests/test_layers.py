@@ -7,7 +7,15 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["_values records", "_journal", "_nodes", "_lanes", "_host", "_api kit __init__"]
+LAYERS = [
+    "_values records",
+    "_schema",
+    "_journal",
+    "_nodes",
+    "_lanes",
+    "_host",
+    "_api kit __init__",
+]
 RANK = {name: rank for rank, names in enumerate(LAYERS) for name in names.split()}
 NOT_IN_THE_CORE = {"anthropic", "openai", "zmq", "sqlite3", "jinja2", "click", "mcp", "xllamacpp"}
 PACKAGE = ROOT / "core" / "olane"

@@ -29,7 +29,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from olane import Call, ErrorCode, Node, OlaneError, tool
-from olane.kit import Shape, from_json, to_json
+from olane.kit import Schema, from_json, to_json
 
 
 class Colour(enum.Enum):
@@ -160,7 +160,7 @@ CAT = {"kind": "cat", "born": "2027-01-02"}
     ids=str,
 )
 def test_json_becomes_the_hinted_type(hint, given, made):
-    found = Shape.of(hint).parse(given, "f")
+    found = Schema.of(hint).parse(given, "f")
     assert (found, type(found)) == (made, type(made))
 
 
@@ -199,7 +199,7 @@ def test_nothing_is_coerced_and_the_error_names_the_place(hint, given, message):
 
     f.__annotations__["v"] = hint
     with pytest.raises(OlaneError) as caught:
-        tool(f).signature.shape.parse({"v": given}, "f")
+        tool(f).signature.parameters.parse({"v": given}, "f")
     assert f"f(): {message}" in str(caught.value)
 
 
@@ -233,12 +233,12 @@ def test_a_docstring_in_any_usual_style_describes_the_tool(parameters):
 
 
 def test_a_class_s_docstring_describes_its_fields():
-    schema = Shape.of(Point).schema
+    schema = Schema.of(Point).schema
     assert (schema["description"], schema["properties"]["x"]["description"]) == (
         "A place.",
         "Metres east.",
     )
-    assert "description" not in Shape.of(Tree).schema
+    assert "description" not in Schema.of(Tree).schema
 
 
 def _takes_a_socket(connection: type): ...
@@ -364,7 +364,7 @@ _json = st.recursive(
 def test_any_json_value_survives_the_round_trip_and_never_crashes_a_check(value):
     assert from_json(to_json(value)) == value
     try:
-        Shape.of(Box | list[Dog] | dict[int, Row]).parse(value, "f")
+        Schema.of(Box | list[Dog] | dict[int, Row]).parse(value, "f")
     except OlaneError as error:
         assert error.message.startswith("f(): ")  # noqa: PT017
 
@@ -373,4 +373,4 @@ def test_a_schema_grows_with_the_classes_and_not_with_the_ways_to_reach_them():
     hint = int
     for level in range(16):
         hint = dataclasses.make_dataclass(f"Level{level}", [("left", hint), ("right", hint)])
-    assert len(Shape.of(hint).text) < 30_000
+    assert len(Schema.of(hint).text) < 30_000

@@ -1,11 +1,11 @@
 """The rest of the plugin API: what the built-in plugins use beyond `olane` and `olane.records`."""
 
 from olane._host.host import home
-from olane._journal.as_text import one_line, printable
-from olane._journal.chain import Journal, now_ms
 from olane._journal.codec import Block, cid_text
-from olane._journal.state import CallState, LaneState, text_of, value_of
+from olane._journal.journal import Journal, now_ms
+from olane._journal.state import CallState, LaneState, load_payload, result_text
 from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
+from olane._journal.text import one_line, printable
 from olane._lanes.capability import Draft
 from olane._lanes.inheritance import rules_of
 from olane._lanes.manager import ANY_SCOPE
@@ -23,10 +23,10 @@ from olane._nodes.registry import no_node, prefixes
 from olane._nodes.tool import Tool
 from olane._nodes.tracer import Span, Tracer, traced
 from olane._nodes.transport import Transport
+from olane._schema.json import escape_surrogates, from_json, to_json
+from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
-from olane._values.errors import Suspended, describe, did_you_mean, logger
-from olane._values.json import encodable, from_json, to_json
-from olane._values.shape import Shape
+from olane._values.errors import Suspended, did_you_mean, logger, redacted_message
 
 __all__ = [
     "ANY_SCOPE",
@@ -45,7 +45,7 @@ __all__ = [
     "LaneState",
     "Origin",
     "Runner",
-    "Shape",
+    "Schema",
     "Span",
     "Store",
     "Suspended",
@@ -53,11 +53,11 @@ __all__ = [
     "Tracer",
     "Transport",
     "cid_text",
-    "describe",
     "did_you_mean",
-    "encodable",
+    "escape_surrogates",
     "from_json",
     "home",
+    "load_payload",
     "logger",
     "no_node",
     "now_ms",
@@ -65,10 +65,10 @@ __all__ = [
     "options_as_json",
     "prefixes",
     "printable",
+    "redacted_message",
+    "result_text",
     "rules_of",
     "scope_text",
-    "text_of",
     "to_json",
     "traced",
-    "value_of",
 ]

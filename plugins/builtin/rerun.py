@@ -24,7 +24,15 @@ from olane import (
     OlaneError,
     hookimpl,
 )
-from olane.kit import ANY_SCOPE, CAPABILITIES, LaneInfo, LaneQuery, describe, logger, value_of
+from olane.kit import (
+    ANY_SCOPE,
+    CAPABILITIES,
+    LaneInfo,
+    LaneQuery,
+    load_payload,
+    logger,
+    redacted_message,
+)
 from olane.records import Attempt, Reply, Wait
 
 __all__ = ["Difference", "Rerun", "is_rerun", "rerun"]
@@ -128,7 +136,7 @@ class _Repeat(Capability):
             tool = call.runner.calls.resolve("a.call", made.address, made.method).tool
             if not (tool.repeatable or await self._agrees("", made)):
                 return {}
-            arguments, key = value_of(made.arguments), str(self._done)
+            arguments, key = load_payload(made.arguments), str(self._done)
             return {"result": await call.use(made.address, made.method, arguments, key=key)}
         except OlaneError as error:
             return {"error": error.message}
@@ -159,7 +167,7 @@ async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
         if (result := calls[made.call].result) and result.error is not None:
             yield _Recorded(made, {"error": result.error})
         elif result:
-            yield _Recorded(made, {"result": value_of(result.value)})
+            yield _Recorded(made, {"result": load_payload(result.value)})
 
 
 async def rerun(
@@ -222,7 +230,7 @@ class _RerunOnStart(Observer):
                 if node.address in needed and needed <= host.nodes.keys():
                     await _repeat(host, lane, _Repeat(calls, None, stop_early=False))
             except OlaneError as error:
-                logger.warning("Lane %s was not rerun: %s", info.id, describe(error))
+                logger.warning("Lane %s was not rerun: %s", info.id, redacted_message(error))
 
 
 @hookimpl

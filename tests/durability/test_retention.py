@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import pytest
 
-import olane._journal.chain
+import olane._journal.journal
 from helpers import Gate, add, adding, until
 from olane import Call, LaneStatus, OlaneError, OwnershipError, tool
 from olane.kit import Batch, LaneInfo, now_ms
@@ -41,8 +41,8 @@ async def delegate(call: Call) -> str:
 
 @pytest.fixture
 def long_ago(monkeypatch):
-    monkeypatch.setattr(olane._journal.chain, "now_ms", lambda: now_ms() - 40 * 86_400_000)
-    return lambda: monkeypatch.setattr(olane._journal.chain, "now_ms", now_ms)
+    monkeypatch.setattr(olane._journal.journal, "now_ms", lambda: now_ms() - 40 * 86_400_000)
+    return lambda: monkeypatch.setattr(olane._journal.journal, "now_ms", now_ms)
 
 
 async def test_a_long_lane_is_small_and_its_delete_frees_the_disk_and_leaves_no_text(site):

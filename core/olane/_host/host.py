@@ -23,7 +23,7 @@ from olane._nodes.node import Node
 from olane._nodes.policy import Policy
 from olane._nodes.router import Router
 from olane._nodes.transport import Transport
-from olane._values.errors import ErrorCode, OlaneError, describe, did_you_mean, logger
+from olane._values.errors import ErrorCode, OlaneError, did_you_mean, logger, redacted_message
 from olane._values.limits import Limits
 from olane._values.model import Model
 
@@ -196,12 +196,12 @@ class Host:
 
     async def start(self, node: N, *, public: bool = True) -> N:
         """Give a node its address: in this host and, if it is `public`, on the transport."""
-        if not isinstance(node, Node) or not hasattr(node, "_olane_tools"):
+        if not isinstance(node, Node) or not hasattr(node, "olane_tools"):
             raise TypeError("start() takes a Node, whose __init__ calls super().__init__(address).")
         owner = self.lanes._owner
         owner.check_open()
         self.router.registry.check_free(node)
-        if node._olane_host:
+        if node.olane_host:
             raise OlaneError(f"{node.address} is running in another host.", ErrorCode.INVALID_STATE)
         owner.starting += 1
         try:
@@ -217,12 +217,12 @@ class Host:
         return self.lanes._owner.settled
 
     async def _add(self, node: Node, public: bool) -> None:
-        node._olane_host = self
+        node.olane_host = self
         try:
             await node.on_start()
             self.router.registry.add(node)
         except BaseException:
-            node._olane_host = None
+            node.olane_host = None
             raise
         if public and self.router.transport:
             try:
@@ -234,7 +234,7 @@ class Host:
             try:
                 await observer.on_node_started(node)
             except Exception as error:
-                logger.warning("%s failed: %s", type(observer).__name__, describe(error))
+                logger.warning("%s failed: %s", type(observer).__name__, redacted_message(error))
 
     async def stop(self, node: Node) -> None:
         """Release a node's lanes, and take its address back."""
@@ -253,7 +253,7 @@ class Host:
         try:
             await node.on_stop()
         finally:
-            node._olane_host = None
+            node.olane_host = None
 
     async def use(
         self,

@@ -14,7 +14,7 @@ from olane._host import hooks
 from olane._lanes.capability import Capability
 from olane._lanes.services import Observer
 from olane._nodes.policy import Policy
-from olane._values.errors import ErrorCode, OlaneError, describe, did_you_mean, logger
+from olane._values.errors import ErrorCode, OlaneError, did_you_mean, logger, redacted_message
 
 
 @frozen
@@ -92,14 +92,14 @@ class Plugins:
     def _failed(self, name: str, cause: BaseException) -> None:
         source = self.found[name].source
         is_policy = name.startswith("policy.") or "olane_policy" in self.found[name].hooks
-        message = f"The plugin {name!r} failed to load: {describe(cause)} (from {source})"
+        message = f"The plugin {name!r} failed to load: {redacted_message(cause)} (from {source})"
         error = OlaneError(message, ErrorCode.NOT_CONFIGURED)
         error.__cause__ = cause
         if name in self._asked_for:
             raise error
         if self._manager.has_plugin(name):
             self._manager.unregister(name=name)
-        self.found[name] = PluginInfo(name, source, error=describe(cause))
+        self.found[name] = PluginInfo(name, source, error=redacted_message(cause))
         if is_policy:
             self._broken_policy = self._broken_policy or error
         else:

@@ -9,8 +9,8 @@ import libipld
 import msgspec
 
 import olane.records as records
+from olane._schema.json import to_jsonable
 from olane._values.errors import ErrorCode, OlaneError, StoreError
-from olane._values.json import plain
 from olane._values.status import LaneStatus
 
 JOURNAL_VERSION = 1
@@ -93,7 +93,7 @@ def structure(fields: dict[str, Any], shared: bytes | None) -> records.Record:
 def as_json(record: records.Record) -> dict[str, Any]:
     """A record's own fields in JSON's types, with links as text."""
     return {
-        name: cid_text(value) if type(value) is bytes else plain(value)
+        name: cid_text(value) if type(value) is bytes else to_jsonable(value)
         for name, value in _fields(record).items()
         if name != "record"
     }
@@ -106,4 +106,4 @@ def storable(value: Any) -> Any:
         return type(value)(**parts)
     if isinstance(value, (list, tuple)):
         return tuple(map(storable, value))
-    return plain(value) if isinstance(value, str) and type(value) is not LaneStatus else value
+    return to_jsonable(value) if isinstance(value, str) and type(value) is not LaneStatus else value

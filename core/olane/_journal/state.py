@@ -6,8 +6,8 @@ from attrs import Factory, define
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from olane._schema.json import escape_surrogates, from_json
 from olane._values.errors import ErrorCode, OlaneError
-from olane._values.json import encodable, from_json
 from olane._values.model import Answer, Conversation
 from olane._values.status import TRANSITIONS, LaneStatus
 from olane.records import (
@@ -39,19 +39,19 @@ _STOPS = get_args(Stop)
 _NEW = Status(LaneStatus.PENDING)
 
 
-def value_of(payload: Json | None) -> Any:
+def load_payload(payload: Json | None) -> Any:
     """A payload that was checked when it was recorded."""
     return None if payload is None else from_json(payload, 400)
 
 
-def text_of(result: Result) -> str:
+def result_text(result: Result) -> str:
     """The whole of a result as a model reads it: a string bare, anything else as JSON."""
     if result.error is not None:
         return result.error
     text = result.value or "null"
     if text[0] != '"':
         return text
-    bare = encodable(from_json(text)) if "\\" in text else text[1:-1]
+    bare = escape_surrogates(from_json(text)) if "\\" in text else text[1:-1]
     return bare if bare and not bare.isspace() else text
 
 
@@ -75,7 +75,7 @@ class CallState(Struct, gc=False):
 
     def as_json(self) -> dict[str, Any]:
         try:
-            arguments = value_of(self.arguments)
+            arguments = load_payload(self.arguments)
         except ValueError:
             arguments = self.arguments
         return {
@@ -84,7 +84,7 @@ class CallState(Struct, gc=False):
             "address": self.attempt and self.attempt.address,
             "method": self.attempt and self.attempt.method,
             "arguments": arguments,
-            "result": self.result and value_of(self.result.value),
+            "result": self.result and load_payload(self.result.value),
             "error": self.result and self.result.error,
         }
 
@@ -107,8 +107,8 @@ class Step(Struct, gc=False):
         """What the capability returned, or else the results of the model's calls."""
         asked = [call.result for call in self.calls if call.request and call.result]
         if self.record.value is None and asked:
-            return [value_of(result.value) for result in asked]
-        return value_of(self.record.value)
+            return [load_payload(result.value) for result in asked]
+        return load_payload(self.record.value)
 
     @property
     def error(self) -> str | None:
@@ -243,7 +243,7 @@ class LaneState:
         for call in self.turn:
             assert call.request
             assert call.result
-            text = call.result.shown or text_of(call.result)
+            text = call.result.shown or result_text(call.result)
             answers.append(Answer(call.request, text, call.result.error is not None))
             size += len(text) + len(call.request.arguments)
         self._say(tuple(answers), size)

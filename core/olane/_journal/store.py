@@ -37,7 +37,7 @@ class LaneInfo:
     rerun_on_start: bool = False
     signalled: bool = False
 
-    def can_go_on(self, now: int) -> bool:
+    def is_runnable(self, now: int) -> bool:
         """Whether a host should take this lane up, if it has no owner."""
         if self.held or self.status.ended:
             return False
@@ -126,7 +126,7 @@ class Store(ABC):
 
     @abstractmethod
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
-        """The oldest lanes of these nodes that have no living owner and `can_go_on`."""
+        """The oldest lanes of these nodes that have no living owner and `is_runnable`."""
 
     @abstractmethod
     async def signal(self, lane: str, signal: Signal) -> Signal:

@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
+from olane._schema.json import escape_surrogates, to_json
 from olane._values.errors import ErrorCode, OlaneError
-from olane._values.json import encodable, to_json
 from olane.records import Signal, Wait
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class Answering:
     async def _answer_wait(self, kind: str, call: str | None, value: Any) -> Wait:
         lane, wait = await self._choose(kind, call)
         router = lane._manager._services.router
-        signal = Signal(wait.id, encodable(to_json(router.plain_params(kind, value))))
+        signal = Signal(wait.id, escape_surrogates(to_json(router.jsonable_params(kind, value))))
         router.limits.check_size("The answer", signal.value, "input_bytes")
         first = await lane._journal.store.signal(lane.id, signal)
         lane._answered |= {wait.id}

@@ -4,15 +4,21 @@ import asyncio
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from olane._journal.state import CallState, value_of
+from olane._journal.state import CallState, load_payload
 from olane._lanes.capability import CapabilityResult
 from olane._lanes.lane_call import LaneCall, digest
 from olane._nodes.policy import decide
 from olane._nodes.registry import Target
 from olane._nodes.tool import Tool
+from olane._schema.json import from_json, to_json
 from olane._values.address import CAPABILITIES, Address
-from olane._values.errors import ErrorCode, OlaneError, Suspended, UnknownOutcomeError, describe
-from olane._values.json import from_json, to_json
+from olane._values.errors import (
+    ErrorCode,
+    OlaneError,
+    Suspended,
+    UnknownOutcomeError,
+    redacted_message,
+)
 from olane.records import Attempt, Cycle, Json, Result, Wait
 
 if TYPE_CHECKING:
@@ -72,8 +78,10 @@ class Calls:
                     if known.attempt.repeatable and not unsure:
                         unsure = True
                         continue
-                    self._resolution(known, describe(error), can_wait)
-                return Result(key, error=describe(error) or error.code.name, code=int(error.code))
+                    self._resolution(known, redacted_message(error), can_wait)
+                return Result(
+                    key, error=redacted_message(error) or error.code.name, code=int(error.code)
+                )
 
     async def inner_attempt(
         self, key: str, address: str, method: str | None, arguments: Json, can_wait: bool
@@ -190,7 +198,7 @@ class Calls:
             message = f"{target.tool.name}(): the arguments are not JSON: {error}."
             raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
         values = target.complete(values) if target.path_params else values
-        return target, values, target.tool.signature.shape.parse(values, target.tool.name)
+        return target, values, target.tool.signature.parameters.parse(values, target.tool.name)
 
     async def _authorize(self, key: str, target: Target, values: Any, can_wait: bool) -> None:
         tool, arguments = target.tool, to_json(values)
@@ -200,7 +208,7 @@ class Calls:
             return
         # The id binds an answer to this call, this target and these arguments.
         wait_id = f"approval:{key}:{digest(target.address, tool.name, arguments)}"
-        answer = value_of(self.signals.get(wait_id))
+        answer = load_payload(self.signals.get(wait_id))
         if answer is None and (asks or wait_id in self._state.waits):
             self.suspend(
                 Wait(wait_id, "approval", key, target.address, tool.name, arguments), can_wait
@@ -245,7 +253,7 @@ class Calls:
             name,
             str(outcome.type),
             None if outcome.result is None else encode(name, outcome.result),
-            None if outcome.error is None else describe(outcome.error) or "It failed.",
+            None if outcome.error is None else redacted_message(outcome.error) or "It failed.",
             None if outcome.config is None else encode(name, outcome.config),
             bool(outcome.rerun_on_start),
         )
@@ -255,7 +263,7 @@ class Calls:
         attempt = call.attempt
         assert attempt
         wait_id = _outcome_id(call)
-        answer = value_of(self._state.signals.get(wait_id))
+        answer = load_payload(self._state.signals.get(wait_id))
         if answer is None and not can_wait:
             raise UnknownOutcomeError(f"The outcome of {attempt.method}() is unknown. {why}")
         if answer is None:

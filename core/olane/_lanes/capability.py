@@ -9,7 +9,7 @@ from attrs import Factory, define, field
 
 from olane._nodes.call import Call
 from olane._nodes.tool import Tool
-from olane._values.shape import Shape
+from olane._schema.schema import Schema
 
 
 class CapabilityType(StrEnum):
@@ -93,7 +93,7 @@ class Capability:
     @cached_property
     def tool(self) -> Tool:
         """The capability as the call path sees it."""
-        shape = Shape.of(Any if self.parameters is None else self.parameters)
+        shape = Schema.of(Any if self.parameters is None else self.parameters)
 
         async def run(config: Any, call: Call) -> CapabilityResult:
             call.config = config
@@ -103,7 +103,7 @@ class Capability:
             function=run,
             name=str(self.type),
             description=self.description,
-            schema=Shape(shape.schema, lambda value: {"config": shape.convert(value)}),
+            schema=Schema(shape.schema, lambda value: {"config": shape.convert(value)}),
             read_only=self.read_only,
             idempotent=self.idempotent or self.orchestrates,
             requires_approval=self.requires_approval,

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Literal
 from attrs import frozen
 
 from olane._journal import codec
-from olane._journal.chain import Journal, now_ms
+from olane._journal.journal import Journal, now_ms
 from olane._journal.state import Step
 from olane._lanes.services import Observer
 from olane._nodes.call import Call
 from olane._nodes.router import Router
-from olane._values.errors import describe, logger
+from olane._values.errors import logger, redacted_message
 from olane._values.model import Delta
 from olane.records import Start
 
@@ -182,4 +182,6 @@ async def _deliver(
                 if inspect.isawaitable(outcome := listener(event)):
                     await outcome
             except Exception as error:
-                logger.warning("%s failed on a %s event: %s", name, event.type, describe(error))
+                logger.warning(
+                    "%s failed on a %s event: %s", name, event.type, redacted_message(error)
+                )

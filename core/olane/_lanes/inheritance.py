@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from olane._journal.state import value_of
+from olane._journal.state import load_payload
 from olane._lanes.options import LaneOptions
 from olane._lanes.reach import Reach
 from olane._lanes.services import Services
@@ -30,7 +30,7 @@ def rules_of(start: Start) -> LaneOptions:
         "model": start.model,
         "extra_instructions": start.extra_instructions,
         "reach": start.reach,
-        "scope": value_of(start.scope),
+        "scope": load_payload(start.scope),
         "max_cycles": start.max_cycles,
         "token_budget": start.token_budget,
         "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
@@ -46,7 +46,7 @@ def options_after(previous: "Lane", options: LaneOptions) -> LaneOptions:
             f"Lane {previous.id} is {previous.status}. Only a lane that ended can be followed."
         )
         raise OlaneError(message, ErrorCode.INVALID_STATE)
-    kept: Any = rules_of(start) | {"caller": start.caller, "output": value_of(start.output)}
+    kept: Any = rules_of(start) | {"caller": start.caller, "output": load_payload(start.output)}
     live = {
         name: value
         for name, value in previous._options.items()
@@ -95,7 +95,7 @@ def objects_of(parent: "Lane", node: str) -> LaneOptions:
 def options_under(parent: Origin, options: LaneOptions) -> LaneOptions:
     kept: Any = {"caller": parent.node, "reach": parent.reach, "max_cycles": parent.max_cycles}
     given = {name: value for name, value in options.items() if value is not None}
-    return kept | given | {"scope": value_of(parent.scope)}  # type: ignore[no-any-return]
+    return kept | given | {"scope": load_payload(parent.scope)}  # type: ignore[no-any-return]
 
 
 def start_under(above: Origin, start: Start, services: Services) -> Start:

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from msgspec.structs import asdict
 
-from olane._journal import as_text, codec
-from olane._journal.chain import Journal
-from olane._journal.state import STOP, LaneState, Step, value_of
+from olane._journal import codec, text
+from olane._journal.journal import Journal
+from olane._journal.state import STOP, LaneState, Step, load_payload
 from olane._journal.store import LaneInfo
 from olane._lanes.answering import Answering
 from olane._lanes.capability import CapabilityResult
 from olane._lanes.events import Event, Feed, listen_for_chunks
-from olane._lanes.options import LaneOptions, Output, output_shape
+from olane._lanes.options import LaneOptions, Output, output_schema
 from olane._lanes.places import lending_place
 from olane._lanes.runner import CANCELLED, Runner
 from olane._values.errors import (
@@ -74,7 +74,7 @@ class Lane(Answering, Generic[Output]):
 
     @property
     def scope(self) -> Any:
-        return value_of(self.state.start.scope)
+        return load_payload(self.state.start.scope)
 
     @property
     def status(self) -> LaneStatus:
@@ -130,20 +130,20 @@ class Lane(Answering, Generic[Output]):
             message = f"Lane {self.id} is {self.status}, so it has no result yet.{why}"
             raise OlaneError(message, ErrorCode.INVALID_STATE)
         value = self._answer()
-        shape = self.status is LaneStatus.COMPLETED and output_shape(self._options.get("output"))
+        shape = self.status is LaneStatus.COMPLETED and output_schema(self._options.get("output"))
         result: Output = shape.parse(value, "output") if shape else value
         return result
 
     def _answer(self) -> Any:
         completed = self.status is LaneStatus.COMPLETED
-        return value_of(self.state.steps[-1].record.value) if completed else None
+        return load_payload(self.state.steps[-1].record.value) if completed else None
 
     @property
     def agent_history(self) -> str:
-        return as_text.agent_history(self.state)
+        return text.agent_history(self.state)
 
     def get_execution_trace(self) -> str:
-        return as_text.execution_trace(self.state)
+        return text.execution_trace(self.state)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -152,7 +152,8 @@ class Lane(Answering, Generic[Output]):
             "result": self._answer(),
             "error": self.error,
             "waiting_on": [
-                asdict(wait) | {"arguments": value_of(wait.arguments)} for wait in self.waiting_on
+                asdict(wait) | {"arguments": load_payload(wait.arguments)}
+                for wait in self.waiting_on
             ],
             "cycles": self.cycles,
             "cid": self.cid,
@@ -278,5 +279,5 @@ class Lane(Answering, Generic[Output]):
         return next(filter(None, pages), None)
 
     def __repr__(self) -> str:
-        intent = as_text.one_line(self.intent, 60)
+        intent = text.one_line(self.intent, 60)
         return f"<Lane {self.id} {self.status}, {self.cycles} cycles: {intent!r}>"

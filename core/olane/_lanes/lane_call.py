@@ -6,14 +6,14 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Unpack
 from uuid import NAMESPACE_URL, uuid5
 
-from olane._journal.chain import now_ms
-from olane._journal.state import value_of
+from olane._journal.journal import now_ms
+from olane._journal.state import load_payload
 from olane._lanes.inheritance import origin_of
 from olane._lanes.options import LaneOptions
 from olane._nodes.call import Call, Origin
+from olane._schema.json import to_json
 from olane._values.address import Address
 from olane._values.errors import OlaneError, UnknownOutcomeError
-from olane._values.json import to_json
 from olane.records import Child, Wait
 
 if TYPE_CHECKING:
@@ -72,11 +72,11 @@ class LaneCall(Call):
         key: str | None = None,
     ) -> Any:
         runner, key = self._runner, self._inner_key(key)
-        arguments = to_json(runner.router.plain_params(method or address, params))
+        arguments = to_json(runner.router.jsonable_params(method or address, params))
         result = await runner.calls.inner_attempt(key, address, method, arguments, self.can_wait)
         if result.error is not None:
             raise OlaneError(result.error, result.code)
-        return value_of(result.value)
+        return load_payload(result.value)
 
     async def spawn(
         self,
@@ -118,7 +118,7 @@ class LaneCall(Call):
         wait = Wait(f"answer:{key}:{digest(question)}", "answer", key, question=str(question))
         if wait.id not in self._runner.state.signals:
             self._runner.calls.suspend(wait, self.can_wait)
-        return str(value_of(self._runner.state.signals[wait.id]))
+        return str(load_payload(self._runner.state.signals[wait.id]))
 
     async def wait_until(self, time: datetime, *, key: str | None = None) -> None:
         key = self._inner_key(key)

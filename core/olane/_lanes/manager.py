@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
 
-from olane._journal.chain import Journal
+from olane._journal.journal import Journal
 from olane._journal.store import LaneInfo, LaneQuery, Store
 from olane._lanes import inheritance
 from olane._lanes.lane import Lane
@@ -19,9 +19,9 @@ from olane._nodes.node import Node
 from olane._nodes.registry import no_node
 from olane._nodes.router import Router
 from olane._nodes.transport import Transport
+from olane._schema.json import escape_surrogates
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, OwnershipError
-from olane._values.json import encodable
 from olane._values.status import LaneStatus
 from olane.records import Start
 
@@ -152,7 +152,7 @@ class LaneManager:
         local = isinstance(node, Node) or not router.transport or router.registry.serves(node)
         return None if local else router.transport
 
-    def elsewhere(self, store: Store) -> "LaneManager":
+    def for_store(self, store: Store) -> "LaneManager":
         """A view of the lanes in another store. It can read and answer them, and runs none."""
         router = Router(self._services.router.limits)
         router.transport = self._services.router.transport
@@ -302,8 +302,8 @@ class LaneManager:
             scope=None if scope is ANY_SCOPE else scope_text(scope),
             status=None if status is None else LaneStatus(status),
             node=node and str(Address(node)),
-            prefix=prefix and encodable(prefix),
-            before=before and encodable(before),
+            prefix=prefix and escape_surrogates(prefix),
+            before=before and escape_surrogates(before),
             limit=limit,
         )
         return await self._store.lanes(query)

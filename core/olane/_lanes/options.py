@@ -13,11 +13,11 @@ from olane._journal.state import FIRST_CAPABILITY
 from olane._lanes.capability import Capability, CapabilityType
 from olane._lanes.prompts import PromptLoader
 from olane._lanes.services import Services
+from olane._schema.json import escape_surrogates, to_jsonable
+from olane._schema.schema import Schema
 from olane._values.address import HOST, Address
 from olane._values.errors import ErrorCode, OlaneError, did_you_mean
-from olane._values.json import encodable, plain
 from olane._values.model import Model
-from olane._values.shape import Shape
 from olane.records import Json, Start
 
 if TYPE_CHECKING:
@@ -133,25 +133,25 @@ def options_as_json(options: LaneOptions) -> dict[str, Any]:
         if not isinstance(given.get(name, ""), str):
             way = " Give its name, such as that of the host's model." * (name == "model")
             raise _bad(f"The object given as {name} cannot be stored or sent.{way}")
-    if shape := output_shape(given.get("output")):
+    if shape := output_schema(given.get("output")):
         given["output"] = shape.schema
     if previous := given.get("previous"):
         given["previous"] = getattr(previous, "id", previous)
     scope_text(given.get("scope"))
-    return dict(plain(given))
+    return dict(to_jsonable(given))
 
 
 def scope_text(scope: Any) -> Json:
     """One spelling for equal scopes."""
     try:
-        return "null" if scope is None else json.dumps(plain(scope), sort_keys=True)
+        return "null" if scope is None else json.dumps(to_jsonable(scope), sort_keys=True)
     except (TypeError, ValueError) as error:
         raise _bad(f"scope must be JSON: {error}.") from error
 
 
-def output_shape(output: Any) -> Shape | None:
+def output_schema(output: Any) -> Schema | None:
     try:
-        return None if output is None else Shape.of(output, formats=True)
+        return None if output is None else Schema.of(output, formats=True)
     except (TypeError, NameError) as error:
         raise _bad(f"output cannot be {output!r:.80}: {error}.") from error
 
@@ -205,21 +205,21 @@ def first_record(intent: str, node: str, options: LaneOptions, services: Service
         reach = [address for address, found in nodes.items() if not found.system_node]
     else:
         reach = [str(Address(address)) for address in wanted]
-    output, seconds = output_shape(options.get("output")), options.get("time_budget")
+    output, seconds = output_schema(options.get("output")), options.get("time_budget")
     stream_to, request_id = options.get("stream_to"), options.get("request_id")
     return Start(
         version=JOURNAL_VERSION,
         id=options.get("id") or str(uuid.uuid4()),
         node=node,
         caller=str(Address(caller)) if (caller := options.get("caller")) else HOST,
-        intent=encodable(str(intent)),
+        intent=escape_surrogates(str(intent)),
         model=services.model(options.get("model")).name,
         capabilities=_capability_names(options, services),
         reach=tuple(dict.fromkeys((node, *reach))),
         max_cycles=options.get("max_cycles") or _default_max_cycles(),
         token_budget=options.get("token_budget"),
         time_budget_ms=math.ceil(seconds * 1000) if seconds else None,
-        context=encodable(context),
+        context=escape_surrogates(context),
         chat_history=history,
         extra_instructions=extra,
         output=output.text if output else None,

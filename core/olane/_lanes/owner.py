@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from olane._journal.chain import Journal, now_ms
+from olane._journal.journal import Journal, now_ms
 from olane._journal.store import LaneInfo, LaneQuery
 from olane._lanes.events import attach_listeners
 from olane._lanes.lane import Lane
@@ -252,7 +252,7 @@ class Owner:
         await self.refresh(lane, signalled=info.signalled)
         if lane._journal.saved > seen or lane._runner:
             return True
-        if not info.can_go_on(now_ms()):
+        if not info.is_runnable(now_ms()):
             if not through_waits:
                 return False
         elif self._can_run(lane) and await self.take_over(lane):

@@ -61,7 +61,7 @@ class Reach:
         tools = {
             (address, name): tool
             for address, node in nodes.items()
-            for name, tool in node._olane_tools.items()
+            for name, tool in node.olane_tools.items()
             if self.covers(address, name)
         }
         for_models = {

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from olane._journal.state import FIRST_CAPABILITY, value_of
+from olane._journal.state import FIRST_CAPABILITY, load_payload
 from olane._lanes.options import capabilities_of
 from olane._lanes.services import Services
 from olane._nodes.node import Node
@@ -38,7 +38,7 @@ async def _check(lane: "Lane", services: Services) -> None:
     for name in sorted(needed.intersection(start.capabilities) - capabilities.keys()):
         raise OlaneError(f"The capability {name!r} is missing.")
     for address in sorted({spec.address for spec in state.tools.values()} - {"", CAPABILITIES}):
-        tools = (await _node_at(address, services.router))._olane_tools
+        tools = (await _node_at(address, services.router)).olane_tools
         if not any(
             spec.address == address and spec.method in tools for spec in state.tools.values()
         ):
@@ -56,7 +56,7 @@ async def _check(lane: "Lane", services: Services) -> None:
                 tool = capabilities[spec.method].tool
             else:
                 tool = registry.resolve(spec.address, spec.method).tool
-            _check_schema(spec, tool.signature.shape.schema)
+            _check_schema(spec, tool.signature.parameters.schema)
 
 
 async def _node_at(address: str, router: Router) -> Node:
@@ -68,7 +68,7 @@ async def _node_at(address: str, router: Router) -> Node:
 
 
 def _check_schema(spec: ToolSpec, schema: Any) -> None:
-    if _without_prose(value_of(spec.schema)) != _without_prose(schema):
+    if _without_prose(load_payload(spec.schema)) != _without_prose(schema):
         raise OlaneError(
             f"The parameters of {spec.method}() at {spec.address} changed while a call to it was "
             "pending. Resume with the old signature, or cancel the lane."

@@ -4,18 +4,19 @@ import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from olane._journal.chain import Journal
-from olane._journal.state import FIRST_CAPABILITY, STOP, value_of
+from olane._journal.journal import Journal
+from olane._journal.state import FIRST_CAPABILITY, STOP, load_payload
 from olane._lanes.budgets import Budgets
 from olane._lanes.calls import Calls
 from olane._lanes.history import History
 from olane._lanes.lane_call import LaneCall
-from olane._lanes.options import capabilities_of, output_shape
+from olane._lanes.options import capabilities_of, output_schema
 from olane._lanes.places import Place
 from olane._lanes.prompts import Prompts
 from olane._lanes.reach import Reach
 from olane._nodes.router import being_cancelled
 from olane._nodes.tracer import Tracer
+from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import (
     ErrorCode,
@@ -23,11 +24,10 @@ from olane._values.errors import (
     OlaneError,
     StoreError,
     Suspended,
-    describe,
     did_you_mean,
+    redacted_message,
 )
 from olane._values.model import Delta, Model
-from olane._values.shape import Shape
 from olane._values.status import LaneStatus
 from olane.records import Cycle, Record, Result, Status
 
@@ -44,7 +44,7 @@ class Runner:
 
     # These are there from the lane's preflight on.
     model: Model
-    output: Shape | None
+    output: Schema | None
     prompts: Prompts
 
     def __init__(self, lane: "Lane", manager: "LaneManager", *, resumed: bool) -> None:
@@ -128,7 +128,9 @@ class Runner:
                 return self.stop(RELEASED)
             self.lane._cause = error
             code = error.code if isinstance(error, OlaneError) else ErrorCode.INTERNAL_ERROR
-            self.fail("model" if isinstance(error, ModelError) else "error", describe(error), code)
+            self.fail(
+                "model" if isinstance(error, ModelError) else "error", redacted_message(error), code
+            )
         return None
 
     async def _preflight(self) -> None:
@@ -161,7 +163,7 @@ class Runner:
     def _equip(self) -> None:
         services, options, start = self.manager._services, self.lane._options, self.state.start
         self.model = services.model(options.get("model") or start.model)
-        self.output = output_shape(options.get("output") or value_of(start.output))
+        self.output = output_schema(options.get("output") or load_payload(start.output))
         node = self.router.registry.nodes.get(start.node)
         of_node = getattr(node, "get_prompt_loader", lambda: None)()
         loaders = (options.get("prompt_loader"), of_node, *services.prompt_loaders)
@@ -170,9 +172,11 @@ class Runner:
     async def _build_deps(self) -> None:
         assert self.manager._services.deps
         try:
-            self.deps = await self.manager._services.deps(value_of(self.state.start.scope))
+            self.deps = await self.manager._services.deps(load_payload(self.state.start.scope))
         except Exception as cause:
-            error = OlaneError(f"Host(deps=...) raised {describe(cause)}", ErrorCode.NOT_CONFIGURED)
+            error = OlaneError(
+                f"Host(deps=...) raised {redacted_message(cause)}", ErrorCode.NOT_CONFIGURED
+            )
             if not self.state.steps:
                 raise error from cause
             # A lane with work behind it, perhaps approved, is worth another try.
@@ -190,14 +194,14 @@ class Runner:
             capability = self.capabilities.get(name)
             if capability and capability._only_drives:
                 call = LaneCall(self, key, True, False)
-                call.config = state.config and value_of(state.config)
+                call.config = state.config and load_payload(state.config)
                 self.record(self.calls.cycle_of(name, await capability.run(call)))
             else:
                 self.record(await self._as_a_call(key, name))
             if not len(state.steps) % 64:
                 await asyncio.sleep(0)  # a lane that never waits must still let others run
         if error := state.steps[-1].error:
-            config = value_of(state.config)
+            config = load_payload(state.config)
             reason = config.get("reason") if isinstance(config, dict) else None
             self.fail(str(reason or "error"), error, ErrorCode.UNKNOWN)
 

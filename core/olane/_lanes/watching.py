@@ -6,7 +6,7 @@ import time
 from olane._lanes.manager import LaneManager
 from olane._lanes.owner import Owner
 from olane._lanes.runner import CANCEL, CANCELLED
-from olane._values.errors import OlaneError, describe, logger
+from olane._values.errors import OlaneError, logger, redacted_message
 
 
 async def watch(manager: LaneManager) -> None:
@@ -21,7 +21,7 @@ async def watch(manager: LaneManager) -> None:
             if owner.adopts and owner.settled and not owner.places.locked():
                 await _adopt(manager, owner)
         except Exception as error:
-            logger.warning("The store could not be watched: %s", describe(error))
+            logger.warning("The store could not be watched: %s", redacted_message(error))
             await asyncio.sleep(1)
 
 

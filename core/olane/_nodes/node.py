@@ -25,8 +25,8 @@ class Node:
     """A system node is out of a lane's reach unless the lane is given it by name."""
 
     # The prefix keeps these clear of a subclass's own `_host` or `_tools`.
-    _olane_host: "Host | None" = None
-    _olane_tools: dict[str, Tool]
+    olane_host: "Host | None" = None
+    olane_tools: dict[str, Tool]
 
     def __init__(
         self,
@@ -40,10 +40,10 @@ class Node:
         self.address = Address(address)
         written = "" if _is_ours(type(self)) else inspect.cleandoc(type(self).__doc__ or "")
         self.description = written if description is None else description
-        self._olane_tools = {}
+        self.olane_tools = {}
         for found in (*self._methods(), *map(tool, tools)):
             assert isinstance(found, Tool)
-            if self._olane_tools.setdefault(found.name, found) is not found:
+            if self.olane_tools.setdefault(found.name, found) is not found:
                 raise TypeError(
                     f"{self.address} has two tools named {found.name!r}. "
                     "Rename one with tool(name=...)."
@@ -105,12 +105,12 @@ class Node:
         return await self._olane_started().router.request(self.use(address, method, params))
 
     def _olane_started(self) -> "Host":
-        if self._olane_host is None:
+        if self.olane_host is None:
             raise OlaneError(
                 f"{self.address} is not running. Start it with `await host.start(node)`.",
                 ErrorCode.INVALID_STATE,
             )
-        return self._olane_host
+        return self.olane_host
 
     @tool(read_only=True)
     async def ping(self) -> dict[str, str]:
@@ -121,16 +121,14 @@ class Node:
     async def whoami(self) -> dict[str, Any]:
         """The node's address, description and tool names."""
         names = [
-            name
-            for name, each in self._olane_tools.items()
-            if not (name in PROTOCOL or each.hidden)
+            name for name, each in self.olane_tools.items() if not (name in PROTOCOL or each.hidden)
         ]
         return {"address": self.address, "description": self.description, "tools": names}
 
     @tool(read_only=True)
     async def handshake(self, intent: str = "") -> dict[str, Any]:
         """Every method of the node, with its schema and flags."""
-        methods = {name: found.describe() for name, found in self._olane_tools.items()}
+        methods = {name: found.describe() for name, found in self.olane_tools.items()}
         return {"tools": list(methods), "methods": methods, "description": self.description}
 
     def __repr__(self) -> str:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from attrs import frozen
 
-from olane._journal.state import value_of
+from olane._journal.state import load_payload
 from olane._nodes.registry import Target
-from olane._values.errors import ErrorCode, OlaneError, describe, logger
+from olane._values.errors import ErrorCode, OlaneError, logger, redacted_message
 from olane.records import Json
 
 if TYPE_CHECKING:
@@ -56,12 +56,12 @@ async def decide(
         flags = tool.read_only, tool.requires_approval
         try:
             decision = await policy.check(
-                ProposedCall(lane, target.address, tool.name, value_of(arguments), *flags)
+                ProposedCall(lane, target.address, tool.name, load_payload(arguments), *flags)
             )
         except Exception as error:
             if isinstance(error, OlaneError) and error.code is ErrorCode.NOT_AUTHORIZED:
-                raise _denial(policy, target, f" {describe(error)}") from error
-            logger.error("The policy %s raised: %s", policy.name, describe(error))
+                raise _denial(policy, target, f" {redacted_message(error)}") from error
+            logger.error("The policy %s raised: %s", policy.name, redacted_message(error))
             message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
             raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
         if decision not in ("allow", "ask", None):

@@ -100,12 +100,12 @@ class Registry:
                 f"{address} stands for the method {name!r}, but {method!r} was asked for.",
                 ErrorCode.NOT_FOUND,
             )
-        if name not in node._olane_tools:
-            near = did_you_mean(name, node._olane_tools)
+        if name not in node.olane_tools:
+            near = did_you_mean(name, node.olane_tools)
             raise OlaneError(
                 f"{node.address} has no tool {name!r:.100}.{near}", ErrorCode.NOT_FOUND
             )
-        target = Target(str(node.address), node._olane_tools[name], params)
+        target = Target(str(node.address), node.olane_tools[name], params)
         if address == node.address and address in self.nodes:
             self._targets[address, method] = target
         return target

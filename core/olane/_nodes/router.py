@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from olane._journal.state import value_of
+from olane._journal.state import load_payload
 from olane._nodes.call import Call
 from olane._nodes.policy import Policy, decide
 from olane._nodes.registry import Registry, Target, prefixes
 from olane._nodes.tool import Tool
 from olane._nodes.tracer import Tracer, traced
 from olane._nodes.transport import Transport
+from olane._schema.json import to_json, to_jsonable
 from olane._values.address import CAPABILITIES, Address
-from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError, describe
-from olane._values.json import plain, to_json
+from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError, redacted_message
 from olane._values.limits import Limits
 from olane.records import Json
 
@@ -69,13 +69,13 @@ class Router:
             raise OlaneError(f"The method must be a string, got {method!r:.80}.")
         if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
             raise OlaneError(f"timeout must be a number of seconds above 0, got {timeout!r:.80}.")
-        values = self.plain_params(method or address, params)
+        values = self.jsonable_params(method or address, params)
         if self.transport and address not in self.registry.nodes:
             if not self.registry.serves(address):
                 return await self.transport.use(address, method, values, call, timeout)
             await self.locate(address)
         target = self.registry.resolve(address, method)
-        return value_of(await self.answer(target, values, call, timeout))
+        return load_payload(await self.answer(target, values, call, timeout))
 
     async def answer(
         self,
@@ -86,7 +86,7 @@ class Router:
     ) -> Json:
         """Check the arguments, run the tool, and encode its result."""
         tool, values = target.tool, target.complete(values)
-        keywords = tool.signature.shape.parse(values, tool.name)
+        keywords = tool.signature.parameters.parse(values, tool.name)
         # A lane has asked its own policies. An outside client has nobody to ask for an approval.
         outside = self.policies and not (call.approved or call.origin or tool.name in _HARMLESS)
         if outside and await decide(self.policies, None, target, to_json(values)) == "ask":
@@ -102,9 +102,9 @@ class Router:
         except OlaneError as error:
             return envelope | {"result": {"success": False, "error": error.as_json()}}
 
-    def plain_params(self, name: str, params: Any) -> Any:
+    def jsonable_params(self, name: str, params: Any) -> Any:
         try:
-            return {} if params is None else plain(params, self.limits.nesting)
+            return {} if params is None else to_jsonable(params, self.limits.nesting)
         except (TypeError, ValueError) as error:
             message = f"{name}(): the arguments are not JSON: {error}."
             raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
@@ -116,7 +116,7 @@ class Router:
         except Exception as error:  # a value's own properties and serialisers run here
             raise OlaneError(
                 f"{name}() ran, and must not be called again for this. "
-                f"Its result cannot be recorded: {describe(error).removesuffix('.')}.",
+                f"Its result cannot be recorded: {redacted_message(error).removesuffix('.')}.",
                 ErrorCode.INVALID_RESPONSE,
             ) from error
         return text
@@ -143,8 +143,8 @@ class Router:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
             if isinstance(error, ExceptionGroup) and error.subgroup(UnknownOutcomeError):
-                raise UnknownOutcomeError(describe(error)) from error
-            raise OlaneError(describe(error), ErrorCode.UNKNOWN) from error
+                raise UnknownOutcomeError(redacted_message(error)) from error
+            raise OlaneError(redacted_message(error), ErrorCode.UNKNOWN) from error
 
     async def _in_thread(self, tool: Tool, keywords: dict[str, Any]) -> Any:
         # asyncio's own pool is so small that a few blocked tools would stall every other lane.
@@ -169,7 +169,7 @@ def _call_sync(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
     try:
         return function(**keywords)
     except StopIteration as error:  # a future cannot carry it, and would never finish
-        raise OlaneError(describe(error), ErrorCode.UNKNOWN) from error
+        raise OlaneError(redacted_message(error), ErrorCode.UNKNOWN) from error
 
 
 async def _within(seconds: float, tool: Tool, work: Any) -> Any:

@@ -11,8 +11,8 @@ from attrs import field, frozen
 from attrs.validators import and_, gt, instance_of, min_len, optional
 
 from olane._nodes.call import Call
-from olane._values.hints import EMPTY, Compiler, Field, read_docstring
-from olane._values.shape import Shape
+from olane._schema.hints import EMPTY, Compiler, Field, read_docstring
+from olane._schema.schema import Schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -21,7 +21,7 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 class ToolOptions(TypedDict, total=False):
     name: str
     description: str
-    schema: Mapping[str, Any] | Shape
+    schema: Mapping[str, Any] | Schema
     read_only: bool
     idempotent: bool
     requires_approval: bool
@@ -34,7 +34,7 @@ class Signature:
     """What a function's hints and docstring say."""
 
     description: str
-    shape: Shape
+    parameters: Schema
     call_parameter: str | None
 
 
@@ -45,7 +45,7 @@ class Tool:
     function: Callable[..., Any]
     name: str = field(validator=and_(instance_of(str), min_len(1)))
     description: str | None = None
-    schema: Mapping[str, Any] | Shape | None = None
+    schema: Mapping[str, Any] | Schema | None = None
     read_only: bool = False
     idempotent: bool = False
     requires_approval: bool = False
@@ -95,7 +95,7 @@ class Tool:
         hints = _resolve_hints(source, named)
         call = next((name for name, hint in hints.items() if hint in (Call, Call | None)), None)
         prose, descriptions = read_docstring(source.__doc__)
-        if isinstance(self.schema, Shape):
+        if isinstance(self.schema, Schema):
             shape = self.schema
         elif self.schema is not None:
             shape = _given_shape(self.schema, [p for p in parameters if p.name != call])
@@ -105,14 +105,14 @@ class Tool:
             compiler = Compiler()
             fields = [_field(p, hints[p.name]) for p in named if p.name != call]
             schema, convert = compiler.fields(fields, descriptions)
-            shape = Shape(compiler.rooted(schema), convert)
+            shape = Schema(compiler.rooted(schema), convert)
         return Signature(prose if self.description is None else self.description, shape, call)
 
     def describe(self) -> dict[str, Any]:
         """The tool as `handshake` gives it."""
         return {
             "description": self.signature.description,
-            "parameters": self.signature.shape.schema,
+            "parameters": self.signature.parameters.schema,
             "readOnly": self.read_only,
             "idempotent": self.idempotent,
             "requiresApproval": self.requires_approval,
@@ -140,10 +140,10 @@ def _field(parameter: inspect.Parameter, hint: Any) -> Field:
     return Field(parameter.name, hint, parameter.default is EMPTY, parameter.default)
 
 
-def _given_shape(schema: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Shape:
+def _given_shape(schema: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Schema:
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise TypeError('its schema must be a mapping with "type": "object"')
-    shape, signature = Shape.of({"type": "object", **schema}), inspect.Signature(parameters)
+    shape, signature = Schema.of({"type": "object", **schema}), inspect.Signature(parameters)
 
     def convert(arguments: dict[str, Any]) -> dict[str, Any]:
         signature.bind(**arguments)

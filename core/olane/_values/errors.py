@@ -109,10 +109,10 @@ _SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
 
 
-def describe(error: BaseException | str) -> str:
+def redacted_message(error: BaseException | str) -> str:
     """An exception as text for a journal or a log, without the secrets that we can recognise."""
     if isinstance(error, BaseExceptionGroup):
-        return " ".join(dict.fromkeys(map(describe, error.exceptions[:5])))
+        return " ".join(dict.fromkeys(map(redacted_message, error.exceptions[:5])))
     ours = isinstance(error, (OlaneError, str))
     text = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
     for name, value in os.environ.items():

@@ -12,7 +12,7 @@ from a2a.utils import errors
 from a2a.utils.task import apply_history_length, validate_history_length, validate_page_size
 
 from olane import ErrorCode, OlaneError, StoreError
-from olane.kit import describe, logger
+from olane.kit import logger, redacted_message
 from olane.plugins.a2a._tasks import ENDED, Tasks, Update, digest
 
 _PAGE = 50
@@ -26,11 +26,11 @@ def _as_a2a_errors() -> Iterator[None]:
         yield
     except OlaneError as error:
         if isinstance(error, StoreError) or error.code in _OUR_FAULTS:
-            logger.error("An A2A request failed: %s", describe(error))
+            logger.error("An A2A request failed: %s", redacted_message(error))
             raise errors.InternalError("The agent failed. Its log has the cause.") from error
         if error.code is ErrorCode.NOT_FOUND:
             raise errors.TaskNotFoundError from error
-        raise errors.InvalidParamsError(describe(error)) from error
+        raise errors.InvalidParamsError(redacted_message(error)) from error
 
 
 class Handler(RequestHandler):

@@ -10,7 +10,7 @@ from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from attrs import evolve
 
 from olane import Call, Host, Lane, LaneNode, LaneStatus
-from olane.kit import LaneOptions, value_of
+from olane.kit import LaneOptions, load_payload
 from olane.plugins.a2a._parts import text_of
 from olane.plugins.a2a._tasks import (
     ENDS_A_STREAM,
@@ -152,7 +152,7 @@ class LaneTasks(Tasks):
 
 
 def _result(lane: Lane) -> Any:
-    return value_of(lane.state.steps[-1].record.value)
+    return load_payload(lane.state.steps[-1].record.value)
 
 
 def _question(waits: Sequence[tuple[Lane, Wait]]) -> tuple[Lane, Wait] | None:

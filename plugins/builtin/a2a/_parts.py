@@ -8,7 +8,7 @@ from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
-from olane.kit import encodable, from_json, to_json
+from olane.kit import escape_surrogates, from_json, to_json
 
 _EXACT = 2**53
 _DEEPEST = 20  # protobuf's limit of 100 levels counts three for each of JSON's
@@ -17,7 +17,7 @@ _DEEPEST = 20  # protobuf's limit of 100 levels counts three for each of JSON's
 def part_of(value: Any) -> Part:
     """A data part holds only doubles, so what it would change goes as JSON text."""
     if isinstance(value, str):
-        return Part(text=encodable(value))
+        return Part(text=escape_surrogates(value))
     with suppress(ValueError, OverflowError, ParseError):
         part: Part = ParseDict({"data": from_json(to_json(value), _DEEPEST)}, Part())
         if value_of(part) == value:

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from attrs import evolve
 
 from olane import Address, Call, ErrorCode, Node, OlaneError, tool
-from olane.kit import describe, did_you_mean, logger
+from olane.kit import did_you_mean, logger, redacted_message
 from olane.plugins.agents import _presence
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, MessagePart, Task, TaskState
@@ -76,7 +76,7 @@ class AgentNode(Node):
                 if not await asyncio.to_thread(self._broker.heartbeat, self.address):
                     await asyncio.to_thread(self._broker.register, self.card)
             except OlaneError as error:
-                logger.warning("%s missed a heartbeat: %s", self.address, describe(error))
+                logger.warning("%s missed a heartbeat: %s", self.address, redacted_message(error))
 
     @tool(read_only=True)
     def get_card(self) -> dict[str, Any]:

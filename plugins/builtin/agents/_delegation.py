@@ -5,7 +5,7 @@ import json
 from contextlib import AsyncExitStack
 
 from olane import Call, ErrorCode, Host, OlaneError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.agents import _framing, _scripts
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._lane_mail import inbox_of_node
@@ -36,7 +36,7 @@ async def _run(broker: Broker, host: Host, address: str, asked: Mail, stack: Asy
             lane = await call.use(address, "intent", {"intent": asked.text})
         except OlaneError as error:
             lane = {"status": "failed"}
-            text = _framing.render("outcome", error=describe(error))
+            text = _framing.render("outcome", error=redacted_message(error))
         else:
             result = lane["result"]
             result = result if isinstance(result, str) and result.strip() else json.dumps(result)

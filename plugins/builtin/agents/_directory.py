@@ -3,7 +3,7 @@
 import sqlite3
 
 from olane import Address, ErrorCode, OlaneError
-from olane.kit import did_you_mean, encodable
+from olane.kit import did_you_mean, escape_surrogates
 from olane.plugins.agents import _presence
 
 
@@ -33,7 +33,7 @@ def correspondent(db: sqlite3.Connection, ref: str) -> str:
 
 def look_up(db: sqlite3.Connection, ref: str) -> sqlite3.Row | None:
     """By address, name, session id, or a name without its suffix if that leaves no doubt."""
-    ref = encodable(ref.strip())
+    ref = escape_surrogates(ref.strip())
     if ref.lower().startswith("o://"):
         return _by_address(db, Address(ref))
     rows: list[sqlite3.Row] = (

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from olane import OlaneError
-from olane.kit import describe, one_line
+from olane.kit import one_line, redacted_message
 from olane.plugins.agents import _database, _presence
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._wiring import KINDS, SERVER, Wiring, is_present
@@ -46,7 +46,7 @@ def examine(broker: Broker, kinds: Sequence[str]) -> list[Check]:
                 for check in _wiring_checks(broker, wiring)
             ]
         except OlaneError as error:
-            checks.append(Check(kind, False, describe(error)))
+            checks.append(Check(kind, False, redacted_message(error)))
     return checks
 
 
@@ -66,7 +66,7 @@ def _file_check(broker: Broker) -> Check:
         with broker._reading() as db:
             (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
     except OlaneError as error:
-        return Check("mail file", False, f"{describe(error)} {advice}")
+        return Check("mail file", False, f"{redacted_message(error)} {advice}")
     path = broker.home / _database.NAME
     if verdict != "ok":
         return Check("mail file", False, f"{path} is damaged: {one_line(verdict)}. {advice}")
@@ -157,7 +157,7 @@ def _server(wiring: Wiring) -> Check:
     try:
         tools = asyncio.run(_list_tools(wiring.server_command))
     except Exception as error:
-        return Check("MCP server", False, f"It did not start: {describe(error)}")
+        return Check("MCP server", False, f"It did not start: {redacted_message(error)}")
     return Check("MCP server", True, f"It starts, and offers {', '.join(tools)}.")
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from olane import Address, Call, ErrorCode, Host, OlaneError
-from olane.kit import describe, logger
+from olane.kit import logger, redacted_message
 from olane.plugins.agents import _framing, _presence
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._posting import LANE
@@ -84,7 +84,7 @@ class LaneMail:
                 while await self._pass_on_replies():  # noqa: ASYNC110  (other processes write them)
                     await asyncio.sleep(_POLL_SECONDS)
             except OlaneError as error:  # the next sweep tries again
-                logger.warning("Replies could not be passed to lanes: %s", describe(error))
+                logger.warning("Replies could not be passed to lanes: %s", redacted_message(error))
 
     async def _pass_on_replies(self) -> bool:
         """Whether any question was open."""

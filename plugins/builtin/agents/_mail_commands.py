@@ -14,8 +14,8 @@ from olane.kit import did_you_mean
 from olane.plugins.agents import _delegation, _framing, _identity
 from olane.plugins.agents._broker import Broker
 from olane.plugins.agents._database import CLAUDE_CODE, CODEX
-from olane.plugins.agents._desk import Desk, Result
 from olane.plugins.agents._reports import Mail, Session
+from olane.plugins.agents._session_client import Result, SessionClient
 from olane.plugins.cli.support import FAILED, WAITING, Console, command, count, table
 
 _FOLLOW_SECONDS = 0.2
@@ -30,17 +30,17 @@ _id_option = click.option("--id", metavar="ID", help="An id of your own, to make
 
 
 @contextmanager
-def _desk(console: Console, name: str | None) -> Iterator[Desk]:
+def _session_client(console: Console, name: str | None) -> Iterator[SessionClient]:
     """A new name gets an inbox, unless it looks like a typo or the command fails."""
     with Broker() as broker:
         if name is None:
-            yield Desk(broker, _identity.of_command(broker))
+            yield SessionClient(broker, _identity.of_command(broker))
             return
         if not (known := _identity.named(broker, name)):
             _check_spelling(broker, name)
         me, worked = known or broker.mailbox(name), False
         try:
-            yield Desk(broker, me, by_name=True, onlooker=me.pid is not None)
+            yield SessionClient(broker, me, by_name=True, onlooker=me.pid is not None)
             worked = True
         finally:
             if not known and (worked or broker.outbox(me.address, last=1)):
@@ -56,9 +56,9 @@ def _check_spelling(broker: Broker, name: str) -> None:
         raise OlaneError(f"No session is called {name!r}.{near} {advice}", ErrorCode.NOT_FOUND)
 
 
-def _report(console: Console, desk: Desk, result: Result) -> None:
+def _report(console: Console, client: SessionClient, result: Result) -> None:
     console.report(result.data, result.text)
-    desk.handed_over(result)
+    client.handed_over(result)
 
 
 def _text(given: str) -> str:
@@ -126,8 +126,8 @@ async def send_command(
     console: Console, to: str, text: str, name: str | None, id: str | None
 ) -> None:
     """Send TEXT (- reads standard input) to a session, or to `all` in this repository."""
-    with _desk(console, name) as desk:
-        _report(console, desk, desk.send(to, _text(text), id))
+    with _session_client(console, name) as client:
+        _report(console, client, client.send(to, _text(text), id))
 
 
 @command("reply")
@@ -139,8 +139,8 @@ async def reply_command(
     console: Console, message_id: str, text: str, name: str | None, id: str | None
 ) -> None:
     """Answer a message in its thread, which acknowledges it."""
-    with _desk(console, name) as desk:
-        _report(console, desk, desk.reply(message_id, _text(text), id))
+    with _session_client(console, name) as client:
+        _report(console, client, client.reply(message_id, _text(text), id))
 
 
 @command("ask")
@@ -153,8 +153,8 @@ async def ask_command(
     console: Console, to: str, text: str, seconds: float, name: str | None, id: str | None
 ) -> int:
     """Send a question and wait for the reply. The exit status is 3 if none comes in time."""
-    with _desk(console, name) as desk:
-        _report(console, desk, result := await desk.ask(to, _text(text), seconds, id))
+    with _session_client(console, name) as client:
+        _report(console, client, result := await client.ask(to, _text(text), seconds, id))
     return 0 if result.is_answer else WAITING
 
 
@@ -164,13 +164,13 @@ async def ask_command(
 @_as_option
 async def delegate_command(console: Console, address: str, intent: str, name: str | None) -> int:
     """Hand an intent to a lane node that `olane serve` runs, and wait for the outcome."""
-    with _desk(console, name) as desk:
+    with _session_client(console, name) as client:
         asked, work = await _delegation.delegate(
-            desk.broker, desk.me.address, address, _text(intent)
+            client.broker, client.me.address, address, _text(intent)
         )
         status = await work
-        if outcome := await desk.reply_within(asked.id, None):
-            _report(console, desk, outcome)
+        if outcome := await client.reply_within(asked.id, None):
+            _report(console, client, outcome)
     return {"completed": 0, "waiting": WAITING}.get(status, FAILED)
 
 
@@ -178,10 +178,10 @@ async def delegate_command(console: Console, address: str, intent: str, name: st
 @_as_option
 async def inbox_command(console: Console, name: str | None) -> None:
     """Show the mail that is not acknowledged yet: a page of it, or with --json all."""
-    with _desk(console, name) as desk:
-        found = desk.broker.inbox(desk.me.address) if console.as_json else []
+    with _session_client(console, name) as client:
+        found = client.broker.inbox(client.me.address) if console.as_json else []
         whole = Result([mail.as_json() for mail in found], "", tuple(mail.id for mail in found))
-        _report(console, desk, whole if console.as_json else desk.inbox())
+        _report(console, client, whole if console.as_json else client.inbox())
 
 
 @command("read")
@@ -190,8 +190,8 @@ async def inbox_command(console: Console, name: str | None) -> None:
 @_as_option
 async def read_command(console: Console, message_id: str, offset: int, name: str | None) -> None:
     """Read a message, or see whether one that you sent is queued, shown or acknowledged."""
-    with _desk(console, name) as desk:
-        _report(console, desk, desk.read(message_id, offset))
+    with _session_client(console, name) as client:
+        _report(console, client, client.read(message_id, offset))
 
 
 @command("ack")
@@ -199,8 +199,8 @@ async def read_command(console: Console, message_id: str, offset: int, name: str
 @_as_option
 async def ack_command(console: Console, message_ids: tuple[str, ...], name: str | None) -> None:
     """Acknowledge messages, which takes them out of the inbox."""
-    with _desk(console, name) as desk:
-        _report(console, desk, desk.acknowledge(list(message_ids)))
+    with _session_client(console, name) as client:
+        _report(console, client, client.acknowledge(list(message_ids)))
 
 
 @command("log")

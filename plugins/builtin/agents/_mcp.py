@@ -13,10 +13,10 @@ from mcp.types import ToolAnnotations
 from pydantic import Field
 
 from olane import OlaneError
-from olane.kit import describe, encodable
+from olane.kit import escape_surrogates, redacted_message
 from olane.plugins.agents import _delegation, _framing, _identity
 from olane.plugins.agents._broker import Broker
-from olane.plugins.agents._desk import Desk, Result
+from olane.plugins.agents._session_client import Result, SessionClient
 from olane.plugins.agents._wiring import SERVER
 
 Seconds = Annotated[float, Field(ge=0, le=50)]  # Codex gives a call 60
@@ -31,61 +31,65 @@ class _Tools:
         self._delegated: set[asyncio.Task[str]] = set()
 
     async def list_sessions(self, context: Context[Any, Any]) -> str:
-        return await self._do(context, Desk.peers)
+        return await self._do(context, SessionClient.peers)
 
     async def send(
         self, context: Context[Any, Any], to: str, text: str, id: str | None = None
     ) -> str:
-        return await self._do(context, Desk.send, to, text, id)
+        return await self._do(context, SessionClient.send, to, text, id)
 
     async def reply(self, context: Context[Any, Any], id: str, text: str) -> str:
-        return await self._do(context, Desk.reply, id, text)
+        return await self._do(context, SessionClient.reply, id, text)
 
     async def ask(
         self, context: Context[Any, Any], to: str, text: str, seconds: Seconds = 45
     ) -> str:
-        return await self._do(context, Desk.ask, to, text, seconds)
+        return await self._do(context, SessionClient.ask, to, text, seconds)
 
     async def inbox(self, context: Context[Any, Any]) -> str:
-        return await self._do(context, Desk.inbox)
+        return await self._do(context, SessionClient.inbox)
 
     async def read(self, context: Context[Any, Any], id: str, offset: int = 0) -> str:
-        return await self._do(context, Desk.read, id, offset)
+        return await self._do(context, SessionClient.read, id, offset)
 
     async def acknowledge(self, context: Context[Any, Any], ids: list[str]) -> str:
-        return await self._do(context, Desk.acknowledge, ids)
+        return await self._do(context, SessionClient.acknowledge, ids)
 
     async def delegate(
         self, context: Context[Any, Any], address: str, intent: str, seconds: Seconds = 45
     ) -> str:
         return await self._do(context, self._delegate, address, intent, seconds)
 
-    async def _delegate(self, desk: Desk, address: str, intent: str, seconds: float) -> Result:
-        asked, work = await _delegation.delegate(self._broker, desk.me.address, address, intent)
+    async def _delegate(
+        self, client: SessionClient, address: str, intent: str, seconds: float
+    ) -> Result:
+        asked, work = await _delegation.delegate(self._broker, client.me.address, address, intent)
         self._delegated.add(work)
         work.add_done_callback(self._delegated.discard)
         later = _framing.render("unanswered", note=f"{address} is working on {asked.id}.")
-        return await desk.reply_within(asked.id, seconds) or Result(None, later)
+        return await client.reply_within(asked.id, seconds) or Result(None, later)
 
     async def _do(
         self, context: Context[Any, Any], action: Callable[..., Any], *values: Any
     ) -> str:
         try:
-            desk = await asyncio.to_thread(self._desk, dict(context.request_context.meta or {}))
+            client = await asyncio.to_thread(
+                self._session_client, dict(context.request_context.meta or {})
+            )
             if inspect.iscoroutinefunction(action):
-                result = await action(desk, *values)
+                result = await action(client, *values)
             else:
-                result = await asyncio.to_thread(action, desk, *values)
-            await asyncio.to_thread(desk.handed_over, result)
+                result = await asyncio.to_thread(action, client, *values)
+            await asyncio.to_thread(client.handed_over, result)
         except OlaneError as error:
-            raise ToolError(encodable(describe(error))) from error
-        return encodable(result.text)
+            raise ToolError(escape_surrogates(redacted_message(error))) from error
+        return escape_surrogates(result.text)
 
-    def _desk(self, meta: dict[str, Any]) -> Desk:
+    def _session_client(self, meta: dict[str, Any]) -> SessionClient:
         if self._name:
             me = _identity.named(self._broker, self._name) or self._broker.mailbox(self._name)
-            return Desk(self._broker, me, by_name=True)
-        return Desk(self._broker, _identity.of_mcp_call(self._broker, meta))
+            return SessionClient(self._broker, me, by_name=True)
+        return SessionClient(self._broker, _identity.of_mcp_call(self._broker, meta))
 
 
 def make_server(broker: Broker, name: str | None) -> MCPServer[Any]:

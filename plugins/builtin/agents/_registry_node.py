@@ -60,7 +60,7 @@ class AgentRegistryNode(Node):
             if self._opened:
                 await asyncio.to_thread(self._opened.sweep)
         except (OlaneError, OSError) as error:
-            kit.logger.warning("o://agents could not be swept: %s", kit.describe(error))
+            kit.logger.warning("o://agents could not be swept: %s", kit.redacted_message(error))
 
     @tool(idempotent=True)
     async def register(

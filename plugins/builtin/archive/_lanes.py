@@ -19,8 +19,8 @@ from olane.kit import (
     LaneQuery,
     Store,
     cid_text,
+    load_payload,
     scope_text,
-    value_of,
 )
 from olane.plugins.archive import _car
 from olane.plugins.stores.memory import MemoryStore
@@ -206,7 +206,7 @@ def _check_payloads(journal: Journal) -> None:
             state.start.output,
             *(w.arguments for w in state.waits.values()),
         ):
-            value_of(payload)
+            load_payload(payload)
         if not all(
             0 <= number < 2**47
             for number in (info.created, info.updated, info.tokens, info.due or 0)

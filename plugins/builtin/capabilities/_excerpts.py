@@ -1,7 +1,7 @@
 """How much of a result the model is shown. The journal always has all of it."""
 
 from olane import ErrorCode, OlaneError
-from olane.kit import Runner, text_of
+from olane.kit import Runner, result_text
 from olane.plugins.capabilities._own_tools import READ_RESULT, ReadResult, name_of
 
 ALWAYS_SHOWN = 400
@@ -45,7 +45,7 @@ async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
         raise OlaneError(
             f"{READ_RESULT}(): there is no result of a call {key!r:.80}.", ErrorCode.NOT_FOUND
         )
-    text = text_of(call.result)
+    text = result_text(call.result)
     if not 0 <= offset < len(text):
         message = f"{READ_RESULT}(): 'offset' must be from 0 to {len(text) - 1}, got {offset}."
         raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)

@@ -26,7 +26,7 @@ class ToolIndex:
             texts = (
                 name,
                 signature.description,
-                " ".join(_prose(signature.shape.schema)),
+                " ".join(_prose(signature.parameters.schema)),
                 f"{address[4:]} {nodes[address]}",
             )
             row = (" ".join(words(text)) for text in texts)

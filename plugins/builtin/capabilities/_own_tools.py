@@ -2,7 +2,7 @@
 
 from typing import Any, NotRequired, TypedDict
 
-from olane.kit import LaneState, Shape
+from olane.kit import LaneState, Schema
 
 READ_RESULT, USE, FINAL_ANSWER = "read_result", "use", "final_answer"
 
@@ -18,21 +18,21 @@ class Use(TypedDict):
     params: NotRequired[dict[str, Any]]
 
 
-def answer_shape(output: Shape) -> Shape:
+def answer_schema(output: Schema) -> Schema:
     """The arguments of `final_answer`, which convert to the lane's result as JSON.
 
     A tool takes an object, so any other output goes under the key `value`.
     """
     schema = dict(output.schema)
     if schema.get("type") == "object":
-        return Shape(schema, lambda value: _checked(output, value), output.formats)
+        return Schema(schema, lambda value: _checked(output, value), output.formats)
     definitions = {key: schema.pop(key) for key in ("$defs", "definitions") if key in schema}
     wrapper = {"type": "object", "properties": {"value": schema}, "required": ["value"]}
     closed = wrapper | {"additionalProperties": False} | definitions
-    return Shape(closed, lambda arguments: _checked(output, arguments["value"]), output.formats)
+    return Schema(closed, lambda arguments: _checked(output, arguments["value"]), output.formats)
 
 
-def _checked(output: Shape, value: Any) -> Any:
+def _checked(output: Schema, value: Any) -> Any:
     output.convert(value)
     return value
 

@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from olane import Call, CapabilityType
-from olane.kit import CAPABILITIES, Draft, Runner, Shape, Tool
+from olane.kit import CAPABILITIES, Draft, Runner, Schema, Tool
 from olane.plugins.capabilities._names import legal_names
 from olane.plugins.capabilities._own_tools import (
     FINAL_ANSWER,
@@ -11,7 +11,7 @@ from olane.plugins.capabilities._own_tools import (
     USE,
     ReadResult,
     Use,
-    answer_shape,
+    answer_schema,
 )
 from olane.records import Prompt, Setup, ToolSpec
 
@@ -52,11 +52,11 @@ async def _specs(
 ) -> tuple[ToolSpec, ...]:
     absent, own = runner.reach.catalog.absent, {}
     if acts and (absent or not complete):
-        own[USE] = Shape.of(Use)
+        own[USE] = Schema.of(Use)
     if listed or own:
-        own[READ_RESULT] = Shape.of(ReadResult)
+        own[READ_RESULT] = Schema.of(ReadResult)
     if runner.output:
-        own[FINAL_ANSWER] = answer_shape(runner.output)
+        own[FINAL_ANSWER] = answer_schema(runner.output)
     specs = []
     for name, ((address, method), tool) in zip(
         legal_names(list(listed), own), listed.items(), strict=True
@@ -64,7 +64,7 @@ async def _specs(
         description = tool.signature.description
         if address == CAPABILITIES:
             description = await runner.prompts.message(f"tools/{method}", description)
-        specs.append(_spec(name, description, tool.signature.shape.text, address, method))
+        specs.append(_spec(name, description, tool.signature.parameters.text, address, method))
     for name, shape in own.items():
         specs.append(
             _spec(

@@ -12,10 +12,10 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import LaneState, Runner, from_json, text_of, to_json
+from olane.kit import LaneState, Runner, from_json, result_text, to_json
 from olane.plugins.capabilities._asking import ask
 from olane.plugins.capabilities._excerpts import allowance, excerpt
-from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_shape
+from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_schema
 from olane.plugins.capabilities._prompt import first_prompt
 from olane.records import Notice, Reply, Result
 
@@ -71,7 +71,7 @@ def _unseen_steps(state: LaneState) -> list[Step]:
 
 async def _report(runner: Runner, step: Step) -> str:
     done, size = step.record, allowance(runner, 1)
-    text = text_of(Result("", done.value, done.error))
+    text = result_text(Result("", done.value, done.error))
     if len(text) > size:
         text = await excerpt(runner, text, size, step.calls[0].key if step.calls else None)
     return await runner.prompts.message("step", type=done.type, failed=bool(done.error), text=text)
@@ -129,7 +129,7 @@ async def _typed_answer(runner: Runner, reply: Reply) -> CapabilityResult:
         return await _try_again(runner, reply, "untyped")
     try:
         arguments = from_json(reply.calls[0].arguments, runner.router.limits.nesting)
-        value = answer_shape(runner.output).parse(arguments, FINAL_ANSWER)
+        value = answer_schema(runner.output).parse(arguments, FINAL_ANSWER)
     except (OlaneError, ValueError) as error:
         return await _try_again(runner, reply, "untyped", str(error))
     runner.record(reply)

@@ -21,13 +21,13 @@ from olane.kit import (
     CAPABILITIES,
     CallState,
     Runner,
-    Shape,
+    Schema,
     Suspended,
     did_you_mean,
     from_json,
-    text_of,
+    load_payload,
+    result_text,
     to_json,
-    value_of,
 )
 from olane.plugins.capabilities._excerpts import ALWAYS_SHOWN, allowance, excerpt, read_page
 from olane.plugins.capabilities._own_tools import (
@@ -76,7 +76,7 @@ async def _run_task(call: Call) -> CapabilityResult:
     task = call.config["task"]
     if isinstance(task, dict) and isinstance(task.get("payload"), dict):
         task = task.pop("payload") | task
-    task = Shape.of(Use).parse(task, "task")
+    task = Schema.of(Use).parse(task, "task")
     try:
         return CapabilityResult(
             result=await call.use(task["address"], task["method"], task.get("params"))
@@ -125,7 +125,7 @@ class _NotARoutedCall(OlaneError):
 
 def _arguments(runner: Runner, call: CallState, hint: Any) -> Any:
     try:
-        return Shape.of(hint).parse(
+        return Schema.of(hint).parse(
             from_json(call.arguments, runner.router.limits.nesting), call.name
         )
     except ValueError as error:
@@ -170,7 +170,7 @@ async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
 
 
 async def _as_shown(runner: Runner, call: CallState, result: Result, calls: int) -> Result:
-    whole = text = text_of(result)
+    whole = text = result_text(result)
     size = allowance(runner, calls)
     if len(text) > size or (not text.isascii() and len(text.encode(errors="replace")) > size):
         text = await excerpt(runner, text, size, call.key)
@@ -201,10 +201,10 @@ def _what_next(runner: Runner, turn: list[CallState]) -> CapabilityResult:
         assert result
         if result.next == "stop":
             return CapabilityResult(
-                "stop", value_of(result.value), value_of(result.config), result.error
+                "stop", load_payload(result.value), load_payload(result.config), result.error
             )
         if result.next not in (None, "evaluate"):
-            return CapabilityResult(result.next, config=value_of(result.config))
+            return CapabilityResult(result.next, config=load_payload(result.config))
         if result.error and _failures(runner, call, result) >= _SAME_FAILURES:
             what = f"{call.name[:200]}(). {result.error[:500]}"
             error = f"The model repeated one failing call {_SAME_FAILURES} times: {what}"

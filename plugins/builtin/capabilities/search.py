@@ -80,11 +80,13 @@ class Search(Capability):
 
 
 def _knows(tool: Tool) -> bool:
-    return tool.name == KNOWLEDGE and tool.signature.shape.schema.get("required") == ["query"]
+    return tool.name == KNOWLEDGE and tool.signature.parameters.schema.get("required") == ["query"]
 
 
 def _size(tools: Iterable[Tool]) -> int:
-    return sum(len(tool.signature.description) + len(tool.signature.shape.text) for tool in tools)
+    return sum(
+        len(tool.signature.description) + len(tool.signature.parameters.text) for tool in tools
+    )
 
 
 def _told(address: str, name: str, tool: Tool) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def _told(address: str, name: str, tool: Tool) -> dict[str, Any]:
         "address": address,
         "method": name,
         "description": signature.description,
-        "params": signature.shape.schema,
+        "params": signature.parameters.schema,
     }
 
 

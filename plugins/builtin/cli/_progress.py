@@ -1,7 +1,7 @@
 """A running lane at a terminal."""
 
 from olane import Event, Lane
-from olane.kit import one_line, printable, text_of
+from olane.kit import one_line, printable, result_text
 from olane.plugins.cli.support import Console
 
 
@@ -30,7 +30,7 @@ class Progress:
                 else f"{one_line(call.name, 64)}: "
             )
             self._console.note(
-                f"  {named}{one_line(text_of(data), 160)}",
+                f"  {named}{one_line(result_text(data), 160)}",
                 fg="red" if data.error else None,
                 dim=not data.error,
             )

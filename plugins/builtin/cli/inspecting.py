@@ -8,7 +8,7 @@ import click
 from attrs import asdict
 
 from olane import Host, Lane, LaneStatus, OlaneError
-from olane.kit import ANY_SCOPE, LaneInfo, describe, logger, one_line, value_of
+from olane.kit import ANY_SCOPE, LaneInfo, load_payload, logger, one_line, redacted_message
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
@@ -62,7 +62,7 @@ async def lanes_command(
         console.note(error.message)
         return
     rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
-    data = [asdict(info) | {"scope": value_of(info.scope)} for info in found[:limit]]
+    data = [asdict(info) | {"scope": load_payload(info.scope)} for info in found[:limit]]
     tables = _stats.as_rows(figures) if figures else [rows]
     console.report(figures or data, "\n\n".join(map(table, tables)) if found else "No lanes.")
     if len(found) > limit:
@@ -89,7 +89,7 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     """Print a lane's steps and result. With --json, nothing is shortened."""
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
-        where, waits = ["--store", describe(store)] if store else [], ""
+        where, waits = ["--store", redacted_message(store)] if store else [], ""
         if lane.status is LaneStatus.WAITING:
             waits = await next_steps(lane, where, ["--tools", "FILE.py"])
     start = lane.state.start
@@ -174,7 +174,11 @@ def _broken_commands(host: Host) -> Iterator[tuple[str, str, str]]:
         try:
             load_command(source)
         except Exception as error:
-            yield f"olane {name}", source if isinstance(source, str) else "", describe(error)
+            yield (
+                f"olane {name}",
+                source if isinstance(source, str) else "",
+                redacted_message(error),
+            )
 
 
 def _misplaced() -> Iterator[tuple[str, str, str]]:

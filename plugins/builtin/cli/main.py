@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from olane.plugins.cli._remembered import remembered
+from olane.plugins.cli._help_cache import cached_help
 
 
 class _Commands(click.Group):
@@ -35,7 +35,7 @@ class _Commands(click.Group):
         return list(self._found)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        from olane.kit import describe, did_you_mean
+        from olane.kit import did_you_mean, redacted_message
 
         if cmd_name not in self._found:
             ctx.fail(f"No such command {cmd_name!r}.{did_you_mean(cmd_name, self._found)}")
@@ -43,7 +43,9 @@ class _Commands(click.Group):
             return load_command(self._found[cmd_name])
         except Exception as error:
             self._all_loaded = False
-            return _broken(cmd_name, f"The command {cmd_name} failed to load: {describe(error)}")
+            return _broken(
+                cmd_name, f"The command {cmd_name} failed to load: {redacted_message(error)}"
+            )
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         def summarize() -> tuple[list[tuple[str, str]], bool]:
@@ -52,7 +54,7 @@ class _Commands(click.Group):
             return rows, self._all_loaded
 
         with formatter.section("Commands"):
-            formatter.write_dl(remembered(summarize))
+            formatter.write_dl(cached_help(summarize))
 
 
 def load_command(given: Any) -> click.Command:

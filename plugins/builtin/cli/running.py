@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from olane import ErrorCode, Lane, LaneStatus, OlaneError, OwnershipError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, next_steps
 from olane.plugins.cli.support import (
@@ -182,7 +182,7 @@ async def _attend(
 
 
 async def _sum_up(console: Console, lane: Lane, loading: Sequence[str], store: str | None) -> None:
-    where = ["--store", describe(store)] if store else []
+    where = ["--store", redacted_message(store)] if store else []
     if lane.status is LaneStatus.WAITING:
         console.note(f"Lane {lane.id} is waiting.")
         console.note(await next_steps(lane, where, loading))

@@ -18,7 +18,7 @@ import click
 from attrs import define
 
 from olane import ErrorCode, Host, OlaneError
-from olane.kit import describe, from_json, printable
+from olane.kit import from_json, printable, redacted_message
 from olane.plugins.stores.sqlite import file_of
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -115,8 +115,8 @@ def command(
                 with contextlib.redirect_stdout(sys.stderr):
                     status = asyncio.run(function(console, **values))
             except OlaneError as error:
-                console.note(f"Error: {describe(error)}")
-                console.report({"error": describe(error), "code": error.code}, "")
+                console.note(f"Error: {redacted_message(error)}")
+                console.report({"error": redacted_message(error), "code": error.code}, "")
                 status = FAILED
             except KeyboardInterrupt:
                 status = INTERRUPTED

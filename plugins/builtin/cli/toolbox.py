@@ -14,7 +14,7 @@ from typing import Any
 import click
 
 from olane import Address, Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
-from olane.kit import Tool, describe
+from olane.kit import Tool, redacted_message
 from olane.plugins.mcp import mcp_nodes
 
 AGENT = "o://agent"
@@ -57,7 +57,9 @@ def _load(path: Path) -> ModuleType:
             f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == loader.path
         ]
         where = f", line {lines[-1]}" if lines else ""
-        raise OlaneError(f"{path}{where}: {describe(error)}", ErrorCode.NOT_CONFIGURED) from error
+        raise OlaneError(
+            f"{path}{where}: {redacted_message(error)}", ErrorCode.NOT_CONFIGURED
+        ) from error
     if not (_members([module], (Tool, Node, Capability)) or _has_hooks(module)):
         raise OlaneError(
             f"{path} has no tools. Mark its functions with @olane.tool, or make a Node in it."

@@ -9,7 +9,7 @@ from mcp import Client, MCPError, types
 from pydantic import ValidationError
 
 from olane import ErrorCode, OlaneError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.mcp._config import ServerConfig
 from olane.plugins.mcp._http import Refused, Unanswered, http_streams
 from olane.plugins.mcp._process import Process
@@ -130,4 +130,4 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MCPError) and error.code == types.PARSE_ERROR:
         return "Its answer is not MCP."
     ours = isinstance(error, (MCPError, Refused, Unanswered, OlaneError))
-    return f"{(str(error) if ours else describe(error)).removesuffix('.')}."
+    return f"{(str(error) if ours else redacted_message(error)).removesuffix('.')}."

@@ -9,7 +9,7 @@ import pydantic_core
 from mcp import MCPError, types
 
 from olane import ErrorCode, Limits, Node, OlaneError, UnknownOutcomeError, tool
-from olane.kit import PROTOCOL, Shape, logger, to_json
+from olane.kit import PROTOCOL, Schema, logger, to_json
 from olane.plugins.mcp._config import ServerConfig
 from olane.plugins.mcp._connection import Connection, explain
 from olane.plugins.mcp._http import NEVER_RAN, SessionLost
@@ -74,7 +74,7 @@ class McpNode(Node):
         async def forward(arguments: dict[str, Any]) -> Any:
             return await self._call(listed, arguments)
 
-        shape = Shape.of(self._config.secrets.hide_in_schema(listed.input_schema))
+        shape = Schema.of(self._config.secrets.hide_in_schema(listed.input_schema))
         shape.convert = lambda values: {"arguments": _sendable(values)}
         # `idempotentHint` is not taken: a wrong one would repeat a side effect unasked.
         return tool(

@@ -8,7 +8,7 @@ from mcp import MCPError, types
 from mcp.server import Server
 
 from olane import Call, Host, Node, OlaneError, UnknownOutcomeError
-from olane.kit import PROTOCOL, Shape, describe, did_you_mean, encodable, to_json
+from olane.kit import PROTOCOL, Schema, did_you_mean, escape_surrogates, redacted_message, to_json
 from olane.plugins.capabilities import legal_names
 from olane.plugins.prompts import JinjaPromptLoader
 
@@ -78,12 +78,14 @@ class _Catalogue:
             raise MCPError(types.INVALID_PARAMS, f"There is no tool {asked.name!r:.100}.{near}")
         try:
             if offer.method == "intent":
-                Shape(offer.tool.input_schema).parse(asked.arguments or {}, asked.name)
+                Schema(offer.tool.input_schema).parse(asked.arguments or {}, asked.name)
             value = await self._use(offer.address, offer.method, asked.arguments)
         except UnknownOutcomeError as error:
-            raise MCPError(types.REQUEST_TIMEOUT, encodable(describe(error))) from None
+            raise MCPError(
+                types.REQUEST_TIMEOUT, escape_surrogates(redacted_message(error))
+            ) from None
         except OlaneError as error:
-            return _result(describe(error) or error.code.name, failed=True)
+            return _result(redacted_message(error) or error.code.name, failed=True)
         if offer.method == "intent" and isinstance(value, dict) and "sequence" in value:
             # The steps are in the lane's journal, and would only crowd the client's model.
             value = {key: value[key] for key in ("id", "status", "result", "error", "waiting_on")}
@@ -94,7 +96,7 @@ class _Catalogue:
 def _result(value: Any, *, failed: bool = False) -> types.CallToolResult:
     text = value if isinstance(value, str) else to_json(value)
     result = types.CallToolResult(
-        content=[types.TextContent(text=encodable(text))], is_error=failed
+        content=[types.TextContent(text=escape_surrogates(text))], is_error=failed
     )
     if isinstance(value, dict):
         result.structured_content = value

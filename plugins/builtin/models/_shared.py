@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
 
 from olane import Answer, Conversation, ErrorCode, Model, ModelError
-from olane.kit import encodable, from_json
+from olane.kit import escape_surrogates, from_json
 from olane.records import Notice, Reply, ToolCall
 
 _LEGAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
@@ -98,7 +98,7 @@ class GrowingRequest(ABC):
 
 def _bytes(value: Any) -> bytes:
     text = _encode(value)
-    if not text.isascii() and encodable(text) != text:
+    if not text.isascii() and escape_surrogates(text) != text:
         # APIs refuse a lone surrogate even as a JSON escape, so it goes as plain text.
         text = re.sub("[\ud800-\udfff]", lambda match: f"\\\\u{ord(match[0]):04x}", text)
     return text.encode()

@@ -4,7 +4,7 @@ from itertools import takewhile
 from typing import Any
 
 from olane import Conversation
-from olane.kit import describe, encodable, from_json, to_json
+from olane.kit import escape_surrogates, from_json, redacted_message, to_json
 from olane.records import Notice, Reply
 
 _MOST_CHARACTERS = 16_000  # of one text: a collector drops a whole batch that is too large
@@ -21,11 +21,13 @@ def value(given: Any) -> str:
     try:
         return clipped(given if isinstance(given, str) else to_json(given))
     except Exception as error:  # a value's own serialisers run here
-        return describe(error)
+        return redacted_message(error)
 
 
 def clipped(text: str) -> str:
-    return encodable(text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}...")
+    return escape_surrogates(
+        text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."
+    )
 
 
 def exchange(intent: str, answer: Any) -> dict[str, str]:

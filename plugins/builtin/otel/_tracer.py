@@ -9,7 +9,7 @@ from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
 from olane import Call, CapabilityResult, Conversation, Host, Lane, LaneStatus, OlaneError
-from olane.kit import CAPABILITIES, Tool, Tracer, describe, encodable, value_of
+from olane.kit import CAPABILITIES, Tool, Tracer, escape_surrogates, load_payload, redacted_message
 from olane.plugins.otel import _content
 from olane.records import Reply, Usage
 
@@ -37,7 +37,7 @@ class GenAiTracer(Tracer):
             except Exception as error:  # a wait and a cancellation are not of this class
                 cause = error.__cause__ or error
                 name = cause.code.name if isinstance(cause, OlaneError) else type(cause).__name__
-                self._fail(span, name, describe(error))
+                self._fail(span, name, redacted_message(error))
                 raise
 
     def _fail(self, span: Span, kind: str, text: str) -> None:
@@ -65,7 +65,7 @@ class GenAiTracer(Tracer):
                     self._fail(span, lane.state.last_status.reason or "error", lane.error or "")
                 if self._shows_content(span):
                     done = lane.status is LaneStatus.COMPLETED
-                    answer = value_of(lane.state.steps[-1].record.value) if done else None
+                    answer = load_payload(lane.state.steps[-1].record.value) if done else None
                     span.set_attributes(_content.exchange(lane.intent, answer))
 
     @contextmanager
@@ -92,13 +92,13 @@ class GenAiTracer(Tracer):
         def finish(outcome: Any) -> None:
             if isinstance(outcome, CapabilityResult):
                 if outcome.error is not None:
-                    self._fail(span, "error", describe(outcome.error))
+                    self._fail(span, "error", redacted_message(outcome.error))
                 outcome = outcome.result
             if self._shows_content(span):
                 span.set_attribute("gen_ai.tool.call.result", _content.value(outcome))
 
         remote = address != CAPABILITIES and address not in self._host.nodes
-        name, kind = encodable(tool.name), SpanKind.CLIENT if remote else SpanKind.INTERNAL
+        name, kind = escape_surrogates(tool.name), SpanKind.CLIENT if remote else SpanKind.INTERNAL
         attributes = {"gen_ai.tool.name": name, "gen_ai.tool.type": "function"}
         attributes |= {"olane.address": address, **_of_call(call)}
         with self._span("execute_tool", name, kind, attributes) as span:
@@ -139,7 +139,7 @@ def _of_call(call: Call) -> dict[str, str]:
     if not (lane := call.lane):
         return {"gen_ai.conversation.id": origin.lane} if (origin := call.origin) else {}
     key = getattr(call, "key", "")
-    found = {"gen_ai.conversation.id": lane.id, "olane.call": encodable(key)}
+    found = {"gen_ai.conversation.id": lane.id, "olane.call": escape_surrogates(key)}
     if (known := lane.state.calls.get(key)) and known.request:
         found["gen_ai.tool.call.id"] = known.request.id
     return found

@@ -9,7 +9,7 @@ from typing import Any
 
 import olane.prompts
 from olane import ErrorCode, OlaneError, PromptLoader, hookimpl
-from olane.kit import describe
+from olane.kit import redacted_message
 
 __all__ = ["JinjaPromptLoader"]
 
@@ -57,7 +57,7 @@ class JinjaPromptLoader(PromptLoader):
             )
         except Exception as error:  # a template can raise anything
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
-            message = f"The template {name}.j2{line} is wrong: {describe(error)}"
+            message = f"The template {name}.j2{line} is wrong: {redacted_message(error)}"
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from error
 
     def _load(self, name: str, provider: str | None) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 
 from olane import Host, Node, hookimpl
-from olane.plugins.schedules._book import SCHEDULER, Schedule, schedule, schedules, unschedule
 from olane.plugins.schedules._clock import Scheduler
+from olane.plugins.schedules._storage import SCHEDULER, Schedule, schedule, schedules, unschedule
 
 __all__ = ["SCHEDULER", "Schedule", "schedule", "schedules", "unschedule"]
 

@@ -5,9 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from olane import Host, LaneContext, Node, OlaneError
-from olane.kit import LaneInfo, describe, from_json, logger, scope_text, to_json
+from olane.kit import LaneInfo, from_json, logger, redacted_message, scope_text, to_json
 from olane.plugins.prompts import JinjaPromptLoader
-from olane.plugins.schedules._book import BOOK, LAST_RUNS, SCHEDULER, Schedule, read
+from olane.plugins.schedules._storage import LAST_RUNS, SCHEDULER, SCHEDULES, Schedule, read
 
 _TICK_SECONDS = 0.25
 _REREAD_TICKS = 40
@@ -21,7 +21,7 @@ class Scheduler(Node):
     def __init__(self, host: Host) -> None:
         super().__init__(SCHEDULER)
         self._host = host
-        self._book: dict[str, Schedule] = {}
+        self._schedules: dict[str, Schedule] = {}
         self._handled: dict[str, datetime] = {}
         self._prompts = JinjaPromptLoader()
 
@@ -37,18 +37,20 @@ class Scheduler(Node):
             await asyncio.sleep(_TICK_SECONDS)
             try:
                 if not ticks % 4:
-                    await self._read_book(again=not ticks % _REREAD_TICKS)
-                for known in self._book.values() if self._host.settled else ():
+                    await self._read_schedules(again=not ticks % _REREAD_TICKS)
+                for known in self._schedules.values() if self._host.settled else ():
                     await self._start_if_due(known)
             except Exception as error:
-                logger.warning("A scheduled lane was not started: %s", describe(error))
+                logger.warning("A scheduled lane was not started: %s", redacted_message(error))
             ticks += 1
 
-    async def _read_book(self, *, again: bool) -> None:
-        old, names = {} if again else self._book, await self._host.store.keys(BOOK, "")
+    async def _read_schedules(self, *, again: bool) -> None:
+        old, names = {} if again else self._schedules, await self._host.store.keys(SCHEDULES, "")
         found = [old.get(name) or await read(self._host, name) for name in names]
-        self._book = {each.name: each for each in found if each}
-        self._handled = {name: time for name, time in self._handled.items() if name in self._book}
+        self._schedules = {each.name: each for each in found if each}
+        self._handled = {
+            name: time for name, time in self._handled.items() if name in self._schedules
+        }
 
     async def _start_if_due(self, known: Schedule) -> None:
         now, host = datetime.now(UTC), self._host

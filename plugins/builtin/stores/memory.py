@@ -152,7 +152,7 @@ class MemoryStore(Store):
         found = (
             lane_id
             for lane_id, lane in self._data.unfinished.items()
-            if lane.owner is None and lane.info.node in nodes and lane.current().can_go_on(now)
+            if lane.owner is None and lane.info.node in nodes and lane.current().is_runnable(now)
         )
         return list(itertools.islice(found, limit))
 

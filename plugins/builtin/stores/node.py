@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from olane import Call, ErrorCode, Host, Node, OlaneError, hookimpl, tool
-from olane.kit import encodable, scope_text, to_json, value_of
+from olane.kit import escape_surrogates, load_payload, scope_text, to_json
 
 _LONGEST_KEY = 1024
 
@@ -25,7 +25,7 @@ class LaneStoreNode(Node):
     async def get(self, key: str, call: Call) -> Any:
         """A named value, or a lane's config, sequence and result."""
         if (value := await self._host.store.get(_scope(call), _checked(key))) is not None:
-            return value_of(value)
+            return load_payload(value)
         if not await self._is_lane(key, call):
             raise OlaneError(f"Nothing is stored under {key!r}.", ErrorCode.NOT_FOUND)
         lane = await self._host.lanes.load(key)
@@ -39,7 +39,7 @@ class LaneStoreNode(Node):
         if _checked(key).lower().startswith("bafyrei") or await self._is_lane(key, call):
             message = f"{key!r} names a lane, and a lane cannot be overwritten. Use another key."
             raise OlaneError(message, ErrorCode.INVALID_ACTION)
-        text = encodable(to_json(value))
+        text = escape_surrogates(to_json(value))
         self._host.router.limits.check_size("The value", text, "result_bytes")
         await self._host.store.put(_scope(call), key, text)
         return {"key": key}

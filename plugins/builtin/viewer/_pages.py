@@ -13,7 +13,7 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from olane.kit import one_line, printable, text_of, to_json
+from olane.kit import one_line, printable, result_text, to_json
 from olane.plugins.viewer._timeline import Family
 from olane.records import Result
 
@@ -106,7 +106,7 @@ def _pretty(payload: str) -> str:
     """JSON text indented, with its numbers and its order as they are; a string bare."""
     with suppress(ValueError, RecursionError):
         if payload.startswith('"'):
-            return text_of(Result("", payload))
+            return result_text(Result("", payload))
         # Indentation grows with the square of the depth.
         if len(payload) < 200_000 and "[" * 20 not in payload:
             return msgspec.json.format(payload, indent=2)

@@ -24,7 +24,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from olane import ErrorCode, Host, Lane, LaneStatus, OlaneError
-from olane.kit import LaneInfo, describe, from_json
+from olane.kit import LaneInfo, from_json, redacted_message
 from olane.plugins.agents import Broker
 from olane.plugins.viewer._pages import content_policy, lane_page, lane_pieces, render
 from olane.plugins.viewer._timeline import Family, Timeline
@@ -101,7 +101,7 @@ class Site:
 
     async def _error(self, request: Request, error: Exception) -> Response:
         status = 404 if getattr(error, "code", None) is ErrorCode.NOT_FOUND else 400
-        return self._html(render("error", root=self.root, message=describe(error)), status)
+        return self._html(render("error", root=self.root, message=redacted_message(error)), status)
 
     async def _lanes(self, request: Request) -> Response:
         asked = {name: request.query_params.get(name, "").strip() for name in ("q", "status")}

@@ -15,8 +15,8 @@ from olane.kit import (
     LaneState,
     Store,
     cid_text,
-    text_of,
-    value_of,
+    load_payload,
+    result_text,
 )
 from olane.records import Attempt, Child, Notice, Prompt, Reply, Result, Signal, Status, Wait
 
@@ -73,7 +73,7 @@ def _above(key: str) -> Iterator[str]:
 
 def _verdict(signal: Signal) -> str:
     if signal.id.startswith("approval:"):
-        return "Approved" if value_of(signal.value).get("approved") is True else "Denied"
+        return "Approved" if load_payload(signal.value).get("approved") is True else "Denied"
     return "Resolved" if signal.id.startswith("outcome:") else "Answered"
 
 
@@ -190,7 +190,7 @@ class Timeline:
     def _answers(self) -> list[Answer]:
         calls, self._asked = [self.journal.state.calls[key] for key in self._asked], []
         return [
-            Answer(call.request, done.shown or text_of(done), done.error is not None)
+            Answer(call.request, done.shown or result_text(done), done.error is not None)
             for call in calls
             if call.request and (done := call.result)
         ]
@@ -211,7 +211,7 @@ class Timeline:
 
     def _signal(self, signal: Signal, time: int) -> None:
         if wait := self.journal.state.waits.get(signal.id):
-            answer = value_of(signal.value)
+            answer = load_payload(signal.value)
             self._open_cycle().events.append((time, "", wait, answer))
             if wait.kind == "approval" and wait.call in self._runs:
                 self._runs[wait.call].approval = answer

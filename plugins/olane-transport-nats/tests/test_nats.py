@@ -13,7 +13,7 @@ import pytest
 from olane import Call, ErrorCode, Host, Node, OlaneError, UnknownOutcomeError, tool
 
 
-class Desk(Node):
+class SessionClient(Node):
     def __init__(self, address="o://desk"):
         super().__init__(address)
         self.log, self.busy = [], asyncio.Event()
@@ -56,7 +56,7 @@ async def eventually(attempt):
 @pytest.fixture
 async def desk(server):
     async with host_on(server.url) as host:
-        yield await host.start(Desk())
+        yield await host.start(SessionClient())
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ async def test_the_size_limit_is_the_server_s_and_the_error_says_whether_the_cal
 async def test_the_limit_rises_with_the_server_s(start_server):
     url = start_server("max_payload: 8MB").url
     async with host_on(url) as serving, host_on(url) as caller:
-        await serving.start(Desk())
+        await serving.start(SessionClient())
         assert len(await caller.use("o://desk", "note", {"text": "x" * 8_000_000})) == 8_000_000
 
 
@@ -105,10 +105,10 @@ async def test_of_hosts_that_start_one_address_together_exactly_one_gets_it(serv
 
 async def test_an_address_that_moves_is_followed(server, caller):
     async with host_on(server.url) as first, host_on(server.url) as second:
-        old = await first.start(Desk())
+        old = await first.start(SessionClient())
         await caller.use("o://desk", "note", {"text": "one"})
         await first.stop(old)
-        new = await second.start(Desk())
+        new = await second.start(SessionClient())
         await caller.use("o://desk", "note", {"text": "two"})
     assert (old.log, new.log, await caller.addresses()) == (["one"], ["two"], sorted(caller.nodes))
 
@@ -146,9 +146,9 @@ async def test_calls_and_discovery_cross_a_cluster(start_server):
     route = first.ports["cluster"][0]
     second = start_server(f'cluster {{ name: c, listen: "127.0.0.1:-1", routes: ["{route}"] }}')
     async with host_on(first.url) as serving, host_on(second.url) as caller:
-        await serving.start(Desk())
+        await serving.start(SessionClient())
         assert await eventually(lambda: caller.use("o://desk", "who")) == "o://peer/nats"
-        assert "already served" in (await refusal(caller.start(Desk()))).message
+        assert "already served" in (await refusal(caller.start(SessionClient()))).message
 
 
 async def test_the_server_decides_who_gets_in_and_a_password_is_never_shown(start_server, caplog):
@@ -157,7 +157,7 @@ async def test_the_server_decides_who_gets_in_and_a_password_is_never_shown(star
     url = start_server(f"authorization {{ users: [{user}] }}").url
     right, secret = url.replace("//", "//app:p%40ss%2Fword@"), "hunter" + "two"
     async with host_on(right) as serving, host_on(right) as caller:
-        await serving.start(Desk())
+        await serving.start(SessionClient())
         assert await caller.use("o://desk", "who") == "o://peer/nats"
     for wrong, words in (
         (url, "refused the login"),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from olane import Conversation, Delta, ErrorCode, ModelError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -13,7 +13,7 @@ from olane.plugins.models._shared import (
     pause_after,
     without_keys,
 )
-from olane.plugins.models.anthropic._reply import Gatherer
+from olane.plugins.models.anthropic._reply import StreamAccumulator
 from olane.plugins.models.anthropic._request import Request
 from olane.records import Reply
 
@@ -60,7 +60,7 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
         if (request := conversation.cache.get("anthropic")) is None:
             _check_key(client)
             request = conversation.cache["anthropic"] = Request(conversation, self._settings)
-        gatherer = Gatherer(emit)
+        accumulator = StreamAccumulator(emit)
         try:
             # `messages.stream` would copy and encode the whole history again on every turn.
             stream = await client.post(
@@ -72,7 +72,7 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
             )
             async with stream:
                 async for event in stream:
-                    gatherer.add(event)
+                    accumulator.add(event)
         except anthropic.APIStatusError as error:
             if error.status_code == 413 or re.search(
                 "prompt is too long|context (limit|window)", error.message
@@ -83,11 +83,9 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
             message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
             raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
         except ValueError as error:
-            raise ModelError(
-                f"Anthropic's stream was malformed: {_without_keys(describe(error), client)}.",
-                retry_after=0,
-            ) from None
-        return gatherer.reply()
+            cause = _without_keys(redacted_message(error), client)
+            raise ModelError(f"Anthropic's stream was malformed: {cause}.", retry_after=0) from None
+        return accumulator.reply()
 
 
 def _check_key(client: "anthropic.AsyncAnthropic") -> None:

@@ -25,7 +25,7 @@ _GROWING = {
 }
 
 
-class Gatherer:
+class StreamAccumulator:
     def __init__(self, emit: Callable[[Delta], None]) -> None:
         self._emit = emit
         self._blocks: dict[int, dict[str, Any]] = {}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from olane import Conversation, Delta, ErrorCode, ModelError, OlaneError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -16,7 +16,7 @@ from olane.plugins.models._shared import (
     pause_after,
     without_keys,
 )
-from olane.plugins.models.openai._reply import Gatherer
+from olane.plugins.models.openai._reply import StreamAccumulator
 from olane.plugins.models.openai._request import Request
 from olane.records import Reply
 
@@ -82,7 +82,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         if (request := conversation.cache.get("openai")) is None:
             check_key(client.api_key)
             request = conversation.cache["openai"] = Request(conversation, self._settings)
-        gatherer = Gatherer(emit)
+        accumulator = StreamAccumulator(emit)
         try:
             # `chat.completions.create` would copy and encode the whole history on every turn.
             stream = await client.post(
@@ -95,8 +95,8 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
             )
             async with stream:
                 async for chunk in stream:
-                    gatherer.add(chunk)
-            return gatherer.reply(self._server)
+                    accumulator.add(chunk)
+            return accumulator.reply(self._server)
         except openai.APIConnectionError as error:
             message = f"{self._server} could not be reached. {error.message.removesuffix('.')}."
             raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
@@ -105,7 +105,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
                 return Reply(stop="overflow")
             raise self._refusal(error, client.api_key) from None
         except (ValueError, TypeError, AttributeError) as error:
-            cause = without_keys(describe(error), client.api_key)
+            cause = without_keys(redacted_message(error), client.api_key)
             message = f"The stream from {self._server} was malformed: {cause}."
             raise ModelError(message, retry_after=0) from None
 

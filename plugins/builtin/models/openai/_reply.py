@@ -30,7 +30,7 @@ class _PartialCall:
         return ToolCall(self.id, self.name, "".join(self.arguments).strip() or "{}")
 
 
-class Gatherer:
+class StreamAccumulator:
     def __init__(self, emit: Callable[[Delta], None]) -> None:
         self._emit = emit
         self._pieces: defaultdict[str, list[str]] = defaultdict(list)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from attrs import define
 
 from olane import OlaneError, StoreError
-from olane.kit import Batch, describe
+from olane.kit import Batch, redacted_message
 from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, append_rows, is_one_row
 from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._schema import connect
@@ -85,7 +85,7 @@ class Worker:
 
     def _run(self, group: list[_Job]) -> None:
         try:
-            outcomes = self._patiently(group)
+            outcomes = self._retry_while_busy(group)
         except Exception as error:
             if len(group) > 1 and not _is_busy(error):  # one job's fault must not fail the others
                 self._run(group[: len(group) // 2])
@@ -94,7 +94,7 @@ class Worker:
             outcomes = [self._explained(error) for _ in group]
         self._report([(job.future, outcome) for job, outcome in zip(group, outcomes, strict=True)])
 
-    def _patiently(self, group: list[_Job]) -> list[Any]:
+    def _retry_while_busy(self, group: list[_Job]) -> list[Any]:
         """SQLite's own timeout backs off unfairly, and does not cover every lock."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
@@ -132,7 +132,7 @@ class Worker:
             return error
         held = f"another process has held it for {PATIENCE_SECONDS} s"
         return StoreError(
-            f"The store {self._path} failed: {held if _is_busy(error) else describe(error)}"
+            f"The store {self._path} failed: {held if _is_busy(error) else redacted_message(error)}"
         )
 
     def _report(self, outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:

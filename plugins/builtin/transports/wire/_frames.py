@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from olane import ErrorCode, OlaneError, UnknownOutcomeError
-from olane.kit import describe, from_json, to_json
+from olane.kit import from_json, redacted_message, to_json
 
 VERSION = 1
 Request: TypeAlias = dict[str, Any]
@@ -30,7 +30,11 @@ def failure(request_id: Any, error: OlaneError) -> bytes:
         details = from_json(to_json(error.details))
     except (TypeError, ValueError):
         details = None
-    told = {"code": int(error.code), "message": describe(error)[:100_000], "details": details}
+    told = {
+        "code": int(error.code),
+        "message": redacted_message(error)[:100_000],
+        "details": details,
+    }
     if isinstance(error, UnknownOutcomeError):
         told["unknownOutcome"] = True
     result = {"success": False, "error": told}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from olane import ErrorCode, Limits, OlaneError, UnknownOutcomeError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.transports.wire import _frames
 from olane.plugins.transports.wire._frames import Request
 
@@ -217,7 +217,7 @@ class Link(ABC):
             reply = _frames.failure(request_id, stopped)
         except Exception as error:
             reply = _frames.failure(
-                request_id, OlaneError(f"The request failed: {describe(error)}")
+                request_id, OlaneError(f"The request failed: {redacted_message(error)}")
             )
         with suppress(KeyError):
             del self.serving[asyncio.current_task()]  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Unpack
 
 from olane import Call, Host, Lane, OlaneError
-from olane.kit import LaneOptions, Origin, Shape, Suspended, options_as_json, to_json
+from olane.kit import LaneOptions, Origin, Schema, Suspended, options_as_json, to_json
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 
@@ -15,7 +15,7 @@ _CANCEL_SECONDS = 1
 
 
 def origin_from_json(value: Any) -> Origin:
-    origin: Origin = Shape.of(Origin).parse(value, "origin")
+    origin: Origin = Schema.of(Origin).parse(value, "origin")
     return origin
 
 
@@ -54,7 +54,11 @@ class RemoteCall(Call):
         key: str | None = None,
     ) -> Any:
         return await self._back(
-            "use", key, address, method, self._host.router.plain_params(method or address, params)
+            "use",
+            key,
+            address,
+            method,
+            self._host.router.jsonable_params(method or address, params),
         )
 
     async def spawn(
@@ -68,7 +72,7 @@ class RemoteCall(Call):
         cid = await self._back("spawn", key, intent, node, options_as_json(options))
         lanes = self._host.lanes
         if not await self._host.store.info(cid):
-            lanes = lanes.elsewhere(RemoteStore(self._link.request).as_store())
+            lanes = lanes.for_store(RemoteStore(self._link.request).as_store())
         return await lanes.load(cid, output=options.get("output"))
 
     async def ask(self, question: str, *, key: str | None = None) -> str:

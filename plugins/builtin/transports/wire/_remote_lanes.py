@@ -11,7 +11,7 @@ from typing import Any, NoReturn, cast
 from attrs import asdict
 
 from olane import ErrorCode, Host, OlaneError
-from olane.kit import Block, LaneInfo, Shape, Store
+from olane.kit import Block, LaneInfo, Schema, Store
 from olane.records import Signal
 
 
@@ -39,7 +39,7 @@ class RemoteStore:
         return None if found is None else b64decode(found)
 
     async def info(self, ref: str) -> LaneInfo | None:
-        info: LaneInfo | None = Shape.of(LaneInfo | None).parse(
+        info: LaneInfo | None = Schema.of(LaneInfo | None).parse(
             await self._ask("info", ref), "info"
         )
         return info

@@ -11,12 +11,20 @@ from typing import Any
 from attrs import asdict
 
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
-from olane.kit import LaneOptions, Origin, Transport, describe, logger, options_as_json, prefixes
+from olane.kit import (
+    LaneOptions,
+    Origin,
+    Transport,
+    logger,
+    options_as_json,
+    prefixes,
+    redacted_message,
+)
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_call import InnerCalls
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
+from olane.plugins.transports.wire._remote_node import RemoteNode
 from olane.plugins.transports.wire._server import MOVED, Server
-from olane.plugins.transports.wire._stand_in import StandIn
 from olane.records import Signal
 
 _FRESH_SECONDS = 1  # for which a node's tools are not read again
@@ -31,7 +39,7 @@ class WireTransport(Transport):
 
     def __init__(self) -> None:
         self._routes: dict[str, Link] = {}
-        self._stand_ins: dict[str, StandIn] = {}
+        self._remote_nodes: dict[str, RemoteNode] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @abstractmethod
@@ -53,7 +61,7 @@ class WireTransport(Transport):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         self._routes.clear()
-        self._stand_ins.clear()
+        self._remote_nodes.clear()
 
     def in_background(self, work: Any) -> asyncio.Task[Any]:
         """A task that ends with the transport."""
@@ -97,7 +105,7 @@ class WireTransport(Transport):
 
     def _forget(self, name: str) -> None:
         self._routes.pop(name, None)
-        self._stand_ins.pop(name, None)
+        self._remote_nodes.pop(name, None)
 
     async def _via(self, address: str, send: Callable[[Link], Awaitable[Any]]) -> Any:
         """Send to the host of an address. Only a request that it refused unread is sent again."""
@@ -162,7 +170,7 @@ class WireTransport(Transport):
 
     async def locate(self, address: str) -> Node:
         name, _ = await self._route(address)
-        known = self._stand_ins.get(name)
+        known = self._remote_nodes.get(name)
         fresh = known and time.monotonic() - known.read_at < _FRESH_SECONDS
         if known and fresh and (address == name or address[len(name) + 1 :] in known.paths):
             return known
@@ -170,11 +178,11 @@ class WireTransport(Transport):
             address, {"method": "rpc.describe", "params": {"address": address}}
         )
         name = described["address"]
-        if name not in self._stand_ins or not self._stand_ins[name].still_fits(described):
-            self._stand_ins[name] = StandIn(described, self._call)
+        if name not in self._remote_nodes or not self._remote_nodes[name].still_fits(described):
+            self._remote_nodes[name] = RemoteNode(described, self._call)
         if described["path"]:
-            self._stand_ins[name].learn(*described["path"])
-        return self._stand_ins[name]
+            self._remote_nodes[name].learn(*described["path"])
+        return self._remote_nodes[name]
 
     async def submit(
         self, intent: str, address: str, options: LaneOptions, origin: Origin | None
@@ -195,7 +203,7 @@ class WireTransport(Transport):
         )
         if isinstance(first := await notes.get(), Exception):
             raise first
-        lane = await self.host.lanes.elsewhere(store.as_store()).load(first["params"]["lane"])
+        lane = await self.host.lanes.for_store(store.as_store()).load(first["params"]["lane"])
         self.in_background(_relay(lane, store, notes, asking))
         return lane
 
@@ -259,7 +267,7 @@ async def _relay(
                 await lane.relay(Delta(**delta))  # unless its whole reply is already here
             store.wake()
     except OlaneError as error:
-        logger.debug("Lane %s is no longer relayed: %s", lane.id, describe(error))
+        logger.debug("Lane %s is no longer relayed: %s", lane.id, redacted_message(error))
     finally:
         asking.cancel()
         store.wake()

@@ -10,7 +10,7 @@ import zmq
 import zmq.utils.z85
 
 from olane import ErrorCode, Limits, OlaneError
-from olane.plugins.transports.zeromq import _places, keys
+from olane.plugins.transports.zeromq import _runtime_dir, keys
 from olane.plugins.transports.zeromq._sockets import Dialled, Listener, Reader, new_socket
 
 
@@ -76,7 +76,7 @@ class Network:
                 (await self._resolve(*(self.leader if as_leader else await self._own_place())))[4]
             )
         else:
-            self._path = _places.new_socket_path()
+            self._path = _runtime_dir.new_socket_path()
             endpoint = f"ipc://{self._path}"
         router = self._socket(zmq.ROUTER, endpoint)
         if self.is_tcp:
@@ -122,7 +122,7 @@ class Network:
 
     async def dial_leader(self, handler: Any) -> Dialled:
         if not self.is_tcp:
-            return await self.dial("The leader", _places.leader_endpoint(), "", handler)
+            return await self.dial("The leader", _runtime_dir.leader_endpoint(), "", handler)
         endpoint = _tcp((await self._resolve(*self.leader))[4])
         return await self.dial(
             f"The leader at {endpoint}",

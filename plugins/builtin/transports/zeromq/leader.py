@@ -9,7 +9,7 @@ from attrs import frozen
 from olane import Address, ErrorCode, Limits, OlaneError
 from olane.kit import no_node, prefixes, to_json
 from olane.plugins.transports.wire import Request
-from olane.plugins.transports.zeromq import _places
+from olane.plugins.transports.zeromq import _runtime_dir
 from olane.plugins.transports.zeromq._network import Network
 from olane.plugins.transports.zeromq._sockets import Accepted
 
@@ -37,13 +37,13 @@ class Leader:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            stack.callback(_places.Claim("o://leader").release)
+            stack.callback(_runtime_dir.Claim("o://leader").release)
             network = Network(self._url, Limits(call_bytes=2**24))
             stack.push_async_callback(network.close)
             self._settled_at = asyncio.get_running_loop().time() + _SETTLING_SECONDS
             self.endpoint = await network.listen(self._answer, as_leader=True)
-            _places.publish([self.endpoint])
-            stack.callback(_places.unpublish)
+            _runtime_dir.publish([self.endpoint])
+            stack.callback(_runtime_dir.unpublish)
             self._exit = stack.pop_all()
         return self
 

@@ -11,7 +11,7 @@ from olane import ErrorCode, Host, OlaneError, UnknownOutcomeError
 from olane.kit import logger
 from olane.plugins.transports.wire import Link, WireTransport
 from olane.plugins.transports.zeromq._network import Network
-from olane.plugins.transports.zeromq._places import Claim
+from olane.plugins.transports.zeromq._runtime_dir import Claim
 from olane.plugins.transports.zeromq._sockets import Dialled
 
 _RETRY_SECONDS = 0.2

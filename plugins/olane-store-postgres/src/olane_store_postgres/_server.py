@@ -7,7 +7,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from olane import ErrorCode, StoreError
-from olane.kit import describe
+from olane.kit import redacted_message
 
 Connection: TypeAlias = psycopg.AsyncConnection[tuple[Any, ...]]
 
@@ -61,7 +61,7 @@ class Server:
             return error
         # Only the first line of the server's message: its details can quote a row.
         said = isinstance(error, psycopg.Error) and error.diag.message_primary
-        cause = " ".join(describe(said or error).split())
+        cause = " ".join(redacted_message(said or error).split())
         return StoreError(f"The store {self.name} failed: {cause}")
 
 

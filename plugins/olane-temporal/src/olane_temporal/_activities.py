@@ -8,7 +8,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from olane import ErrorCode, Host, OlaneError, OwnershipError
-from olane.kit import LaneInfo, describe, from_json, logger, now_ms, scope_text
+from olane.kit import LaneInfo, from_json, logger, now_ms, redacted_message, scope_text
 from olane_temporal._workflow import ADVANCE, CANCEL, HEARTBEAT, Progress
 
 SCHEDULES = scope_text({"olane-temporal": "schedules"})
@@ -24,7 +24,7 @@ class Activities:
         async with _reporting(lane_id):
             if schedule and not await self._host.store.info(lane_id):
                 await self._enqueue(lane_id, schedule)
-            while (info := await self._info(lane_id)).can_go_on(now_ms()):
+            while (info := await self._info(lane_id)).is_runnable(now_ms()):
                 lane = await self._host.lanes.load(lane_id)
                 try:
                     await self._host.lanes.take_over(lane_id)
@@ -67,7 +67,7 @@ async def _reporting(lane_id: str) -> AsyncIterator[None]:
     try:
         yield
     except Exception as error:
-        logger.warning("Lane %s did not advance: %s", lane_id, describe(error))
+        logger.warning("Lane %s did not advance: %s", lane_id, redacted_message(error))
         raise ApplicationError(
             "The lane did not advance. The worker's log says why.",
             type=error.code.name if isinstance(error, OlaneError) else type(error).__name__,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from olane import ErrorCode, OlaneError
-from olane.kit import describe
+from olane.kit import redacted_message
 from olane.plugins.cli.support import Console, command, store_option, until_stopped
 from olane.plugins.cli.toolbox import host_with
 
@@ -57,7 +57,7 @@ async def _connect(address: str | None) -> "Client":
     except (RPCError, RuntimeError, ValueError) as error:
         raise OlaneError(
             "Temporal cannot be used. Check --temporal and the TEMPORAL_ variables. "
-            + describe(error).partition("\n")[0],
+            + redacted_message(error).partition("\n")[0],
             ErrorCode.FAILED_TO_DIAL_TARGET,
         ) from error
     return client

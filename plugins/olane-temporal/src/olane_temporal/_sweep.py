@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from olane import Host
-from olane.kit import LaneInfo, describe, logger
+from olane.kit import LaneInfo, logger, redacted_message
 
 _WINDOW = 100
 _GAP_SECONDS = 0.5
@@ -35,7 +35,7 @@ class Sweep:
             try:
                 await self._once()
             except Exception as error:
-                logger.warning("Lanes could not be handed to Temporal: %s", describe(error))
+                logger.warning("Lanes could not be handed to Temporal: %s", redacted_message(error))
                 await asyncio.sleep(_GRACE_SECONDS)
             await asyncio.sleep(_GAP_SECONDS)
 

@@ -25,11 +25,11 @@ from olane.kit import (
     LANE_ID,
     LaneInfo,
     LaneOptions,
-    describe,
     logger,
     no_node,
     now_ms,
     options_as_json,
+    redacted_message,
     to_json,
 )
 from olane_temporal._activities import SCHEDULES, Activities
@@ -56,7 +56,7 @@ class Pool:
             await self._hand_over(lane.info)
         except RPCError as error:
             logger.warning(
-                "Lane %s is stored, and waits for Temporal: %s", lane.id, describe(error)
+                "Lane %s is stored, and waits for Temporal: %s", lane.id, redacted_message(error)
             )
         return lane
 
@@ -130,7 +130,7 @@ class Pool:
     async def _hand_over(self, lane: LaneInfo) -> bool:
         """See that a lane which can go on has a workflow. False if it had one already."""
         try:
-            if lane.can_go_on(now_ms()):
+            if lane.is_runnable(now_ms()):
                 await self._client.start_workflow(
                     LaneWorkflow.run,
                     None,

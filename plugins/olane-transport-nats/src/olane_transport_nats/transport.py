@@ -11,7 +11,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from olane import ErrorCode, Host, OlaneError
-from olane.kit import describe, logger
+from olane.kit import logger, redacted_message
 from olane.plugins.transports.wire import Link, WireTransport
 from olane_transport_nats._directory import Directory
 from olane_transport_nats._link import Links
@@ -72,7 +72,7 @@ class NatsTransport(WireTransport):
         async def on_error(error: Exception) -> None:
             causes[:] = [error]
             if client.is_connected:
-                logger.warning("NATS at %s: %s", self._where, describe(error))
+                logger.warning("NATS at %s: %s", self._where, redacted_message(error))
 
         async def on_close() -> None:
             closed.set()
@@ -96,7 +96,7 @@ class NatsTransport(WireTransport):
             return OlaneError(f"NATS at {self._where} refused the login.", ErrorCode.NOT_AUTHORIZED)
         # The server hangs up as it refuses, and sometimes that arrives first.
         hint = " It may have refused the login." if isinstance(cause, ConnectionResetError) else ""
-        message = f"NATS at {self._where} cannot be reached: {describe(cause)}.{hint}"
+        message = f"NATS at {self._where} cannot be reached: {redacted_message(cause)}.{hint}"
         return OlaneError(message, ErrorCode.FAILED_TO_DIAL_TARGET)
 
     async def _stay_connected(self) -> None:
@@ -130,7 +130,7 @@ class NatsTransport(WireTransport):
                         await self.unregister(address)
             except (OlaneError, NatsError) as error:
                 if address in self._wanted and refusal != str(error):
-                    logger.error("%s", describe(error))
+                    logger.error("%s", redacted_message(error))
                     self._wanted[address] = str(error)
 
     @property

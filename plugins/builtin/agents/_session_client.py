@@ -25,7 +25,7 @@ class Result(NamedTuple):
 
 
 @frozen
-class Desk:
+class SessionClient:
     broker: Broker
     me: Session
     by_name: bool = False

@@ -22,7 +22,7 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import CallState, LaneOptions, cid_text, value_of
+from olane.kit import CallState, LaneOptions, cid_text, load_payload
 from olane.records import Reply, Signal, Wait
 from olane.testing._models import FunctionModel
 
@@ -117,7 +117,7 @@ class _Playback:
         start = original.state.start
         kept = ("id", "caller", "context", "chat_history", "extra_instructions", "reach")
         rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
-        rules |= {"scope": original.scope, "output": value_of(start.output)}
+        rules |= {"scope": original.scope, "output": load_payload(start.output)}
         rules |= {"enabled_capability_types": start.capabilities if start.chosen else None}
         lane = await self.host.lanes.create_lane(start.intent, start.node, **rules | options)
         for name in sorted(set(start.policies) - set(lane.state.start.policies)):
@@ -177,7 +177,7 @@ class _Playback:
     def _subject(self, wait: Wait) -> str:
         if wait.kind == "answer":
             return self._text(wait.question)
-        return f"{wait.method}({self._text(value_of(wait.arguments))})"
+        return f"{wait.method}({self._text(load_payload(wait.arguments))})"
 
     def _compare(self, lane: Lane, *, finished: bool = False) -> None:
         then = self._recorded.get(lane.id)
@@ -226,7 +226,9 @@ class _Playback:
         return f"call {old.key}, {old.name}(), gave {after:.500}, not {before:.500}."
 
     def _outcome(self, value: str | None, error: str | None) -> str:
-        return self._text(value_of(value)) if error is None else f"the error {self._text(error)}"
+        return (
+            self._text(load_payload(value)) if error is None else f"the error {self._text(error)}"
+        )
 
     def _text(self, value: Any) -> str:
         """Values are compared as text, since Python takes true for 1."""

@@ -9,8 +9,8 @@ from olane import Address, ErrorCode, Host, OlaneError
 from olane.kit import (
     ANY_SCOPE,
     LaneOptions,
-    Shape,
-    encodable,
+    Schema,
+    escape_surrogates,
     from_json,
     options_as_json,
     scope_text,
@@ -19,7 +19,7 @@ from olane.kit import (
 
 SCHEDULER = "o://schedules"
 # These are not JSON, so they are no lane's scope, and `o://lane` cannot reach them.
-BOOK, LAST_RUNS = "olane.schedules", "olane.schedules.last"
+SCHEDULES, LAST_RUNS = "olane.schedules", "olane.schedules.last"
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
 _OF_ONE_LANE = frozenset({"id", "caller", "previous", "parent_lane_id"})
@@ -71,7 +71,7 @@ async def schedule(
     first = first or (old.first if old else datetime.now(UTC).replace(microsecond=0))
     rules = [policy.name for policy in host.policies], host.deps is not None
     made = Schedule(name, intent, str(Address(node)), every, first, _storable(options), *rules)
-    await host.store.put(BOOK, name, encodable(to_json(made)))
+    await host.store.put(SCHEDULES, name, escape_surrogates(to_json(made)))
     return made
 
 
@@ -82,12 +82,12 @@ def _storable(options: LaneOptions) -> dict[str, Any]:
 
 
 async def read(host: Host, name: str) -> Schedule | None:
-    text = await host.store.get(BOOK, name)
-    return None if text is None else Shape.of(Schedule).convert(from_json(text))
+    text = await host.store.get(SCHEDULES, name)
+    return None if text is None else Schema.of(Schedule).convert(from_json(text))
 
 
 async def schedules(host: Host, *, scope: Any = ANY_SCOPE) -> Sequence[Schedule]:
-    found = [await read(host, name) for name in await host.store.keys(BOOK, "")]
+    found = [await read(host, name) for name in await host.store.keys(SCHEDULES, "")]
     return [each for each in found if each and _is_in(each, scope)]
 
 
@@ -97,7 +97,7 @@ async def unschedule(host: Host, name: str, *, scope: Any = ANY_SCOPE) -> None:
     if not (found and _is_in(found, scope)):
         raise OlaneError(f"No schedule {name!r:.100}.", ErrorCode.NOT_FOUND)
     # Its count stays, or a later schedule of this name could use the ids of deleted lanes again.
-    await host.store.put(BOOK, name, None)
+    await host.store.put(SCHEDULES, name, None)
 
 
 def _is_in(found: Schedule, scope: Any) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 Rows = list[tuple[str, str]]
 
 
-def remembered(make: Callable[[], tuple[Rows, bool]]) -> Rows:
+def cached_help(make: Callable[[], tuple[Rows, bool]]) -> Rows:
     """What `make` last gave, unless a package was installed or a module that it loaded changed.
 
     `make` also says whether every plugin loaded. One that did not has left no module to watch.

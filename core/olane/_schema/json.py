@@ -21,7 +21,7 @@ _TOO_DEEP = "it is nested deeper than Limits.nesting allows, or holds itself"
 
 def to_json(value: Any, nesting: int = 200) -> str:
     """The JSON text of a value. Raises `ValueError` or `TypeError` if it has none."""
-    return _encode(plain(value, nesting)).decode()
+    return _encode(to_jsonable(value, nesting)).decode()
 
 
 def from_json(text: str, nesting: int = 200) -> Any:
@@ -44,7 +44,7 @@ def _check_depth(value: Any, nesting: int) -> None:
     raise ValueError(_TOO_DEEP)
 
 
-def encodable(text: str) -> str:
+def escape_surrogates(text: str) -> str:
     """The text with each lone surrogate, which UTF-8 cannot hold, spelt out as in `\\ud800`."""
     try:
         text.isascii() or text.encode()
@@ -53,10 +53,10 @@ def encodable(text: str) -> str:
     return text
 
 
-def plain(value: Any, room: int = 200) -> Any:
+def to_jsonable(value: Any, room: int = 200) -> Any:
     """The value in JSON's own types."""
     if (kind := type(value)) is str:
-        return value if value.isascii() else encodable(value)
+        return value if value.isascii() else escape_surrogates(value)
     if kind in _SCALARS:
         return value
     if kind is dict:
@@ -64,24 +64,24 @@ def plain(value: Any, room: int = 200) -> Any:
     if kind is list:
         return _sequence(value, room)
     if isinstance(value, Enum):
-        return plain(value.value, room)
+        return to_jsonable(value.value, room)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, (str, int)):
-        return encodable(str.__str__(value)) if isinstance(value, str) else int(value)
+        return escape_surrogates(str.__str__(value)) if isinstance(value, str) else int(value)
     if isinstance(value, Mapping):
         return _mapping(value, room)
     if isinstance(value, (set, frozenset)):
         return _ordered(_sequence(value, room))
     if isinstance(value, (list, deque, KeysView, ValuesView, range, Set)):
         return _sequence(value, room)
-    return plain(_simpler(value), room)
+    return to_jsonable(_simpler(value), room)
 
 
 def _sequence(value: Iterable[Any], room: int) -> list[Any]:
     if room <= 0:
         raise ValueError(_TOO_DEEP)
-    return [item if type(item) in _SCALARS else plain(item, room - 1) for item in value]
+    return [item if type(item) in _SCALARS else to_jsonable(item, room - 1) for item in value]
 
 
 def _mapping(value: Mapping[Any, Any], room: int) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _mapping(value: Mapping[Any, Any], room: int) -> dict[str, Any]:
     fields = {}
     for key, item in value.items():
         if not (type(item) in _SCALARS or (type(item) is str and item.isascii())):
-            item = plain(item, room - 1)
+            item = to_jsonable(item, room - 1)
         fields[key if type(key) is str and key.isascii() else _key(key)] = item
     if len(fields) < len(value):
         raise ValueError('two of its keys are the same as text, as 1 and "1" are')
@@ -103,7 +103,7 @@ def _ordered(items: list[Any]) -> list[Any]:
 
 
 def _key(key: Any) -> str:
-    key = plain(key)
+    key = to_jsonable(key)
     return key if isinstance(key, str) else to_json(key)
 
 

@@ -9,7 +9,7 @@ from olane._journal import codec
 from olane._journal.codec import Block
 from olane._journal.state import LaneState, Step
 from olane._journal.store import Batch, LaneInfo, Store
-from olane._values.errors import ErrorCode, OlaneError, StoreError, describe
+from olane._values.errors import ErrorCode, OlaneError, StoreError, redacted_message
 from olane.records import Record, Start, Status
 
 
@@ -134,7 +134,9 @@ class Journal:
             if not (waiter := self._waiters.pop(0)).done():
                 waiter.set_result(None)
         if error:
-            self.failure = error if isinstance(error, StoreError) else StoreError(describe(error))
+            self.failure = (
+                error if isinstance(error, StoreError) else StoreError(redacted_message(error))
+            )
             return
         if batch.blocks:
             self.saved += len(batch.blocks)

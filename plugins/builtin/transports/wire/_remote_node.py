@@ -5,13 +5,13 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from olane import Call, ErrorCode, Node, OlaneError, tool
-from olane.kit import Shape
+from olane.kit import Schema
 from olane.plugins.transports.wire._server import flags_of
 
 Forward = Callable[[str, str, Any, Call, list[bool]], Awaitable[Any]]
 
 
-class StandIn(Node):
+class RemoteNode(Node):
     # The remote node's own take their place.
     ping = whoami = handshake = None  # type: ignore[assignment]
 
@@ -48,7 +48,7 @@ def _tool(address: str, name: str, described: dict[str, Any], forward: Forward) 
         remote,
         name=name,
         description=described["description"],
-        schema=Shape(described["parameters"], lambda values: {"arguments": values}),
+        schema=Schema(described["parameters"], lambda values: {"arguments": values}),
         read_only=described["readOnly"],
         idempotent=described["idempotent"],
         requires_approval=described["requiresApproval"],

@@ -5,17 +5,17 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, lru_cache
 from typing import Any
 
+from olane._schema.hints import Compiler, JsonSchema, validator
+from olane._schema.json import to_json, to_jsonable
 from olane._values.errors import ErrorCode, OlaneError, did_you_mean
-from olane._values.hints import Compiler, Schema, validator
-from olane._values.json import plain, to_json
 
 
-class Shape:
+class Schema:
     """A JSON Schema, and the way from a value that meets it to Python's types."""
 
     def __init__(
         self,
-        schema: Schema,
+        schema: JsonSchema,
         convert: Callable[[Any], Any] = lambda value: value,
         formats: bool = False,
     ) -> None:
@@ -24,14 +24,14 @@ class Shape:
         self.convert = convert
 
     @classmethod
-    def of(cls, source: Any, *, formats: bool = False) -> "Shape":
+    def of(cls, source: Any, *, formats: bool = False) -> "Schema":
         """The shape of a type hint, or of a JSON Schema. Raises `TypeError` for a bad one.
 
         With `formats`, a schema's `format` is enforced too, as a type's conversion would.
         """
         if not isinstance(source, Mapping):
             return _of_hint(source, repr(source))
-        shape = cls(plain(source), formats=formats)
+        shape = cls(to_jsonable(source), formats=formats)
         try:
             _ = shape._validator
         except ValueError as error:
@@ -98,11 +98,11 @@ class Shape:
 
 
 @lru_cache(maxsize=256)
-def _of_hint(hint: Any, _spelling: str) -> Shape:
+def _of_hint(hint: Any, _spelling: str) -> Schema:
     # Unions compare equal in any order, so the spelling is part of the key.
     compiler = Compiler()
     schema, convert = compiler.compile(hint)
-    return Shape(compiler.rooted(schema), convert)
+    return Schema(compiler.rooted(schema), convert)
 
 
 def _with_article(kind: str) -> str:

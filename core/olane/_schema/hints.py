@@ -18,10 +18,10 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
-from olane._values.json import plain, to_json
+from olane._schema.json import to_json, to_jsonable
 
-Schema: TypeAlias = dict[str, Any]
-Compiled: TypeAlias = tuple[Schema, Callable[[Any], Any]]
+JsonSchema: TypeAlias = dict[str, Any]
+Compiled: TypeAlias = tuple[JsonSchema, Callable[[Any], Any]]
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean"}
 _TEXTUAL = (
@@ -50,7 +50,7 @@ class FieldError(ValueError):
         self.path, self.cause = path, cause
 
 
-def validator(schema: Schema, *, formats: bool = False) -> Any:
+def validator(schema: JsonSchema, *, formats: bool = False) -> Any:
     import jsonschema_rs
 
     # Offline, so that a `$ref` in a stranger's schema cannot make us fetch anything.
@@ -77,10 +77,10 @@ class Compiler:
     """Compiles the hints of one root. A class is written in place once, and referred to after."""
 
     def __init__(self) -> None:
-        self.definitions: dict[str, Schema] = {}
+        self.definitions: dict[str, JsonSchema] = {}
         self._seen: dict[Any, tuple[str, list[Compiled]]] = {}
 
-    def rooted(self, schema: Schema) -> Schema:
+    def rooted(self, schema: JsonSchema) -> JsonSchema:
         return schema | {"$defs": self.definitions} if self.definitions else schema
 
     def compile(self, hint: Any) -> Compiled:
@@ -154,7 +154,7 @@ class Compiler:
                 schema["description"] = descriptions[name]
             # A default string may be a key or a password, so only a named choice is shown.
             if isinstance(default, (int, float)) or (default is not EMPTY and "enum" in schema):
-                schema["default"] = plain(default)
+                schema["default"] = to_jsonable(default)
 
         def convert(values: dict[str, Any]) -> dict[str, Any]:
             converted = {}
@@ -201,7 +201,7 @@ class Compiler:
         return schema | ({"description": text} if text else {}), convert
 
     def _choice(self, options: tuple[Any, ...]) -> Compiled:
-        values = plain(options)
+        values = to_jsonable(options)
         kinds = {_SCALARS.get(type(value)) for value in values}
         typed = {"type": kinds.pop()} if len(kinds) == 1 and None not in kinds else {}
         # To Python `False == 0`, and to JSON they differ.
@@ -264,7 +264,7 @@ class Compiler:
     def _prefix(self) -> str:
         return f"{len(self.definitions)}." if self.definitions else ""
 
-    def _adopt(self, schema: Schema, prefix: str) -> Schema:
+    def _adopt(self, schema: JsonSchema, prefix: str) -> JsonSchema:
         """Move a library's definitions to our root, and close its objects as ours are closed."""
         inner = {prefix + name: part for name, part in schema.pop("$defs", {}).items()}
         for part in (schema, *inner.values()):

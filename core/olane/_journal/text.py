@@ -2,8 +2,8 @@
 
 import re
 
-from olane._journal.state import LaneState, Step, text_of
-from olane._values.json import to_json
+from olane._journal.state import LaneState, Step, result_text
+from olane._schema.json import to_json
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -44,7 +44,7 @@ def execution_trace(state: LaneState) -> str:
     in_steps = {call.key for step in state.steps for call in step.calls}
     for call in state.calls.values():
         if call.key not in in_steps:
-            outcome = one_line(text_of(call.result)) if call.result else "no result yet"
+            outcome = one_line(result_text(call.result)) if call.result else "no result yet"
             lines.append(f"{'':15}{one_line(f'{call.name} {call.arguments}')} -> {outcome}")
     error = state.last_status.error
     return "\n".join(
@@ -58,7 +58,7 @@ def _details(step: Step) -> list[str]:
         details.append(one_line(f"asks for {', '.join(call.name for call in step.reply.calls)}"))
     for call in step.calls:
         assert call.result
-        outcome = f"{'error: ' if call.result.error else ''}{one_line(text_of(call.result))}"
+        outcome = f"{'error: ' if call.result.error else ''}{one_line(result_text(call.result))}"
         details.append(f"{one_line(f'{call.name} {call.arguments}')} -> {outcome}")
     if step.record.value is not None or step.error:
         details.append(one_line(step.error or step.record.value or ""))

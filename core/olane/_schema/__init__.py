@@ -1,0 +1,1 @@
+"""JSON text, JSON Schemas, and the way to them from type hints."""
