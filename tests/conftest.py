@@ -20,7 +20,10 @@ settings.load_profile("seeded")
 def olane_home(tmp_path, monkeypatch):
     """No test sees the settings, keys or state of the person who runs it."""
     for name in list(os.environ):
-        if name.startswith(("OLANE_", "ANTHROPIC_", "OPENAI_")) or name == "MAX_CYCLES":
+        if (
+            name.startswith(("OLANE_", "ANTHROPIC_", "OPENAI_", "CLAUDE", "CODEX_"))
+            or name == "MAX_CYCLES"
+        ):
             monkeypatch.delenv(name)
     monkeypatch.setenv("OLANE_HOME", str(tmp_path / "olane-home"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path / "no-anthropic-settings"))

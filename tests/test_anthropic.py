@@ -403,15 +403,20 @@ async def test_passing_faults_are_retried_with_no_doubled_text_or_call(api, clau
     assert (len(ran), lane.cycles) == (1, 3)
 
 
-async def test_retries_are_bounded_in_number_and_in_length(api, claude):
+async def test_an_overload_and_a_rate_limit_make_the_lane_wait(api, claude):
     node = await claude()
     api.script = lambda _: failure(529, "overloaded_error")
-    assert "overloaded_error (529)" in str(await failing(node))
-    assert len(api.requests) == 5
+    lane = await node.submit("Go.")
+    await until(lambda: lane.waiting_on)
+    assert [wait.kind for wait in lane.waiting_on] == ["model"]
+    assert "overloaded_error (529)" in lane.waiting_on[0].question
+    await lane.cancel()
 
-    api.script = lambda _: failure(429, "rate_limit_error", retry_after="86400")
-    assert "pause of 86400 s" in str(await failing(node))
-    assert len(api.requests) == 6
+    api.requests.clear()
+    api.script = lambda _: failure(429, "rate_limit_error", retry_after="7200")
+    lane = await node.run("Go.")
+    assert lane.waiting_on[0].until - lane.state.created == pytest.approx(7_200_000, abs=60_000)
+    assert len(api.requests) == 1
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_a_tools_file_works_as_windows_saves_it(run, tmp_path):
 
 def test_plugins_lists_the_built_ins_and_a_mistyped_command_gets_a_suggestion():
     plugins = {each["name"]: each for each in json.loads(olane("plugins", "--json").stdout)}
-    assert plugins["store.sqlite"]["hooks"] == ["olane_stores"]
+    assert plugins["store.sqlite"]["hooks"] == ["olane_defaults", "olane_stores"]
     assert not [name for name, each in plugins.items() if each["error"]]
     assert "Did you mean lanes?" in olane("lane", status=2).stderr
 

@@ -17,20 +17,23 @@ async def test_a_sub_lane_on_another_node_meets_the_policy():
     model, rules = by_intent(parent=[steps], child=[]), [PatternPolicy(deny=["o://shop"])]
     async with Host(store="memory:", model=model, plugins=rules) as host:
         await host.start(LaneNode("o://shop", description="The shop."))
-        lane = await (await host.start(LaneNode("o://agent"))).run("parent")
+        lane = await (await host.start(LaneNode("o://agent"))).run("parent", reach=["o://shop"])
         assert "denies" in answers(lane)[0]
         assert [info.intent for info in await host.lanes.list()] == ["parent"]
 
 
-async def test_a_follow_up_needs_the_policies_and_keeps_the_model():
+async def test_a_follow_up_keeps_the_model_and_has_the_policies_of_today():
     private, rules = FunctionModel(lambda _: "Kept.", name="private"), PatternPolicy(deny=["o://b"])
     async with Host(model=private, plugins=[rules]) as host:
         lane = await (await host.start(LaneNode("o://a"))).run("A secret.")
-    for model, plugins, cause in [(private, [], "policy"), (TELLS_ITS_TOOLS, [rules], "private")]:
-        async with Host(model=model, plugins=plugins) as host:
-            await host.start(LaneNode("o://a"))
-            with pytest.raises(OlaneError, match=cause):
-                await (await host.lanes.load(lane.id)).follow_up("More.")
+    async with Host(model=TELLS_ITS_TOOLS, plugins=[rules]) as host:
+        await host.start(LaneNode("o://a"))
+        with pytest.raises(OlaneError, match="private"):
+            await (await host.lanes.load(lane.id)).follow_up("More.")
+    async with Host(model=private) as host:
+        await host.start(LaneNode("o://a"))
+        later = await (await host.lanes.load(lane.id)).follow_up("More.")
+        assert (later.result, later.state.start.policies) == ("Kept.", ())
 
 
 async def test_a_specialist_has_its_own_tools(host):

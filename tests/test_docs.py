@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import olane
+from olane._engine.options import LaneOptions
 from olane._host import hooks
-from olane._lanes.options import LaneOptions
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -454,7 +454,7 @@ def test_run_works_twice_in_threads_and_inside_a_running_loop(olane_home):
 
 
 def test_without_a_model_the_error_names_both_ways(monkeypatch):
-    monkeypatch.setattr("olane._host.host.find_spec", lambda name: None)
+    monkeypatch.setattr("olane.plugins.models.local.find_spec", lambda name: None)
     with pytest.raises(OlaneError, match=r"ANTHROPIC_API_KEY.*\[local\]"):
         olane.run("Go.")
     monkeypatch.setenv("OLANE_MODEL", "antropic:x")

@@ -123,7 +123,6 @@ class TestSearch:
 
 class Reports(Configurable):
     settings = {"region": Setting("Where."), "owner": Setting("Who.", ask=True)}
-    remember_settings = True
 
     @tool(read_only=True)
     def report(self, call: Call):
@@ -241,7 +240,7 @@ class TestMultipleStep:
         )
         await host.start(LaneNode("o://maths", description="Sums."))
         lane = await (await host.start(LaneNode("o://agent", tools=[meet]))).run(
-            "plan", model=model, extra_instructions="Be brief."
+            "plan", model=model, extra_instructions="Be brief.", reach=["o://maths"]
         )
 
         assert "o://maths: Sums." in opening(lane)

@@ -155,7 +155,6 @@ def test_a_command_that_two_claim_fails_alone_and_the_listing_has_hints(
     listed = olane("plugins")
     assert "claimed by both" in listed.stdout
     assert "Its group is 'olane.plugins'" in listed.stdout
-    assert "sms has a policy. Name its entry point policy.NAME" in listed.stderr
 
 
 def test_the_command_lists_a_broken_policy_and_a_broken_command(install, tmp_path, monkeypatch):

@@ -219,12 +219,12 @@ class Lanes(RuleBasedStateMachine):
     def answer(self, pick, yes):
         waits = [(lane, wait) for lane in self.stored() for wait in lane.waiting_on]
         (lane, wait), process = waits[pick % len(waits)], self.processes[pick % 2]
-        lane, key = process.run(process.host.lanes.load(lane.id)), (lane.id, wait.call)
+        lane, key = process.run(process.host.lanes.load(lane.id)), (lane.id, wait.key)
         event(f"answered a wait for an {wait.kind}")
         if wait.kind == "approval":
             process.run(lane.approve(wait.id) if yes else lane.deny(wait.id))
             self.approved |= {key} if yes else set()
-        else:
+        elif wait.kind == "outcome":
             process.run(lane.resolve(wait.id, retry=yes, failed=not yes))
             self.retries[key] += yes
         process.run(process.host.lanes.take_over(lane.id))
@@ -292,7 +292,7 @@ class Lanes(RuleBasedStateMachine):
 @pytest.fixture(autouse=True)
 def no_clock(monkeypatch):
     """What a crash loses must not depend on the clock. `time_passes` stands in for it."""
-    monkeypatch.setattr("olane._lanes.owner._FLUSH_SECONDS", 1e6)
+    monkeypatch.setattr("olane._lanes.supervisor._FLUSH_SECONDS", 1e6)
 
 
 TestLanes = Lanes.TestCase

@@ -131,7 +131,7 @@ async def test_a_cancelled_child_lets_its_waiting_parent_go_on(host):
     assert (await parent.wait()).sequence[1].result[0]["error"] == "The lane was cancelled."
 
 
-async def test_parents_that_fill_every_place_do_not_shut_their_children_out():
+async def test_parents_that_fill_every_slot_do_not_shut_their_children_out():
     async def by_hand():
         return (await agent.run("child")).result
 
@@ -141,7 +141,7 @@ async def test_parents_that_fill_every_place_do_not_shut_their_children_out():
         async with asyncio.timeout(60):
             lanes = await asyncio.gather(*(agent.run("parent") for _ in range(20)))
         assert {answers(lane)[1] for lane in lanes} == {"Done."}
-        assert host.lanes._owner.places._value == 3
+        assert host.lanes._supervisor.slots._value == 3
 
 
 async def test_sub_lanes_go_only_so_deep():

@@ -19,26 +19,17 @@ from terminal import olane
 SECOND = timedelta(seconds=1)
 
 
-@pytest.mark.parametrize(
-    ("intent", "offered"),
-    [
-        ("Refund order A17", set()),
-        ("List every order", set()),
-        ("Check the API every 5 minutes", {"schedule"}),
-        ("Send the report daily", {"schedule"}),
-        ("In 2 hours, check the build", {"wait"}),
-        ("Remind me at 9am each Monday", {"wait", "schedule"}),
-    ],
-)
-async def test_time_is_offered_to_an_intent_that_speaks_of_it(play, intent, offered):
-    lane = await play(["Done."], intent=intent)
+@pytest.mark.parametrize("offered", [set(), {"wait"}, {"schedule"}, {"wait", "schedule"}])
+@pytest.mark.parametrize("intent", ["Refund order A17", "Remind me at 9am each Monday"])
+async def test_time_is_offered_by_name_and_never_by_the_words_of_an_intent(play, intent, offered):
+    lane = await play(["Done."], intent=intent, offer=offered)
     assert set(lane.state.tools) - {"read_result"} == offered
     assert lane.state.conversation.messages[0].text.count("It is now") == bool(offered)
 
 
 async def test_a_lane_waits_with_no_owner_and_goes_on_when_it_is_due(host, play, monkeypatch):
     wrong = [("wait", {}), ("wait", {"until": "2030-01-01T00:00:00"}), ("wait", {"seconds": 1e300})]
-    lane = await play([wrong, [("wait", {"seconds": 3600})], "Awake."], intent="Wait a little.")
+    lane = await play([wrong, [("wait", {"seconds": 3600})], "Awake."], offer=["wait"])
     assert ([wait.kind for wait in lane.waiting_on], host.lanes.active_lanes) == (["time"], [])
 
     real = time.time_ns
@@ -146,7 +137,7 @@ async def test_a_host_that_lacks_a_policy_starts_no_occurrence(tmp_path, caplog)
         await schedule(host, "strict", "Go.", "o://monitor", every=SECOND)
     async with Host(store=store, model=ScriptedModel(["Done."])) as host:
         await host.start(LaneNode("o://monitor"))
-        await until(lambda: "lacks a policy" in caplog.text)
+        await until(lambda: "lacks the policy 'patterns'" in caplog.text)
         assert not await host.lanes.list()
 
 
@@ -161,7 +152,7 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
 
     lane = await play(
         [every(1), every(300), "Set."],
-        intent="Check every 5 minutes.",
+        offer=["schedule"],
         scope="acme",
         token_budget=500,
     )

@@ -28,7 +28,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from olane import Call, ErrorCode, Node, OlaneError, tool
+from olane import Call, ErrorCode, Limits, Node, OlaneError, tool
 from olane.kit import Schema, from_json, to_json
 
 
@@ -336,10 +336,12 @@ def test_keys_that_would_merge_are_refused():
 
 
 def test_nesting_is_allowed_up_to_the_limit_in_both_directions():
-    assert to_json(from_json("[" * 200 + "]" * 200)) == "[" * 200 + "]" * 200
-    for depth in (201, 100_000):
+    limit = Limits().nesting
+    deepest = "[" * limit + "]" * limit
+    assert to_json(from_json(deepest, limit), limit) == deepest
+    for depth in (limit + 1, 100_000):
         with pytest.raises(ValueError, match=r"Limits\.nesting"):
-            from_json("[" * depth + "]" * depth)
+            from_json("[" * depth + "]" * depth, limit)
 
 
 @pytest.mark.parametrize("text", ["NaN", "[Infinity]", "1e999"])

@@ -192,7 +192,7 @@ async def test_inner_calls_return_their_recorded_results_after_a_wait(hosts):
     assert (done, len(keys)) == (["mail", "mail", 1], 1)
 
 
-async def test_an_inner_call_that_differs_after_a_wait_is_refused(host):
+async def test_an_inner_call_that_differs_after_a_wait_stops_the_lane(host):
     done, amounts = [], iter(range(9))
 
     @tool(idempotent=True)
@@ -203,7 +203,8 @@ async def test_an_inner_call_that_differs_after_a_wait_is_refused(host):
     bank = await host.start(Bank(done, tools=[restless, add]))
     lane = await bank.run("Go.", model=ScriptedModel([[("restless", {})], "Oh."]))
     await lane.answer("Yes.")
-    assert "must make the same calls" in answers(await lane.wait())[0]
+    assert "Call 1.1.1 was add() at o://bank, and now has other" in (await lane.wait()).blocked
+    assert (lane.status, lane.cycles) == ("waiting", 1)
 
 
 async def test_a_lane_that_is_due_is_taken_up_by_another_host(hosts):
@@ -246,7 +247,7 @@ async def test_a_side_effect_that_times_out_waits_to_be_resolved(hosts, resoluti
 
 
 async def test_an_idempotent_call_that_times_out_is_repeated_once_under_its_key_and_then_waits(
-    play,
+    host, play
 ):
     keys = []
 
@@ -257,7 +258,7 @@ async def test_an_idempotent_call_that_times_out_is_repeated_once_under_its_key_
 
     lane = await play([[("charge", {})], "Done."], [charge])
     assert ([wait.kind for wait in lane.waiting_on], len(keys)) == (["outcome"], 2)
-    assert ((await lane._manager.resume(lane.id)).status, len(keys)) == ("waiting", 2)
+    assert ((await host.lanes.resume(lane.id)).status, len(keys)) == ("waiting", 2)
     await lane.resolve(retry=True)
     assert ((await lane.wait()).result, len(keys), len(set(keys))) == ("Done.", 3, 1)
 
@@ -434,7 +435,7 @@ async def test_an_outside_client_meets_the_policies_and_can_never_run_a_gated_to
         await host.use("o://bank", "mail")
 
 
-async def test_reach_is_the_application_s_nodes_by_default_and_else_what_was_named(host):
+async def test_reach_is_the_plain_nodes_by_default_and_else_what_was_named(host):
     await host.start(Node("o://maths", tools=[add]))
     await host.start(Bank([]))
     agent = await host.start(LaneNode("o://agent"))
@@ -442,7 +443,8 @@ async def test_reach_is_the_application_s_nodes_by_default_and_else_what_was_nam
     async def offered(**options):
         return set((await agent.run("Go.", **options)).state.tools) - {"read_result"}
 
-    assert await offered() == {"add", "mail", "pay"}
+    assert await offered() == {"add"}
+    assert await offered(reach=["o://bank"]) == {"mail", "pay"}
     assert await offered(reach=[]) == set()
     assert await offered(reach=["o://bank/mail", "o://leader/maths"]) == {"add", "mail"}
     assert {"get", "put"} < await offered(reach=["o://lane"])

@@ -1,27 +1,25 @@
 """The names that `import olane` gives."""
 
+from olane._engine.capability import Capability, CapabilityResult, CapabilityType
+from olane._engine.middleware import Middleware, ModelRequest
+from olane._engine.options import LaneContext
 from olane._host.hooks import hookimpl
 from olane._host.host import Host
 from olane._host.run import run
-from olane._journal.state import Step
-from olane._lanes.capability import Capability, CapabilityResult, CapabilityType
-from olane._lanes.events import Event
+from olane._journal.events import Event
+from olane._journal.steps import Step
+from olane._lanes.errors import BudgetError, LaneFailedError, MaxCyclesError
 from olane._lanes.lane import Lane
 from olane._lanes.lane_node import LaneNode
+from olane._lanes.listeners import Observer
 from olane._lanes.manager import LaneManager
-from olane._lanes.options import LaneContext
-from olane._lanes.prompts import PromptLoader
-from olane._lanes.services import Observer
 from olane._nodes.call import Call
 from olane._nodes.node import Node
 from olane._nodes.policy import Decision, Policy, ProposedCall
 from olane._nodes.tool import tool
 from olane._values.address import Address
 from olane._values.errors import (
-    BudgetError,
     ErrorCode,
-    LaneFailedError,
-    MaxCyclesError,
     ModelError,
     OlaneError,
     OwnershipError,
@@ -30,7 +28,8 @@ from olane._values.errors import (
 )
 from olane._values.limits import Limits
 from olane._values.model import Answer, Conversation, Delta, Model
-from olane._values.status import LaneStatus
+from olane._values.prompt_loader import PromptLoader
+from olane.records import LaneStatus
 
 __all__ = [
     "Address",
@@ -54,8 +53,10 @@ __all__ = [
     "LaneStatus",
     "Limits",
     "MaxCyclesError",
+    "Middleware",
     "Model",
     "ModelError",
+    "ModelRequest",
     "Node",
     "Observer",
     "OlaneError",

@@ -1,48 +1,64 @@
 """The rest of the plugin API: what the built-in plugins use beyond `olane` and `olane.records`."""
 
-from olane._host.host import home
-from olane._journal.codec import Block, cid_text
-from olane._journal.journal import Journal, now_ms
-from olane._journal.state import CallState, LaneState, load_payload, result_text
-from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
-from olane._journal.text import one_line, printable
-from olane._lanes.capability import Draft
-from olane._lanes.inheritance import rules_of
-from olane._lanes.manager import ANY_SCOPE
-from olane._lanes.options import (
+from olane._engine.call_request import CallRequest
+from olane._engine.capability import Draft
+from olane._engine.equipment import model_settings
+from olane._engine.lane_call import LaneCall
+from olane._engine.options import (
     LANE_ID,
     LaneOptions,
     options_as_json,
     scope_text,
+    with_output_as_schema,
 )
-from olane._lanes.reach import Catalog
-from olane._lanes.runner import Runner
+from olane._engine.reach import Catalog
+from olane._engine.runner import Runner
+from olane._host.defaults import Default
+from olane._host.host import home
+from olane._host.transport import Transport
+from olane._journal.codec import Block, cid_text
+from olane._journal.journal import Journal
+from olane._journal.keys import call_order, outer_keys
+from olane._journal.signals import CANCEL, signal_record
+from olane._journal.state import LaneState
+from olane._journal.steps import CallState, result_text
+from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
+from olane._journal.text import one_line, printable
+from olane._lanes.finding import ANY_SCOPE
+from olane._nodes.arguments import bind, final_values
 from olane._nodes.call import Origin
+from olane._nodes.lane_view import LaneView
 from olane._nodes.node import PROTOCOL
 from olane._nodes.registry import no_node, prefixes
 from olane._nodes.tool import Tool
 from olane._nodes.tracer import Span, Tracer, traced
-from olane._nodes.transport import Transport
-from olane._schema.json import escape_surrogates, from_json, to_json
+from olane._schema.json import escape_surrogates, from_json, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
-from olane._values.errors import Suspended, did_you_mean, logger, redacted_message
+from olane._values.errors import Suspended, did_you_mean, logger
+from olane._values.secrets import redacted_message
+from olane._values.world import now_ms
 
 __all__ = [
     "ANY_SCOPE",
+    "CANCEL",
     "CAPABILITIES",
     "LANE_ID",
     "PROTOCOL",
     "Batch",
     "Block",
+    "CallRequest",
     "CallState",
     "Catalog",
+    "Default",
     "Draft",
     "Journal",
+    "LaneCall",
     "LaneInfo",
     "LaneOptions",
     "LaneQuery",
     "LaneState",
+    "LaneView",
     "Origin",
     "Runner",
     "Schema",
@@ -52,23 +68,29 @@ __all__ = [
     "Tool",
     "Tracer",
     "Transport",
+    "bind",
+    "call_order",
     "cid_text",
     "did_you_mean",
     "escape_surrogates",
+    "final_values",
     "from_json",
     "home",
     "load_payload",
     "logger",
+    "model_settings",
     "no_node",
     "now_ms",
     "one_line",
     "options_as_json",
+    "outer_keys",
     "prefixes",
     "printable",
     "redacted_message",
     "result_text",
-    "rules_of",
     "scope_text",
+    "signal_record",
     "to_json",
     "traced",
+    "with_output_as_schema",
 ]

@@ -1,17 +1,32 @@
 """What a journal holds. `docs/journal.md` describes the format.
 
 Payloads (fields typed `Json`) are JSON text, and a field of bytes is a link to another block.
-Times are whole milliseconds, since languages disagree on how to encode a float.
+Times are whole milliseconds and prices are text, since languages disagree on how to encode a float.
 """
 
+from enum import StrEnum
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from olane._values.status import LaneStatus
-
 Json: TypeAlias = str
+Dollars: TypeAlias = str
 Stop: TypeAlias = Literal["end", "cut", "paused", "refused", "overflow", "invalid"]
+WaitKind: TypeAlias = Literal["approval", "answer", "time", "outcome", "lane", "model"]
+
+
+class LaneStatus(StrEnum):
+    PENDING = "pending"
+    PREFLIGHT = "preflight"
+    RUNNING = "running"
+    WAITING = "waiting"
+    POSTFLIGHT = "postflight"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    def __init__(self, value: str) -> None:
+        self.ended = value in ("completed", "failed", "cancelled")
 
 
 class _Value(Struct, frozen=True, gc=False, omit_defaults=True, forbid_unknown_fields=True):
@@ -46,15 +61,44 @@ class Usage(_Value, frozen=True):
 NO_USAGE = Usage()
 
 
+class Attachment(_Value, frozen=True):
+    """A file. Its bytes are a block of their own, so each file is stored once."""
+
+    name: str
+    media_type: str
+    size: int
+    data: bytes
+
+
+class Definition(_Value, kw_only=True, cache_hash=True, frozen=True):
+    """Enough of the objects that a lane runs with to recognise them after a restart.
+
+    It is a block of its own, which equal lanes share.
+    """
+
+    model_settings: Json = "{}"
+    instructions: str = ""
+    instructions_function: str = ""
+    prompt_loader: str = ""
+    capability_classes: tuple[str, ...] = ()
+    own_capabilities: tuple[str, ...] = ()
+    offer: tuple[str, ...] = ()
+    middleware: tuple[str, ...] = ()
+    validators: tuple[str, ...] = ()
+    flags: Json = "{}"
+    given: tuple[str, ...] = ()
+    program: str = ""
+
+
 class Start(_Record, tag="start", kw_only=True, frozen=True):
-    """The first record: what was asked, and the rules that hold for the lane's whole life."""
+    """The first record: what was asked, and the rules that the lane runs under."""
 
     version: int
     id: str
     node: str
     caller: str
     intent: str
-    model: str
+    model: str = ""
     capabilities: tuple[str, ...]
     reach: tuple[str, ...]
     max_cycles: int
@@ -75,13 +119,34 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
     previous: bytes | None = None
     earlier_turns: int = 0
     chosen: bool = False  # whether the caller named the capabilities
+    definition: Definition | None = None
+    nonce: str = ""
+    path: str = ""
+    workflow: str = ""
+    params: Json | None = None
+    thread: str = ""
+    previous_step: int | None = None
+    cost_budget: Dollars | None = None
+    files: tuple[Attachment, ...] = ()
+
+
+class Change(_Record, tag="change", frozen=True):
+    """From here on the lane has this model and this definition."""
+
+    version: int
+    model: str
+    definition: Definition
 
 
 class Wait(_Value, frozen=True):
-    """One thing that a lane waits for. `call` is the key by which a person answers it."""
+    """One thing that a lane waits for. `id` and `call` each name it for good.
+
+    `key` is that of the call in its own lane. For an approval, `arguments` are the values that the
+    tool will get, and `defaults` names those that the call left out.
+    """
 
     id: str
-    kind: Literal["approval", "answer", "time", "outcome", "lane"]
+    kind: WaitKind
     call: str
     address: str = ""
     method: str = ""
@@ -89,6 +154,9 @@ class Wait(_Value, frozen=True):
     question: str = ""
     until: int | None = None
     lane: str | None = None
+    key: str = ""
+    schema: Json | None = None
+    defaults: tuple[str, ...] = ()
 
 
 class Status(_Record, tag="status", frozen=True):
@@ -128,12 +196,15 @@ class Prompt(_Record, tag="prompt", frozen=True):
     setup: Setup
     text: str
     usage: Usage = NO_USAGE
+    cost: Dollars | None = None
+    files: tuple[Attachment, ...] = ()
 
 
 class Notice(_Record, tag="notice", frozen=True):
     """A later message to the model."""
 
     text: str
+    files: tuple[Attachment, ...] = ()
 
 
 class ToolCall(_Value, frozen=True):
@@ -145,29 +216,43 @@ class ToolCall(_Value, frozen=True):
 
 
 class Reply(_Record, tag="reply", frozen=True):
-    """One turn of the model. `native` is the provider's form, kept when it must go back as is."""
+    """One turn of a model. `native` is the provider's form, kept when it must go back as is."""
 
     text: str = ""
     calls: tuple[ToolCall, ...] = ()
     stop: Stop = "end"
     usage: Usage = NO_USAGE
     native: Json | None = None
+    model: str = ""
+    cost: Dollars | None = None
+
+
+class InnerCall(_Record, tag="inner", frozen=True):
+    """What a tool asked of its `Call`. When the tool runs again, it must ask the same."""
+
+    call: str
+    action: Literal["use", "spawn", "ask", "wait_until", "now"]
+    address: str = ""
+    method: str = ""
+    digest: str = ""
 
 
 class Attempt(_Record, tag="attempt", frozen=True):
-    """A call is about to start."""
+    """A call is about to start. `requested` is what was asked for, if a person edited that."""
 
     call: str
     address: str
     method: str
     arguments: Json
     repeatable: bool = False
+    read_only: bool = False
+    requested: Json | None = None
 
 
 class Result(_Record, tag="result", frozen=True):
-    """A call's one answer. `shown` is what the model got, if that was not the whole of it.
+    """A call's one answer. `shown` is what the model got, if that was not just the value or error.
 
-    The last three fields carry the rest of a capability's result.
+    `next`, `config` and `rerun_on_start` carry the rest of a capability's result.
     """
 
     call: str
@@ -178,6 +263,8 @@ class Result(_Record, tag="result", frozen=True):
     next: str | None = None
     config: Json | None = None
     rerun_on_start: bool = False
+    details: Json | None = None
+    files: tuple[Attachment, ...] = ()
 
 
 class Cycle(_Record, tag="step", frozen=True):
@@ -192,10 +279,12 @@ class Cycle(_Record, tag="step", frozen=True):
 
 
 class Signal(_Record, tag="signal", frozen=True):
-    """An answer from outside to the wait with this id."""
+    """An answer from outside to the wait with this id, with who gave it and when."""
 
     id: str
     value: Json
+    by: str = ""
+    at: int | None = None
 
 
 class Child(_Record, tag="child", frozen=True):
@@ -205,8 +294,20 @@ class Child(_Record, tag="child", frozen=True):
     cid: bytes
     usage: Usage = NO_USAGE
     call: str = ""
+    cost: Dollars | None = None
 
 
 Record: TypeAlias = (
-    Start | Status | Prompt | Notice | Reply | Attempt | Result | Cycle | Signal | Child
+    Start
+    | Change
+    | Status
+    | Prompt
+    | Notice
+    | Reply
+    | InnerCall
+    | Attempt
+    | Result
+    | Cycle
+    | Signal
+    | Child
 )

@@ -86,9 +86,14 @@ async def on_new_lead(agent: LaneNode, event_id: str, lead: str) -> Lane:
 
 async def coordinate(host: Host, agent: LaneNode) -> Lane:
     """Three specialists work side by side, and a last step joins their findings."""
-    for subject in ("churn", "revenue", "support"):
+    specialists = [
         await host.start(LaneNode(f"o://{subject}", description=f"Analyses {subject} data."))
-    return await agent.run("Have the three specialists analyse our customers, and write a report")
+        for subject in ("churn", "revenue", "support")
+    ]
+    return await agent.run(
+        "Have the three specialists analyse our customers, and write a report",
+        reach=[specialist.address for specialist in specialists],
+    )
 
 
 @dataclass

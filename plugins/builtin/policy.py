@@ -1,5 +1,6 @@
 """A policy of patterns, given in code or in `OLANE_HOME/policy.toml`."""
 
+import hashlib
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -12,6 +13,8 @@ from olane.kit import did_you_mean, home
 __all__ = ["PatternPolicy"]
 
 _DECISIONS: tuple[Literal["deny", "ask", "allow"], ...] = ("deny", "ask", "allow")
+_GROUP = re.compile(r"\[!?[^\]]+\]")
+_NAME_CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789_.@+=:~-"
 
 
 class PatternPolicy(Policy):
@@ -31,6 +34,8 @@ class PatternPolicy(Policy):
             "ask": _rules(ask, broadly=True),
             "deny": _rules(deny, broadly=True),
         }
+        rules = repr([sorted(self._rules[decision]) for decision in _DECISIONS])
+        self.version = hashlib.sha256(rules.encode()).hexdigest()[:16]
 
     @classmethod
     def from_file(cls, path: Path) -> Self:
@@ -74,6 +79,8 @@ def _rules(patterns: Iterable[str], *, broadly: bool) -> list[tuple[str, str]]:
         if not re.fullmatch(r"\*|(o://|\*/)\S+", text):
             message = f"{pattern!r} is not a pattern. Write o://node/method, or */method."
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
+        if problem := _why_it_matches_nothing(text):
+            raise OlaneError(f"{pattern!r} can match nothing: {problem}", ErrorCode.NOT_CONFIGURED)
         text = re.sub("^o://(leader/)+", "o://", text)
         nodes, _, methods = text.rpartition("/")
         names_tools = nodes not in ("", "o:/")
@@ -82,6 +89,19 @@ def _rules(patterns: Iterable[str], *, broadly: bool) -> list[tuple[str, str]]:
         if not names_tools or (nodes != "*" and (broadly or not re.search(r"[*?[]", text))):
             rules.append((text, "*"))
     return rules
+
+
+def _why_it_matches_nothing(text: str) -> str | None:
+    path = text.removeprefix("o://")
+    for group in _GROUP.findall(path):
+        letters = "".join(filter(str.isalnum, group))
+        if not any(fnmatchcase(character, group) for character in _NAME_CHARACTERS + letters):
+            return f"no name has a character of {group}."
+    if stray := re.search(r"[^\w.@+=:~*?/-]", _GROUP.sub("?", path)):
+        return f"no address has {stray[0]!r}. Write each pattern as an entry of its own."
+    if not {"", ".", ".."}.isdisjoint(path.split("/")):
+        return "no address has an empty part, or one of dots."
+    return None
 
 
 @hookimpl

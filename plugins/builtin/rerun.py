@@ -1,6 +1,5 @@
 """Making a lane's recorded calls again, without a model."""
 
-import itertools
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
@@ -17,11 +16,13 @@ from olane import (
     Host,
     Lane,
     LaneStatus,
+    Middleware,
     Model,
     ModelError,
     Node,
     Observer,
     OlaneError,
+    ProposedCall,
     hookimpl,
 )
 from olane.kit import (
@@ -29,13 +30,19 @@ from olane.kit import (
     CAPABILITIES,
     LaneInfo,
     LaneQuery,
+    Suspended,
     load_payload,
     logger,
+    outer_keys,
     redacted_message,
+    to_json,
 )
+from olane.plugins.prompts import JinjaPromptLoader
 from olane.records import Attempt, Reply, Wait
 
 __all__ = ["Difference", "Rerun", "is_rerun", "rerun"]
+
+_NO_TIME_LIMIT = 2**31
 
 Confirm = Callable[[Attempt], Awaitable[bool]]
 
@@ -86,39 +93,70 @@ class _Recorded:
     outcome: dict[str, Any]
 
 
+class _Confirmations(Middleware):
+    """Puts every call but a read to the person, also those inside another."""
+
+    name = "rerun"
+
+    def __init__(self, confirm: Confirm | None) -> None:
+        self.current: Attempt | None = None
+        self.was_refused = False
+        self._confirm = confirm
+        self._approved: list[tuple[str, str]] = []  # gated calls, which have had their yes
+
+    def start(self, call: Attempt) -> None:
+        if call is not self.current:
+            self.current = call
+            self.was_refused = False
+            self._approved.clear()
+
+    async def _ask(self, address: str, method: str, arguments: str) -> bool:
+        assert self.current
+        call = Attempt(self.current.call, address, method, arguments)
+        agrees = self._confirm is not None and await self._confirm(call) is True
+        self.was_refused |= not agrees
+        return agrees
+
+    async def approves(self, wait: Wait) -> bool:
+        if agrees := await self._ask(wait.address, wait.method, wait.arguments):
+            self._approved.append((wait.address, wait.method))
+        return agrees
+
+    async def tool(self, call: ProposedCall, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        target = call.address, call.method
+        if target in self._approved:
+            self._approved.remove(target)
+        elif not (call.read_only or await self._ask(*target, to_json(call.arguments))):
+            raise OlaneError(f"{call.method}() was not confirmed.", ErrorCode.NOT_AUTHORIZED)
+        try:
+            return await proceed()
+        except Suspended:
+            self._approved.append(target)  # it runs again after the wait, and needs no second yes
+            raise
+
+
 class _Repeat(Capability):
     """Stands in for `evaluate`, so that each call meets the usual reach, policy and journal."""
 
     type = "evaluate"
-    orchestrates = True
+    orchestrates = control_step = True
 
     def __init__(
         self, calls: Sequence[_Recorded], confirm: Confirm | None, *, stop_early: bool
     ) -> None:
         self.report = Rerun()
-        self._calls, self._confirm, self._stop_early = calls, confirm, stop_early
+        self.confirmations = _Confirmations(confirm)
+        self._calls = calls
+        self._stop_early = stop_early
         self._done = 0
-        self._agreed: dict[str, bool] = {}  # of the current call, and of those inside it
-
-    async def _agrees(self, key: str, call: Attempt) -> bool:
-        if key not in self._agreed:
-            self._agreed[key] = bool(self._confirm) and await self._confirm(call) is True  # type: ignore[misc]
-        return self._agreed[key]
-
-    async def approves(self, wait: Wait) -> bool:
-        """A yes to a call is not a yes to a gated call that it makes."""
-        current = self._calls[self._done].call
-        if wait.call.endswith(f".[{self._done}]") and wait.call.count(".") == 1:
-            return await self._agrees("", current)
-        inner = Attempt(current.call, wait.address, wait.method, wait.arguments)
-        return await self._agrees(wait.id, inner)
 
     async def run(self, call: Call) -> CapabilityResult:
         report = self.report
         while self._done < len(self._calls) and not (report.difference and self._stop_early):
             recorded = self._calls[self._done]
+            self.confirmations.start(recorded.call)
             now = await self._again(call, recorded.call)
-            if not all(self._agreed.values()):
+            if self.confirmations.was_refused:
                 report.skipped.append(recorded.call)
             # As text, since Python takes true for 1.
             elif json.dumps(now, sort_keys=True) == json.dumps(recorded.outcome, sort_keys=True):
@@ -126,39 +164,31 @@ class _Repeat(Capability):
             elif not report.difference:
                 report.difference = Difference(recorded.call, recorded.outcome, now)
             self._done += 1
-            self._agreed.clear()
         return CapabilityResult(
             "stop", str(report.difference or "Every call that ran gave the same result.")
         )
 
     async def _again(self, call: Call, made: Attempt) -> dict[str, Any]:
         try:
-            tool = call.runner.calls.resolve("a.call", made.address, made.method).tool
-            if not (tool.repeatable or await self._agrees("", made)):
-                return {}
-            arguments, key = load_payload(made.arguments), str(self._done)
+            arguments = load_payload(made.arguments)
+            key = str(self._done)
             return {"result": await call.use(made.address, made.method, arguments, key=key)}
         except OlaneError as error:
             return {"error": error.message}
 
 
-def _callers(key: str) -> list[str]:
-    """The keys that the calls around this one can have."""
-    return list(itertools.accumulate(key.split("."), "{}.{}".format))[:-1]
-
-
 async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
     """The outermost calls to tools, in order. A call that ran a sub-lane gives way to its calls."""
     calls, events = lane.state.calls, [event async for event in lane.events()]
-    spawners = {key for e in events if e.type == "child" for key in _callers(e.data.call)}
-    outer = {key for inner in calls for key in _callers(inner)}
+    spawners = {key for e in events if e.type == "child" for key in outer_keys(e.data.call)}
+    outer = {key for inner in calls for key in outer_keys(inner)}
     repeated = set[str]()
     for event in events:
         made = event.data
         if event.type == "child":
             async for inner in _recorded(host, await host.lanes.load(made.id, scope=lane.scope)):
                 yield inner
-        if event.type != "attempt" or not repeated.isdisjoint([made.call, *_callers(made.call)]):
+        if event.type != "attempt" or not repeated.isdisjoint([made.call, *outer_keys(made.call)]):
             continue
         drives = made.address == CAPABILITIES and (made.call in outer or "." not in made.call)
         if drives or made.call in spawners or made.method == "intent":
@@ -175,7 +205,7 @@ async def rerun(
 ) -> Rerun:
     """Make a finished lane's calls again, and compare their results with the recorded ones.
 
-    A call that is not safe to repeat, or needs an approval, is skipped unless `confirm` says True.
+    A call that is not `read_only`, or needs an approval, is skipped unless `confirm` says True.
     """
     lane = await host.lanes.load(ref, scope=scope)
     if not lane.status.ended:
@@ -192,8 +222,13 @@ async def _repeat(host: Host, original: Lane, repeat: _Repeat) -> Rerun:
         f"Rerun {original.cid}",
         model=_NoModel(),
         capabilities=[repeat, *others],
+        middleware=[repeat.confirmations],
+        reach=original.state.start.reach,
+        offer=(),
+        instructions="",
+        prompt_loader=JinjaPromptLoader(),
         output=None,
-        time_budget=None,
+        time_budget=_NO_TIME_LIMIT,  # a person may take long to confirm
     )
     try:
         while lane.waiting_on:
@@ -202,7 +237,8 @@ async def _repeat(host: Host, original: Lane, repeat: _Repeat) -> Rerun:
                     f"The rerun stopped, since a call waits for its {wait.kind}. "
                     f"See lane {lane.id}."
                 )
-            await (lane.approve(wait.id) if await repeat.approves(wait) else lane.deny(wait.id))
+            agrees = await repeat.confirmations.approves(wait)
+            await (lane.approve if agrees else lane.deny)(wait.id, by="rerun")
             await lane.execute()
     finally:
         if not lane.status.ended:
@@ -225,6 +261,8 @@ class _RerunOnStart(Observer):
                 continue
             try:
                 lane = await host.lanes.load(info.id)
+                if not host.lanes.is_own(info.node, lane.state.definition.program):
+                    continue
                 calls = [each async for each in _recorded(host, lane)]
                 needed = {info.node, *(each.call.address for each in calls)} - {CAPABILITIES}
                 if node.address in needed and needed <= host.nodes.keys():

@@ -22,7 +22,7 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import CallState, LaneOptions, cid_text, load_payload
+from olane.kit import CAPABILITIES, CallState, LaneOptions, cid_text, load_payload
 from olane.records import Reply, Signal, Wait
 from olane.testing._models import FunctionModel
 
@@ -81,11 +81,23 @@ async def _start_nodes(host: Host, given: list[Any], line: list[Lane]) -> None:
     for node in given:
         if isinstance(node, Node):
             await host.start(node)
+            node.olane_defaults = {k: v for k, v in node.olane_defaults.items() if k != "model"}
     missing = {lane.state.start.node for lane in line} - host.nodes.keys()
     if loose and not missing:
         raise OlaneError("Functions go on the lane's own node, and that was given as a node too.")
     for address in sorted(missing):
         await host.start(LaneNode(address, tools=loose))
+
+
+def _offered(lane: Lane) -> list[str]:
+    """Under journal version 1, the words of its intent had these two offered."""
+    listed = {spec.method for spec in lane.state.tools.values() if spec.address == CAPABILITIES}
+    return sorted({*lane.state.definition.offer, *listed.intersection({"wait", "schedule"})})
+
+
+def _number(wait: Wait) -> str:
+    """Among the waits of its call."""
+    return wait.call.rpartition(wait.key)[2]
 
 
 def _steps(lane: Lane) -> list[Step]:
@@ -119,8 +131,11 @@ class _Playback:
         rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
         rules |= {"scope": original.scope, "output": load_payload(start.output)}
         rules |= {"enabled_capability_types": start.capabilities if start.chosen else None}
-        lane = await self.host.lanes.create_lane(start.intent, start.node, **rules | options)
-        for name in sorted(set(start.policies) - set(lane.state.start.policies)):
+        rules["offer"] = _offered(original)
+        lane = await self.host.lanes.create_lane(
+            start.intent, start.node, nonce=start.nonce, **rules | options
+        )
+        if name := min(set(start.policies) - set(lane.state.start.policies), default=None):
             raise OlaneError(f"The lane ran under the policy {name!r}. Give that in plugins=.")
         await lane.wait()
         while lane.waiting_on and not self.difference and await self._answer_waits(lane):
@@ -150,11 +165,12 @@ class _Playback:
         for lane, wait in await root.open_waits():
             then = self._recorded[lane.id]
             if wait.kind == "time":
-                lane.state.waits[wait.id] = replace(wait, until=0)
+                lane.state.waits_by_key[wait.key][wait.id] = replace(wait, until=0)
                 self._skipping.append(lane)
                 answer: str | None = "null"
             elif same := self._same_wait(then, wait):
-                answer = then.state.signals.get(same.id)
+                signal = then.state.signals.get(same.id)
+                answer = signal.value if signal else None
             else:
                 what = f"call {wait.call} waits for its {wait.kind}, {self._subject(wait):.500},"
                 self._differs(lane, lane.cycles + 1, f"{what} and did not before.")
@@ -165,14 +181,15 @@ class _Playback:
         return answered
 
     def _same_wait(self, lane: Lane, wait: Wait) -> Wait | None:
-        # An id covers the exact arguments, which `normalise` may make light of.
-        alike = (
-            other
-            for other in lane.state.waits.values()
-            if (other.kind, other.call) == (wait.kind, wait.call) and wait.kind != "outcome"
-            if self._subject(other) == self._subject(wait)
-        )
-        return lane.state.waits.get(wait.id) or next(alike, None)
+        """The wait of another run of the lane that stands for this one."""
+        for other in lane.state.waits_by_key.get(wait.key, {}).values():
+            if other.kind == wait.kind and _number(other) == _number(wait):
+                # An approval's id ends in a digest of its call as that was sent.
+                is_same_call = wait.kind == "approval" and other.id[-32:] == wait.id[-32:]
+                is_alike = wait.kind == "outcome" or self._subject(other) == self._subject(wait)
+                if is_alike or (is_same_call and not (other.schema and wait.schema)):
+                    return other
+        return None
 
     def _subject(self, wait: Wait) -> str:
         if wait.kind == "answer":
@@ -213,10 +230,10 @@ class _Playback:
         if not (old and new and old.result and new.result) or before != after:
             return f"it called {after:.500}, not {before:.500}."
         for wait in then.state.waits.values():
-            asked = wait.call == old.key or wait.call.startswith(f"{old.key}.")
+            asked = wait.key == old.key or wait.key.startswith(f"{old.key}.")
             if asked and wait.kind in ("approval", "answer") and not self._same_wait(now, wait):
                 return f"call {wait.call}, {old.name}(), no longer waits for its {wait.kind}."
-            if wait.call == old.key and wait.kind == "outcome" and old.starts == new.starts:
+            if wait.key == old.key and wait.kind == "outcome" and old.starts == new.starts:
                 return None  # its result is what a person said, not what the tool returned
         if not (old.attempt or new.attempt or old.result.error or new.result.error):
             return None  # a page of a result, whose size depends on the model

@@ -9,8 +9,7 @@ from contextlib import closing
 import pytest
 from msgspec import msgpack
 
-import olane._lanes.options
-import olane._lanes.owner
+import olane._engine.rules
 from helpers import Gate, add, adding, until
 from olane import ErrorCode, Host, LaneNode, OlaneError, StoreError, tool
 from olane.kit import cid_text
@@ -107,7 +106,7 @@ async def test_a_damaged_lane_does_not_keep_a_host_from_taking_up_others(site):
 @pytest.mark.parametrize(
     ("statements", "cause"),
     [
-        (["PRAGMA user_version = 2"], "store format 2.*Upgrade Olane"),
+        (["PRAGMA user_version = 3"], "store format 3.*Upgrade Olane"),
         (["PRAGMA journal_mode = DELETE", "PRAGMA application_id = 0"], "another program's"),
         ([], "not a database"),
     ],
@@ -126,10 +125,10 @@ async def test_a_file_that_is_newer_or_not_ours_is_left_alone(site, statements, 
 
 
 async def test_a_journal_of_a_newer_version_is_refused_by_name(site, monkeypatch):
-    monkeypatch.setattr(olane._lanes.options, "JOURNAL_VERSION", 2)
+    monkeypatch.setattr(olane._engine.rules, "JOURNAL_VERSION", 3)
     async with site.host(tools=[]) as host:
         lane = await host.lanes.run("From the future.", "o://shop")
-        with pytest.raises(StoreError, match=r"version 2.*Upgrade") as refused:
+        with pytest.raises(StoreError, match=r"version 3.*Upgrade") as refused:
             await host.lanes.replay(lane.id)
     assert refused.value.code is ErrorCode.NOT_IMPLEMENTED
 
@@ -160,7 +159,6 @@ async def test_a_path_may_hold_any_character(tmp_path):
 async def fill_the_disk(site, room):
     """Files may grow by only `room` bytes until the lane has stopped."""
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    olane._lanes.owner._RETRY_SECONDS = 0
     unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
 
     @tool
@@ -182,9 +180,7 @@ async def fill_the_disk(site, room):
 
         async with asyncio.timeout(60):
             lane = await (await other.lanes.load("pay")).wait()
-        if lane.waiting_on:
-            await lane.resolve(result="receipt")
-        assert (await lane.wait()).result == "Paid."
+        assert lane.result == "Paid."
         await verify(other, "pay")
 
 

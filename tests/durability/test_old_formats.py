@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import dag_cbor
 from family import Shop, next_turn
 from msgspec import Struct
 
@@ -17,15 +18,12 @@ FIXTURES = Path(__file__).parent / "fixtures"
 EXPECTED = json.loads((FIXTURES / "expected-1.json").read_text())
 
 
-async def nothing_more(_):
-    return False
-
-
 async def check_lanes(host, ids):
     for each in ids:
         lane, expected = await host.lanes.replay(each), EXPECTED["lanes"][each]
-        stored = (event.type async for event in lane._feed.read(0, nothing_more))
-        found = lane.as_json() | {"records": [kind async for kind in stored]}
+        blocks = await host.store.read(each)
+        records = [dag_cbor.decode(data)["record"] for _, data in blocks]
+        found = lane.as_json() | {"records": records}
         assert {key: found[key] for key in expected} == expected
         await verify(host, each)
 
@@ -57,7 +55,7 @@ def test_the_format_page_names_every_record_and_field():
     parts = dict(re.findall(r"^### `?(\w+)`?\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL))
     classes = [cls for name, cls in vars(records).items() if name[0] != "_" and cls is not Struct]
     classes = [cls for cls in classes if isinstance(cls, type(Struct))]
-    assert len(classes) == 15
+    assert len(classes) == 19
     for cls in classes:
         documented = re.findall(r"^\| `(\w+)` \|", parts[TAGS.get(cls, cls.__name__)], re.MULTILINE)
         assert documented == list(cls.__struct_fields__), cls

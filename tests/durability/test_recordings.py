@@ -155,7 +155,7 @@ async def test_a_specialist_and_a_named_model_get_the_recording(site, record):
     model = FunctionModel(next_turn)
     async with site.host(tools=[consult], plugins=[Models()], model=model) as host:
         await host.start(LaneNode("o://expert"))
-        lane = await host.lanes.run("Go.", "o://shop")
+        lane = await host.lanes.run("Go.", "o://shop", reach=["o://expert"])
         path = await record(lane, host)
     again = await check_recording(path, tools=[consult, LaneNode("o://expert")])
     assert len(again.state.children) == 2

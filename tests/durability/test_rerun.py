@@ -55,7 +55,7 @@ async def test_a_rerun_stops_at_the_first_result_that_differs(host, play, before
 
 
 @pytest.mark.parametrize("answer", [None, False, "yes", True])
-async def test_an_unsafe_or_gated_call_is_repeated_only_after_a_yes(host, play, answer):
+async def test_any_call_but_an_ungated_read_is_repeated_only_after_a_yes(host, play, answer):
     log, asked = [], []
     flags = {"mail": {}, "save": {"idempotent": True}, "pay": {"requires_approval": True}}
     flags["peek"] = {"read_only": True, "requires_approval": True}
@@ -66,9 +66,9 @@ async def test_an_unsafe_or_gated_call_is_repeated_only_after_a_yes(host, play, 
     await lane.wait()
     log.clear()
     again = await rerun(host, lane.id, confirm=None if answer is None else saying(answer, asked))
-    assert log == methods(again.matched) == (list(flags) if answer is True else ["save"])
+    assert log == methods(again.matched) == (list(flags) if answer is True else [])
     assert methods(again.skipped) == [name for name in flags if name not in log]
-    assert asked == ([] if answer is None else ["mail", "pay", "peek"])
+    assert asked == ([] if answer is None else list(flags))
 
 
 async def test_a_yes_to_a_call_is_not_a_yes_to_a_gated_call_inside_it(host, play):
@@ -140,14 +140,14 @@ async def test_a_rerun_that_cannot_finish_leaves_no_lane_waiting(host, play):
     assert all(info.status.ended for info in await host.lanes.list())
 
 
-async def test_at_start_up_only_the_safe_calls_of_marked_lanes_run_again(site):
+async def test_at_start_up_only_the_reads_of_marked_lanes_run_again(site):
     log = []
     tools = [logging_tool(log, "mail"), logging_tool(log, "connect", idempotent=True)]
     cache = [logging_tool(log, "warm", read_only=True)]
     async with site.host([[("mail", {}), ("connect", {}), ("warm", {})], "Done."], tools) as host:
         await host.start(LaneNode("o://cache", tools=cache))
         await host.lanes.run("Not marked.", "o://shop")
-        lane = await host.lanes.run("Marked.", "o://shop", rerun_on_start=True)
+        lane = await host.lanes.run("Marked.", "o://shop", rerun_on_start=True, reach=["o://cache"])
         await export_lane(host, lane.id, site.folder / "lane.car")
     for _ in range(2):
         log.clear()
@@ -155,9 +155,9 @@ async def test_at_start_up_only_the_safe_calls_of_marked_lanes_run_again(site):
             assert log == []
             await host.start(LaneNode("o://cache", tools=cache))
             await host.start(LaneNode("o://other"))
-            assert log == ["connect", "warm"]
+            assert log == ["warm"]
     async with site.host(store="memory:") as host:
         await import_lanes(host, site.folder / "lane.car")
         await host.start(LaneNode("o://cache", tools=cache))
         await host.start(LaneNode("o://shop", tools=tools))
-    assert log == ["connect", "warm"]
+    assert log == ["warm"]

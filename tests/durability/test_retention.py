@@ -4,15 +4,15 @@ import asyncio
 import hashlib
 import random
 import sqlite3
+import time
 from contextlib import closing
 from datetime import timedelta
 
 import pytest
 
-import olane._journal.journal
 from helpers import Gate, add, adding, until
 from olane import Call, LaneStatus, OlaneError, OwnershipError, tool
-from olane.kit import Batch, LaneInfo, now_ms
+from olane.kit import Batch, LaneInfo
 from olane.plugins.archive import verify
 from olane.plugins.rerun import rerun
 from olane.plugins.retention import delete, prune
@@ -41,8 +41,9 @@ async def delegate(call: Call) -> str:
 
 @pytest.fixture
 def long_ago(monkeypatch):
-    monkeypatch.setattr(olane._journal.journal, "now_ms", lambda: now_ms() - 40 * 86_400_000)
-    return lambda: monkeypatch.setattr(olane._journal.journal, "now_ms", now_ms)
+    real = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: real() - 40 * 86_400 * 10**9)
+    return lambda: monkeypatch.setattr(time, "time_ns", real)
 
 
 async def test_a_long_lane_is_small_and_its_delete_frees_the_disk_and_leaves_no_text(site):

@@ -7,15 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from olane._engine.capability import Capability
+from olane._engine.middleware import Middleware
+from olane._host.defaults import Default
+from olane._host.transport import Transport
 from olane._journal.store import Store
-from olane._lanes.capability import Capability
-from olane._lanes.prompts import PromptLoader
-from olane._lanes.services import Observer
+from olane._lanes.listeners import Observer
 from olane._nodes.node import Node
 from olane._nodes.policy import Policy
 from olane._nodes.tracer import Tracer
-from olane._nodes.transport import Transport
 from olane._values.model import Model
+from olane._values.prompt_loader import PromptLoader
 
 if TYPE_CHECKING:
     from olane._host.host import Host
@@ -68,6 +70,16 @@ def olane_commands(host: "Host") -> Mapping[str, str | Any]:
 @_hookspec
 def olane_policy(host: "Host") -> Policy | None:
     """A policy over every call of every lane. Name its entry point `policy.NAME`."""
+
+
+@_hookspec
+def olane_middleware(host: "Host") -> Iterable[Middleware]:
+    """Middleware around every model and tool call of every lane."""
+
+
+@_hookspec
+def olane_defaults(host: "Host") -> Iterable[Default]:
+    """Proposals for the model or the store of a host that is given none."""
 
 
 @_hookspec

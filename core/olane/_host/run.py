@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Unpack
 
+from olane._engine.options import LaneOptions, Output
 from olane._host.host import Host
 from olane._journal.store import Store
 from olane._lanes.lane import Lane
 from olane._lanes.lane_node import LaneNode
-from olane._lanes.options import LaneOptions, Output
 from olane._nodes.node import Node
 
 
@@ -26,13 +26,16 @@ def run(
     It blocks, and works from any thread and inside a running event loop, as in a notebook.
     """
     given = list(tools)
+    nodes = [each for each in given if isinstance(each, Node)]
     agent = LaneNode("o://agent", tools=[each for each in given if not isinstance(each, Node)])
 
     async def main() -> Lane:
-        # It must not adopt: other scripts' lanes have the same address, and other tools.
+        # It must not adopt: it ends with its lane, and would leave the others half way.
         async with Host(model=options.get("model"), store=store, adopt=False) as host:
-            for node in (agent, *(each for each in given if isinstance(each, Node))):
+            for node in (agent, *nodes):
                 await host.start(node)
+            if options.get("reach") is None and not options.get("previous"):
+                options["reach"] = [a for a, node in host.nodes.items() if not node.system_node]
             return await agent.run(intent, **options)
 
     try:

@@ -1,20 +1,18 @@
 """One lane's hash chain: appending to it, committing it, and reading it back checked."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from olane._journal import codec
 from olane._journal.codec import Block
-from olane._journal.state import LaneState, Step
+from olane._journal.state import LaneState
+from olane._journal.steps import Step
 from olane._journal.store import Batch, LaneInfo, Store
-from olane._values.errors import ErrorCode, OlaneError, StoreError, redacted_message
+from olane._values import world
+from olane._values.errors import ErrorCode, OlaneError, StoreError
+from olane._values.secrets import redacted_message
 from olane.records import Record, Start, Status
-
-
-def now_ms() -> int:
-    return time.time_ns() // 1_000_000
 
 
 class Journal:
@@ -27,15 +25,19 @@ class Journal:
         self.store = store
         self.entries: list[Any] = []  # the records, with a `Step` in place of each `Cycle`
         self.times: list[int] = []
-        self.head = self._saved_head = b""
+        self.head = b""
         self.saved = 0
+        # These two are in the store's index, and not in the chain.
         self.held = False
+        self.blocked: str | None = None
         self.failure: StoreError | None = None
         self.on_saved: Callable[[], None] | None = None
+        self._saved_head = b""
         self._blocks: list[Block] = []
         self._shared: dict[bytes, bytes] = {}
         self._indexed = True
-        self._sync = self._release = False
+        self._sync = False
+        self._release = False
         self._writing: asyncio.Future[None] | None = None
         self._waiters: list[asyncio.Future[None]] = []
 
@@ -43,6 +45,7 @@ class Journal:
     async def read(cls, store: Store, info: LaneInfo) -> "Journal":
         journal = cls(info.id, store)
         journal.held = info.held
+        journal.blocked = info.blocked
         blocks = await store.read(info.id)
         await journal.take(blocks, 0, store.read_shared)
         journal.check_index(info, blocks)
@@ -56,9 +59,8 @@ class Journal:
             raise StoreError(f"Lane {info.id} is damaged: the index has it under another scope.")
 
     def append(self, record: Record, at: int | None = None) -> None:
-        if self.failure:
-            raise self.failure
-        now = at or now_ms()
+        """It works after a failed write too, so that `rewind` can hand the record back."""
+        now = at or world.current.now_ms()
         try:
             block = codec.encode(record, self.head or None, now, self._shared)
         except (TypeError, ValueError):
@@ -68,6 +70,7 @@ class Journal:
         self._blocks.append(block)
         if type(record) is Status:
             self._indexed = False
+            self.blocked = None
 
     def _fold(self, record: Record, cid: bytes, time: int) -> None:
         if self.entries:
@@ -82,25 +85,20 @@ class Journal:
 
     async def commit(self, *, sync: bool = False, release: bool = False) -> None:
         """Write all that is appended. If the caller is cancelled, the write still goes through."""
+        self._sync |= sync  # for whichever write takes the blocks
         self._release |= release
-        while writing := self.advance(sync):
-            sync = False
-            await writing
-
-    def advance(self, sync: bool) -> asyncio.Future[None] | None:
-        """Start the next write, unless one is under way. Until all is written, returns a wait."""
-        if sync:
-            self._sync = True  # for whichever write takes the blocks
-        due = self._blocks or self._sync or self._release or not self._indexed
-        if due and not (self._writing or self.failure):
-            self._write()
-        if self.failure:
-            raise self.failure
-        if not self._writing:
-            return None
-        # A future of the caller's own, so that its cancellation leaves the write alone.
-        self._waiters.append(waiter := self._writing.get_loop().create_future())
-        return waiter
+        while True:
+            is_due = self._blocks or self._sync or self._release or not self._indexed
+            if is_due and not (self._writing or self.failure):
+                self._write()
+            if self.failure:
+                raise self.failure
+            if not self._writing:
+                return
+            # A future of the caller's own, so that its cancellation leaves the write alone.
+            waiter = self._writing.get_loop().create_future()
+            self._waiters.append(waiter)
+            await waiter
 
     def flush(self) -> None:
         """Start writing what no commit has taken yet."""
@@ -112,53 +110,69 @@ class Journal:
         batch = Batch(
             self.id, self.saved, self._blocks, self._shared, info, self._sync, self._release
         )
-        self._blocks, self._shared, self._indexed = [], {}, True
-        self._sync = self._release = False
+        self._forget_unwritten()
         try:
             pending = self.store.append(batch)
         except Exception as error:
-            return self._settle(batch, error)
+            self._settle(batch, error)
+            return
         if pending is None:
-            return self._settle(batch, None)
+            self._settle(batch, None)
+            return
+
+        def settle(done: asyncio.Future[None]) -> None:
+            self._settle(batch, asyncio.CancelledError() if done.cancelled() else done.exception())
+
         self._writing = asyncio.ensure_future(pending)
-        self._writing.add_done_callback(
-            lambda done: self._settle(
-                batch, asyncio.CancelledError() if done.cancelled() else done.exception()
-            )
-        )
-        return None
+        self._writing.add_done_callback(settle)
+
+    def _forget_unwritten(self) -> None:
+        self._blocks = []
+        self._shared = {}
+        self._indexed = True
+        self._sync = self._release = False
 
     def _settle(self, batch: Batch, error: BaseException | None) -> None:
         self._writing = None
         while self._waiters:
-            if not (waiter := self._waiters.pop(0)).done():
+            waiter = self._waiters.pop(0)
+            if not waiter.done():
                 waiter.set_result(None)
-        if error:
-            self.failure = (
-                error if isinstance(error, StoreError) else StoreError(redacted_message(error))
-            )
-            return
-        if batch.blocks:
+        if isinstance(error, StoreError):
+            self.failure = error
+        elif error:
+            self.failure = StoreError(redacted_message(error))
+        elif batch.blocks:
             self.saved += len(batch.blocks)
             self._saved_head = batch.blocks[-1][0]
-        if self.on_saved:
-            self.on_saved()
+            if self.on_saved:
+                self.on_saved()
 
-    def rewind(self) -> None:
-        """After a failed write, go back to what the store has."""
-        kept = list(zip(self.entries, self.times, strict=True))[: max(self.saved, 1)]
-        self.entries, self.times, self._blocks, self._shared = [], [], [], {}
-        self._sync = self._release = False
-        self.failure, head = None, self._saved_head or self.head
-        for entry, at in kept:
-            self._fold(entry.record if isinstance(entry, Step) else entry, head, at)
+    def rewind(self) -> list[Record]:
+        """Go back to what the store has. Returns what it lacks."""
+        if self.saved == len(self.entries):
+            self.failure = None
+            self._forget_unwritten()
+            return []
+        records = [each.record if isinstance(each, Step) else each for each in self.entries]
+        times = self.times
+        kept = max(self.saved, 1)
+        head = self._saved_head or self.head
+        self.entries = []
+        self.times = []
+        self.failure = None
+        self._forget_unwritten()
+        for record, time in zip(records[:kept], times, strict=False):
+            self._fold(record, head, time)
+        return records[kept:]
 
     def reindex(self) -> None:
         """Have the next write bring the store's index up to date, as a change of status does."""
         self._indexed = False
 
     def info(self) -> LaneInfo:
-        state, start = self.state, self.state.start
+        state = self.state
+        start = state.start
         times = [wait.until for wait in state.last_status.waits if wait.until is not None]
         return LaneInfo(
             id=self.id,
@@ -176,26 +190,31 @@ class Journal:
             due=min(times, default=None),
             held=self.held,
             rerun_on_start=state.rerun_on_start,
+            blocked=self.blocked,
         )
 
     async def refresh(self) -> None:
         """Take in what other owners have appended."""
         # With unsaved records it is this host's own, and the store has nothing newer.
-        while (position := self.saved) == len(self.entries):
-            head, blocks = self.head, await self.store.read(self.id, position - 1)
+        while self.saved == len(self.entries):
+            position = self.saved
+            head = self.head
+            blocks = await self.store.read(self.id, position - 1)
             if blocks and blocks[0][0] == head:
-                return await self.take(blocks[1:], position, self.store.read_shared)
+                await self.take(blocks[1:], position, self.store.read_shared)
+                return
             # A database server that crashes can lose records that were not synced.
             kept = Journal(self.id, self.store)
             await kept.take(await self.store.read(self.id), 0, self.store.read_shared)
             if (kept.entries[:1], kept.times[:1]) != (self.entries[:1], self.times[:1]):
                 raise OlaneError(f"Lane {self.id} was deleted.", ErrorCode.NOT_FOUND)
             if self.head == head:
-                self.entries, self.times = kept.entries, kept.times
-                self.state, self.saved = kept.state, kept.saved
+                self.entries = kept.entries
+                self.times = kept.times
+                self.state = kept.state
+                self.saved = kept.saved
                 self.head = self._saved_head = kept.head
-                break
-        return None
+                return
 
     async def take(
         self,
@@ -210,23 +229,28 @@ class Journal:
             try:
                 if codec.cid_of(data) != cid:
                     raise ValueError("its bytes do not match its CID")
-                fields, link = codec.decode(data)
-                shared = None if link is None else await read_shared(link)
-                if link is not None and (shared is None or codec.cid_of(shared) != link):
-                    raise ValueError(
-                        f"the block {codec.cid_text(link)} that it links to is missing or altered"
-                    )
+                fields, links = codec.decode(data)
+                shared = {}
+                for link in links:
+                    shared[link] = _checked(link, await read_shared(link))
                 if number <= len(self.entries):
                     continue  # another reader took it while this one waited
                 if fields["prev"] != (self.head or None) or type(fields["time"]) is not int:
                     raise ValueError("it does not follow the block before it")
                 self._fold(codec.structure(fields, shared), cid, fields["time"])
-                self.saved, self._saved_head = number, cid
+                self.saved = number
+                self._saved_head = cid
             except StoreError:
                 raise
             except Exception as error:
-                name = codec.cid_text(b"\x01\x71\x12\x20" + cid[-32:].rjust(32, b"\0"))
+                name = codec.damaged_cid_text(cid)
                 raise StoreError(
                     f"Block {number} ({name}) of lane {self.id} is damaged: {error}",
                     details={"lane": self.id, "position": number, "cid": name},
                 ) from error
+
+
+def _checked(link: bytes, data: bytes | None) -> bytes:
+    if data is None or codec.cid_of(data) != link:
+        raise ValueError(f"the block {codec.cid_text(link)} that it links to is missing or altered")
+    return data

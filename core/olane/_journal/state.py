@@ -2,20 +2,23 @@
 
 from typing import Any, get_args
 
-from attrs import Factory, define
-from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
-from olane._schema.json import escape_surrogates, from_json
+from olane._journal import version1
+from olane._journal.keys import call_order, outer_key
+from olane._journal.steps import CallState, Step, result_text
 from olane._values.errors import ErrorCode, OlaneError
 from olane._values.model import Answer, Conversation
-from olane._values.status import TRANSITIONS, LaneStatus
 from olane.records import (
     NO_USAGE,
     Attempt,
+    Change,
     Child,
     Cycle,
+    Definition,
+    InnerCall,
     Json,
+    LaneStatus,
     Notice,
     Prompt,
     Record,
@@ -26,285 +29,300 @@ from olane.records import (
     Start,
     Status,
     Stop,
-    ToolCall,
     ToolSpec,
     Usage,
     Wait,
 )
 
 FIRST_CAPABILITY = "evaluate"
-STOP = "stop"
-_RUNNING = LaneStatus.RUNNING
+
+# A lane that loses its owner goes back to pending, so every start passes through preflight.
+_TRANSITIONS = {
+    "pending": ("preflight", "failed", "cancelled"),
+    "preflight": ("running", "pending", "failed", "cancelled"),
+    "running": ("postflight", "waiting", "pending", "failed", "cancelled"),
+    "waiting": ("pending",),
+    "postflight": ("completed",),
+}
+_INTERRUPTIONS = ("crash", "orphaned", "released", "store")
+_SETBACKS = ("store", "deps")
 _STOPS = get_args(Stop)
 _NEW = Status(LaneStatus.PENDING)
+_NO_DEFINITION = Definition()
 
 
-def load_payload(payload: Json | None) -> Any:
-    """A payload that was checked when it was recorded."""
-    return None if payload is None else from_json(payload, 400)
-
-
-def result_text(result: Result) -> str:
-    """The whole of a result as a model reads it: a string bare, anything else as JSON."""
-    if result.error is not None:
-        return result.error
-    text = result.value or "null"
-    if text[0] != '"':
-        return text
-    bare = escape_surrogates(from_json(text)) if "\\" in text else text[1:-1]
-    return bare if bare and not bare.isspace() else text
-
-
-class CallState(Struct, gc=False):
-    """One call. Its key is `TURN.N` for a model's call, and longer for a call made inside one."""
-
-    key: str
-    request: ToolCall | None = None
-    attempt: Attempt | None = None
-    starts: int = 0
-    result: Result | None = None
-
-    @property
-    def name(self) -> str:
-        return self.request.name if self.request else self.attempt.method if self.attempt else ""
-
-    @property
-    def arguments(self) -> Json:
-        source = self.request or self.attempt
-        return source.arguments if source else "{}"
-
-    def as_json(self) -> dict[str, Any]:
-        try:
-            arguments = load_payload(self.arguments)
-        except ValueError:
-            arguments = self.arguments
-        return {
-            "call": self.key,
-            "name": self.name,
-            "address": self.attempt and self.attempt.address,
-            "method": self.attempt and self.attempt.method,
-            "arguments": arguments,
-            "result": self.result and load_payload(self.result.value),
-            "error": self.result and self.result.error,
-        }
-
-
-class Step(Struct, gc=False):
-    """One cycle: the model's reply if it had one, and the calls that were answered in it."""
-
-    cycle: int
-    record: Cycle
-    reply: Reply | None
-    calls: tuple[CallState, ...]
-
-    @property
-    def type(self) -> str:
-        """What ran, or `stop` if it finished the lane."""
-        return STOP if self.record.next == STOP else self.record.type
-
-    @property
-    def result(self) -> Any:
-        """What the capability returned, or else the results of the model's calls."""
-        asked = [call.result for call in self.calls if call.request and call.result]
-        if self.record.value is None and asked:
-            return [load_payload(result.value) for result in asked]
-        return load_payload(self.record.value)
-
-    @property
-    def error(self) -> str | None:
-        return self.record.error
-
-    @property
-    def reasoning(self) -> str:
-        """What the model said beside its calls."""
-        return self.reply.text if self.reply and self.reply.calls else ""
-
-    def as_json(self) -> dict[str, Any]:
-        return {
-            "cycle": self.cycle,
-            "type": self.type,
-            "reasoning": self.reasoning,
-            "result": self.result,
-            "error": self.error,
-            "calls": [call.as_json() for call in self.calls],
-        }
-
-
-@define
 class LaneState:
     """Read it freely; only the journal changes it."""
 
-    start: Start
-    created: int
-    last_status: Status = _NEW
-    status: LaneStatus = LaneStatus.PENDING
-    steps: list[Step] = Factory(list)
-    next: str = FIRST_CAPABILITY
-    config: Json | None = None
-    setup: Setup | None = None
-    tools: dict[str, ToolSpec] = Factory(dict)
-    conversation: Conversation | None = None
-    characters: int = 0  # in the conversation
-    summarized: bool = False  # whether the conversation starts from a summary
-    reply: Reply | None = None
-    turns: int = Factory(lambda self: self.start.earlier_turns, takes_self=True)
-    turn: list[CallState] = Factory(list)  # the calls of the last reply
-    unanswered: int = 0  # how many of those
-    calls: dict[str, CallState] = Factory(dict)
-    usage: Usage = NO_USAGE
-    signals: dict[str, Json] = Factory(dict)
-    waits: dict[str, Wait] = Factory(dict)  # all so far, by id
-    children: dict[str, bytes] = Factory(dict)
-    crashes: int = 0  # since it last got anywhere
-    status_since: int = 0
-    running_ms: int = 0  # up to the last change of status
-    rerun_on_start: bool = Factory(lambda self: self.start.rerun_on_start, takes_self=True)
-    _time: int = 0
-    _step_reply: Reply | None = None
-    _step_calls: list[CallState] = Factory(list)
+    def __init__(self, start: Start, created: int) -> None:
+        self.start = start
+        self.created = created
+        # These three are the start's, until a `Change`.
+        self.version = start.version
+        self.model = start.model
+        self.definition = start.definition or _NO_DEFINITION
+        self.model_was_changed = False
+
+        self.status = LaneStatus.PENDING
+        self.last_status = _NEW
+        self.status_since = 0
+        self.running_ms = 0  # up to the last change of status
+        self.crashes = 0  # since it last got anywhere
+        self.setbacks = 0  # failures of its store or its deps, since its last step
+        self.outage_since: int | None = None
+
+        self.steps: list[Step] = []
+        self.next = FIRST_CAPABILITY
+        self.config: Json | None = None
+        self.usage = NO_USAGE
+        self.rerun_on_start = start.rerun_on_start
+
+        self.setup: Setup | None = None
+        self.tools: dict[str, ToolSpec] = {}
+        self.conversation: Conversation | None = None
+        self.characters = 0  # in the conversation
+        self.summarized = False  # whether the conversation starts from a summary
+        self.reply: Reply | None = None
+        self.turns = start.earlier_turns
+        self.turn: list[CallState] = []  # the calls of the last reply
+        self.unanswered = 0  # how many of those
+
+        self.calls: dict[str, CallState] = {}
+        self.inner_calls: dict[str, dict[str, InnerCall]] = {}  # by the outer key, then their own
+        self.open_spawns: dict[str, str] = {}  # the node of each sub-lane that has not ended
+        self.children: dict[str, bytes] = {}
+        self.waits: dict[str, Wait] = {}  # all so far, by id
+        self.waits_by_key: dict[str, dict[str, Wait]] = {}  # the same, by their call and then id
+        self.signals: dict[str, Signal] = {}
+
+        self._time = 0
+        self._attempts = 0
+        self._step_reply: Reply | None = None
+        self._step_calls: list[CallState] = []
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LaneState) and vars(self) == vars(other)
+
+    @property
+    def path(self) -> str:
+        """What the names of its waits start with, so that no other lane of its family has them."""
+        start = self.start
+        return start.path or (f"{start.id}/" if start.parent else "")
+
+    def next_wait_name(self, key: str) -> str:
+        """A call can wait more than once, and an answer to one wait must not fit the next."""
+        earlier = len(self.waits_by_key.get(key, ()))
+        return f"{self.path}{key}~{earlier + 1}" if earlier else f"{self.path}{key}"
+
+    def waits_of(self, key: str, kind: str) -> list[Wait]:
+        """Those of one call, oldest first."""
+        return [wait for wait in self.waits_by_key.get(key, {}).values() if wait.kind == kind]
 
     def apply(self, record: Record, time: int) -> Any:
         """Take in one record, or raise and change nothing. Returns what readers are shown."""
-        if self.status is not _RUNNING and self.status.ended:
+        if self.status.ended:
             raise _illegal(f"is {self.status}, and takes no more records")
+        if self.version == 1:
+            for implied in version1.implied_inner_calls(record, self.calls):
+                self.fold_inner_call(implied, time)
         shown = _FOLDS[type(record)](self, record, time)
         self._time = time
         return shown or record
 
-    def _status(self, record: Status, time: int) -> None:
-        if record.status not in TRANSITIONS[self.status]:
-            raise _illegal(f"cannot go from {self.status} to {record.status}")
-        crashed = record.reason == "crash"
-        if self.status is _RUNNING:
-            self.running_ms += max(0, (self._time if crashed else time) - self.status_since)
-        self.crashes = 0 if record.waits else self.crashes + crashed
-        self.status, self.last_status, self.status_since = record.status, record, time
-        for wait in record.waits:
-            self.waits[wait.id] = wait
+    def fold_start(self, _record: Start, _time: int) -> None:
+        raise _illegal("has already started")
 
-    def _prompt(self, record: Prompt, _: int) -> None:
+    def fold_change(self, record: Change, _time: int) -> None:
+        settings = record.definition.model_settings
+        if (record.model, settings) != (self.model, self.definition.model_settings):
+            self.outage_since = None
+        self.model_was_changed |= record.model != self.model
+        self.version = record.version
+        self.model = record.model
+        self.definition = record.definition
+
+    def fold_status(self, record: Status, time: int) -> Status:
+        if record.status not in _TRANSITIONS[self.status]:
+            raise _illegal(f"cannot go from {self.status} to {record.status}")
+        if self.status is LaneStatus.RUNNING:
+            ran_until = self._time if record.reason == "crash" else time
+            self.running_ms += max(0, ran_until - self.status_since)
+        if record.reason and record.status is LaneStatus.PENDING:
+            self._note_lost_owner(record.reason)
+        if record.waits:
+            self.crashes = 0
+            record = replace(record, waits=tuple(self._add_wait(w, time) for w in record.waits))
+        self.status = record.status
+        self.last_status = record
+        self.status_since = time
+        return record
+
+    def _note_lost_owner(self, reason: str) -> None:
+        self.crashes += reason == "crash"
+        self.setbacks += reason in _SETBACKS
+        if reason in _INTERRUPTIONS and self.status is LaneStatus.RUNNING:
+            for call in self.calls.values():
+                if call.attempt and not (call.result or call.outcome_wait):
+                    call.interrupted = True
+
+    def _add_wait(self, wait: Wait, time: int) -> Wait:
+        if not wait.key:  # version 1 named a wait by its call's key alone
+            known = self.waits.get(wait.id)
+            name = known.call if known else self.next_wait_name(wait.call)
+            wait = replace(wait, call=name, key=wait.call)
+        self.waits[wait.id] = wait
+        self.waits_by_key.setdefault(wait.key, {})[wait.id] = wait
+        if wait.kind == "model" and self.outage_since is None:
+            self.outage_since = time
+        if wait.kind == "outcome" and wait.key in self.calls:
+            self.calls[wait.key].outcome_wait = wait
+            self.calls[wait.key].interrupted = False
+        return wait
+
+    def fold_prompt(self, record: Prompt, _time: int) -> None:
         if self.unanswered:
             raise _illegal("has calls to answer first")
-        if record.usage is not NO_USAGE:
-            _check_usage(record.usage)
-            self.usage += record.usage
+        self._add_usage(record.usage)
         self.setup = setup = record.setup
         self.tools = {spec.name: spec for spec in setup.tools}
         self.summarized = self.conversation is not None
         earlier = self.turns if self.summarized else 0
-        self.conversation = Conversation(setup.system, setup.tools, [Notice(record.text)], earlier)
-        self.characters, self.reply = len(record.text), None
+        first = Notice(record.text, record.files)
+        self.conversation = Conversation(setup.system, setup.tools, [first], earlier)
+        self.characters = len(record.text)
+        self.reply = None
+        self.outage_since = None
 
-    def _say(self, message: Any, size: int) -> None:
+    def _add_usage(self, usage: Usage) -> None:
+        if usage is not NO_USAGE:
+            if type(usage) is not Usage or any(type(n) is not int for n in astuple(usage)):
+                raise _illegal(f"takes a Usage of whole numbers, got {usage!r:.200}")
+            self.usage += usage
+
+    def _open_conversation(self) -> Conversation:
         if self.conversation is None or self.unanswered:
             raise _illegal("has no prompt yet, or has calls to answer first")
-        self.conversation.messages.append(message)
-        self.characters += size
+        return self.conversation
 
-    def _notice(self, record: Notice, _: int) -> None:
-        self._say(record, len(record.text))
+    def fold_notice(self, record: Notice, _time: int) -> None:
+        self._open_conversation().messages.append(record)
+        self.characters += len(record.text)
 
-    def _reply(self, record: Reply, _: int) -> None:
+    def fold_reply(self, record: Reply, _time: int) -> None:
+        conversation = self._open_conversation()
         _check_reply(record)
-        self._say(record, len(record.text))
+        self._add_usage(record.usage)
+        conversation.messages.append(record)
+        self.characters += len(record.text)
         self.reply = self._step_reply = record
+        self.outage_since = None
         self.turns += 1
-        if record.usage is not NO_USAGE:
-            self.usage += record.usage
-        self.turn, self.unanswered = [], len(record.calls)
+        self.turn = []
+        self.unanswered = len(record.calls)
         for number, request in enumerate(record.calls, 1):
             key = f"{self.turns}.{number}"
             self.calls[key] = call = CallState(key, request)
             self.turn.append(call)
 
+    def fold_inner_call(self, record: InnerCall, _time: int) -> None:
+        self.inner_calls.setdefault(outer_key(record.call), {})[record.call] = record
+        if record.action == "spawn":
+            self.open_spawns[record.call] = record.address
+
     def _open_call(self, key: str) -> CallState:
-        call = self.calls.get(key) or self.calls.setdefault(key, CallState(key))
-        if call.result:
+        call = self.calls.get(key)
+        if call is None:
+            call = self.calls[key] = CallState(key)
+        elif call.result:
             raise _illegal(f"has already answered call {key}")
         return call
 
-    def _attempt(self, record: Attempt, _: int) -> None:
+    def fold_attempt(self, record: Attempt, _time: int) -> None:
         call = self._open_call(record.call)
         call.attempt = record
         call.starts += 1
+        self._attempts += 1
+        call.last_start = self._attempts
+        call.interrupted = False
+        call.outcome_wait = None
 
-    def _result(self, record: Result, _: int) -> None:
+    def fold_result(self, record: Result, _time: int) -> None:
         call = self._open_call(record.call)
-        call.result, self.crashes = record, 0
+        call.result = record
+        self.crashes = 0
         self.rerun_on_start |= record.rerun_on_start
         self._step_calls.append(call)
-        if call.request:
-            self.unanswered -= 1
-            if not self.unanswered:
-                self._answer_turn()
+        if not call.request:
+            self.open_spawns.pop(call.key, None)  # a sub-lane that was refused has a result
+            return
+        self.unanswered -= 1
+        if not self.unanswered:
+            self._answer_turn()
 
     def _answer_turn(self) -> None:
-        answers, size = [], 0
+        answers = []
         for call in self.turn:
             assert call.request
             assert call.result
             text = call.result.shown or result_text(call.result)
             answers.append(Answer(call.request, text, call.result.error is not None))
-            size += len(text) + len(call.request.arguments)
-        self._say(tuple(answers), size)
+            self.characters += len(text) + len(call.request.arguments)
+        self._open_conversation().messages.append(tuple(answers))
 
-    def _cycle(self, record: Cycle, _: int) -> Step:
+    def fold_cycle(self, record: Cycle, _time: int) -> Step:
         if len(self.steps) >= self.start.max_cycles:
             raise _illegal(f"has used all its {self.start.max_cycles} cycles")
         if len(self._step_calls) > 1:
             # Calls that ran side by side are shown in the order in which they were asked for.
-            self._step_calls.sort(key=lambda call: [(len(p), p) for p in call.key.split(".")])
+            self._step_calls.sort(key=lambda call: call_order(call.key))
         step = Step(len(self.steps) + 1, record, self._step_reply, tuple(self._step_calls))
         self.steps.append(step)
-        self.next, self.config, self.crashes = record.next, record.config, 0
+        self.next = record.next
+        self.config = record.config
+        self.crashes = self.setbacks = 0
         self.rerun_on_start |= record.rerun_on_start
         self._step_reply = None
         self._step_calls.clear()
         return step
 
-    def _signal(self, record: Signal, _: int) -> None:
-        self.signals.setdefault(record.id, record.value)
+    def fold_signal(self, record: Signal, _time: int) -> None:
+        self.signals.setdefault(record.id, record)
 
-    def _child(self, record: Child, _: int) -> None:
+    def fold_child(self, record: Child, _time: int) -> None:
+        self._add_usage(record.usage)
         self.children[record.id] = record.cid
-        self.usage += record.usage
-
-    def _start(self, _record: Start, _: int) -> None:
-        raise _illegal("has already started")
+        self.open_spawns.pop(record.call, None)
 
 
 _FOLDS: dict[type, Any] = {
-    Start: LaneState._start,
-    Status: LaneState._status,
-    Prompt: LaneState._prompt,
-    Notice: LaneState._notice,
-    Reply: LaneState._reply,
-    Attempt: LaneState._attempt,
-    Result: LaneState._result,
-    Cycle: LaneState._cycle,
-    Signal: LaneState._signal,
-    Child: LaneState._child,
+    Start: LaneState.fold_start,
+    Change: LaneState.fold_change,
+    Status: LaneState.fold_status,
+    Prompt: LaneState.fold_prompt,
+    Notice: LaneState.fold_notice,
+    Reply: LaneState.fold_reply,
+    InnerCall: LaneState.fold_inner_call,
+    Attempt: LaneState.fold_attempt,
+    Result: LaneState.fold_result,
+    Cycle: LaneState.fold_cycle,
+    Signal: LaneState.fold_signal,
+    Child: LaneState.fold_child,
 }
 
 
 def _check_reply(reply: Reply) -> None:
     """It comes from a plugin, and one of the wrong types could never be read back."""
-    texts = type(reply.text) is str and (reply.native is None or type(reply.native) is str)
+    are_texts = type(reply.text) is type(reply.model) is str
+    for optional in (reply.native, reply.cost):
+        are_texts &= optional is None or type(optional) is str
     for call in reply.calls:
-        texts &= type(call.id) is type(call.name) is type(call.arguments) is str
-    if not texts:
+        are_texts &= type(call.id) is type(call.name) is type(call.arguments) is str
+    if not are_texts:
         raise _illegal(
-            "takes only a reply whose text, native, ids, names and arguments are strings"
+            "takes only a reply whose text, native, cost, ids, names and arguments are strings"
         )
     if reply.stop not in _STOPS:
         raise _illegal(f"takes a reply whose stop is one of {_STOPS}, got {reply.stop!r:.80}")
-    if reply.usage is not NO_USAGE:
-        _check_usage(reply.usage)
-
-
-def _check_usage(usage: Usage) -> None:
-    if type(usage) is not Usage or any(type(count) is not int for count in astuple(usage)):
-        raise _illegal(f"takes a Usage of whole numbers, got {usage!r:.200}")
 
 
 def _illegal(what: str) -> OlaneError:

@@ -8,8 +8,7 @@ from typing import Any
 from attrs import define, frozen
 
 from olane._journal.codec import Block
-from olane._values.status import LaneStatus
-from olane.records import Json, Signal
+from olane.records import Json, LaneStatus, Signal
 
 
 @frozen(kw_only=True)
@@ -17,6 +16,7 @@ class LaneInfo:
     """A lane's line in the store's index, as of its last change of status. Times are in ms.
 
     A `held` lane (one that was imported, or never started) does not resume by itself.
+    `blocked` says why the last host that tried could not go on with it, and what would help.
     The store sets `signalled`, and ignores it in a batch.
     """
 
@@ -35,10 +35,11 @@ class LaneInfo:
     due: int | None = None
     held: bool = False
     rerun_on_start: bool = False
+    blocked: str | None = None
     signalled: bool = False
 
     def is_runnable(self, now: int) -> bool:
-        """Whether a host should take this lane up, if it has no owner."""
+        """Whether a host should resume this lane, if it has no owner."""
         if self.held or self.status.ended:
             return False
         due = self.due is not None and self.due <= now
@@ -126,13 +127,24 @@ class Store(ABC):
 
     @abstractmethod
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
-        """The oldest lanes of these nodes that have no living owner and `is_runnable`."""
+        """The oldest lanes of these nodes that have no living owner and `is_runnable`.
+
+        A store that has `blocked_since` leaves out those that are `blocked`.
+        """
+
+    async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
+        """The blocked lanes with higher numbers, in order.
+
+        Each batch that blocks a lane gives it a number higher than any given before. So a host
+        tries each such lane once, however often it looks.
+        """
+        return ()
 
     @abstractmethod
     async def signal(self, lane: str, signal: Signal) -> Signal:
         """Keep a signal, synced, and mark the lane and its ancestors as signalled.
 
-        The first signal of an id wins, and is the one returned.
+        The first signal of an id wins, and is the one returned. It clears the lane's `blocked`.
         """
 
     @abstractmethod

@@ -2,7 +2,8 @@
 
 import re
 
-from olane._journal.state import LaneState, Step, result_text
+from olane._journal.state import LaneState
+from olane._journal.steps import CallState, Step, result_text
 from olane._schema.json import to_json
 
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -21,7 +22,7 @@ def one_line(text: str, width: int = 200) -> str:
 def agent_history(state: LaneState) -> str:
     return "\n".join(
         f"[Cycle {step.cycle} Begin]\nCycle Intent: {one_line(state.start.intent)}\n"
-        f"Cycle Result: {printable(to_json(_told(step), 400))}\n[Cycle {step.cycle} End]"
+        f"Cycle Result: {printable(to_json(_told(step)))}\n[Cycle {step.cycle} End]"
         for step in state.steps
     )
 
@@ -45,11 +46,18 @@ def execution_trace(state: LaneState) -> str:
     for call in state.calls.values():
         if call.key not in in_steps:
             outcome = one_line(result_text(call.result)) if call.result else "no result yet"
-            lines.append(f"{'':15}{one_line(f'{call.name} {call.arguments}')} -> {outcome}")
+            lines.append(f"{'':15}{_call_line(call)} -> {outcome}")
     error = state.last_status.error
     return "\n".join(
         [*lines, f"Status: {state.status}" + (f". {one_line(error, 1000)}" if error else "")]
     )
+
+
+def _call_line(call: CallState) -> str:
+    line = one_line(f"{call.name} {call.arguments}")
+    if call.edited_arguments:
+        return f"{line}, edited to {one_line(call.edited_arguments)}"
+    return line
 
 
 def _details(step: Step) -> list[str]:
@@ -59,7 +67,7 @@ def _details(step: Step) -> list[str]:
     for call in step.calls:
         assert call.result
         outcome = f"{'error: ' if call.result.error else ''}{one_line(result_text(call.result))}"
-        details.append(f"{one_line(f'{call.name} {call.arguments}')} -> {outcome}")
+        details.append(f"{_call_line(call)} -> {outcome}")
     if step.record.value is not None or step.error:
         details.append(one_line(step.error or step.record.value or ""))
     return details

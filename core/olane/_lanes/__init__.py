@@ -1,1 +1,1 @@
-"""Running lanes. The loop is in `runner.py`, and the crash rules are in `calls.py`."""
+"""Many lanes: the supervisor that owns them, the manager, and `Lane`, the handle to one."""

@@ -1,64 +1,52 @@
 """A lane, as its user holds it."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import aclosing
 from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
 
 from msgspec.structs import asdict
 
+from olane._engine.capability import CapabilityResult, cycle_of
+from olane._engine.equipment import output_type
+from olane._engine.options import LaneOptions, Output, output_schema
 from olane._journal import codec, text
+from olane._journal.events import Event
 from olane._journal.journal import Journal
-from olane._journal.state import STOP, LaneState, Step, load_payload
+from olane._journal.state import LaneState
+from olane._journal.steps import STOP, Step
 from olane._journal.store import LaneInfo
-from olane._lanes.answering import Answering
-from olane._lanes.capability import CapabilityResult
-from olane._lanes.events import Event, Feed, listen_for_chunks
-from olane._lanes.options import LaneOptions, Output, output_schema
-from olane._lanes.places import lending_place
-from olane._lanes.runner import CANCELLED, Runner
-from olane._values.errors import (
-    BudgetError,
-    ErrorCode,
-    LaneFailedError,
-    MaxCyclesError,
-    OlaneError,
-    StoreError,
-)
+from olane._lanes import answers, cancelling, finding, listeners
+from olane._lanes.attending import attend
+from olane._lanes.creating import NewLane
+from olane._lanes.following import Follower
+from olane._lanes.slots import slot_released
+from olane._lanes.tracked import TrackedLane
+from olane._schema.json import load_payload
+from olane._values.errors import ErrorCode, OlaneError, StoreError, invalid_parameters
 from olane._values.model import Delta
-from olane._values.status import LaneStatus
-from olane.records import Cycle, Usage, Wait
+from olane.records import Cycle, LaneStatus, Usage, Wait
 
 if TYPE_CHECKING:
-    from olane._lanes.manager import LaneManager
+    from olane._lanes.supervisor import Supervisor
 
-_FAILURES = {"max_cycles": MaxCyclesError, "budget": BudgetError}
+_NO_RESULT: Any = object()
 
 
-class Lane(Answering, Generic[Output]):
-    """One intent on its way to a result. All that it shows is read from its journal."""
+class Lane(Generic[Output]):
+    """One intent on its way to a result. All that it shows is read from its journal.
 
-    _is_remote = _enqueued = False
-    _heard = 0  # the last position that `on_chunk` got
-    _answered: frozenset[str] = frozenset()  # in the store, and perhaps not yet in the journal
+    Each caller gets a handle of its own, which remembers the waits that it has shown them.
+    """
 
-    def __init__(self, manager: "LaneManager", journal: Journal, options: LaneOptions) -> None:
-        self._manager = manager
-        self._journal = journal
-        self._options = options
-        self._feed = Feed(journal)
-        self._runner: Runner | None = None
-        self._cause: BaseException | None = None  # of a failure in this process
-        self._lost: OlaneError | None = None  # why this host's last stretch was not stored
-        self._listening: dict[asyncio.Task[None], str] = {}  # with their listeners' names
-
-    @property
-    def on_chunk(self) -> Callable[[Event], Any] | None:
-        return self._options.get("on_chunk")
-
-    @on_chunk.setter
-    def on_chunk(self, listener: Callable[[Event], Any] | None) -> None:
-        self._options["on_chunk"] = listener
-        listen_for_chunks(self)
+    def __init__(self, lane: TrackedLane, supervisor: "Supervisor", output: Any = None) -> None:
+        self._lane = lane
+        self._journal = lane.journal
+        self._supervisor = supervisor
+        self._output = output
+        self._shown: frozenset[str] = frozenset()
+        # Otherwise its caller may be a repeated request, to whom the next wait is a surprise.
+        self._knows_every_answer = not lane.state.waits
 
     @property
     def state(self) -> LaneState:
@@ -113,30 +101,45 @@ class Lane(Answering, Generic[Output]):
 
     @property
     def error(self) -> str | None:
-        return self.state.last_status.error
+        """Why it failed, or that it was cancelled."""
+        return self.state.last_status.error if self.status.ended else None
+
+    @property
+    def blocked(self) -> str | None:
+        """Why the last host that tried could not go on with it, and what would help."""
+        return None if self.status.ended else self._journal.blocked or self.state.last_status.error
 
     @property
     def waiting_on(self) -> list[Wait]:
         """The waits that have no answer yet. With none, a `waiting` lane needs only a host."""
-        return [wait for wait in self.state.last_status.waits if wait.id not in self._answered]
+        waits = self._unanswered()
+        self._shown |= {wait.id for wait in waits}
+        return waits
+
+    def _unanswered(self) -> list[Wait]:
+        return [wait for wait in self.state.last_status.waits if wait.id not in self._lane.answered]
 
     @property
     def result(self) -> Output:
         """The answer, as an `output` if one was given. None if the lane failed or was cancelled."""
         if not self.status.ended:
-            why = "".join(
-                f" Call {wait.call} waits for its {wait.kind}." for wait in self.waiting_on
-            )
-            message = f"Lane {self.id} is {self.status}, so it has no result yet.{why}"
+            reasons = [
+                f"Call {wait.call} waits for its {wait.kind}." for wait in self._unanswered()
+            ]
+            message = f"Lane {self.id} is {self.status}, so it has no result yet."
+            message = " ".join(filter(None, (message, *reasons, self.blocked)))
             raise OlaneError(message, ErrorCode.INVALID_STATE)
-        value = self._answer()
-        shape = self.status is LaneStatus.COMPLETED and output_schema(self._options.get("output"))
-        result: Output = shape.parse(value, "output") if shape else value
+        value = _result_json(self.state)
+        schema = output_schema(self.output) if self.status is LaneStatus.COMPLETED else None
+        result: Output = schema.parse(value, "output") if schema else value
         return result
 
-    def _answer(self) -> Any:
-        completed = self.status is LaneStatus.COMPLETED
-        return load_payload(self.state.steps[-1].record.value) if completed else None
+    @property
+    def output(self) -> Any:
+        """The type that `result` is given as. None if there is none, or it is not at hand here."""
+        if self._output is not None:
+            return self._output
+        return output_type(self.state, self._lane.objects, self._supervisor.services)
 
     @property
     def agent_history(self) -> str:
@@ -146,124 +149,200 @@ class Lane(Answering, Generic[Output]):
         return text.execution_trace(self.state)
 
     def as_json(self) -> dict[str, Any]:
-        return {
+        data = {
             "id": self.id,
             "status": self.status.value,
-            "result": self._answer(),
+            "result": _result_json(self.state),
             "error": self.error,
-            "waiting_on": [
-                asdict(wait) | {"arguments": load_payload(wait.arguments)}
-                for wait in self.waiting_on
-            ],
+            "waiting_on": [_wait_json(wait) for wait in self.waiting_on],
             "cycles": self.cycles,
             "cid": self.cid,
             "sequence": [step.as_json() for step in self.state.steps],
             "usage": asdict(self.usage),
         }
+        return data | {"blocked": self.blocked} if self.blocked else data
+
+    # Running and following
 
     async def execute(self) -> CapabilityResult:
         """Run until the lane ends or waits. Raises if it fails. Cancelling this cancels it."""
-        await self._run()
-        following, result = (STOP, self.result) if self.status.ended else (self.state.next, None)
+        await attend(self._supervisor, self)
+        following = STOP if self.status.ended else self.state.next
+        result = self.result if self.status.ended else None
         return CapabilityResult(following, result, None, self.error, self.state.rerun_on_start)
 
     loop = execute
 
-    async def _run(self, *, raising: bool = True) -> None:
-        try:
-            await self.wait()
-        except asyncio.CancelledError:
-            self._abandon()
-            raise
-        if raising and self.status is LaneStatus.FAILED:
-            last = self.state.last_status
-            error = _FAILURES.get(last.reason or "", LaneFailedError)(last.error or "", last.code)
-            error.lane, error.details = self, {"lane": self.id, "reason": last.reason}
-            raise error from self._cause
-
-    def _abandon(self) -> None:
-        if self._runner and not self._runner.closing:
-            self._runner.stop(CANCELLED)
-        elif self._is_remote:
-            self.cancel()
-
     async def wait(self) -> Self:
         """Return when the lane has ended or needs an answer, in whichever process it runs."""
-        await lending_place(self._settle())
+        await slot_released(self._follow())
         return self
 
-    async def _settle(self) -> None:
-        while await self._manager._owner.follow(self):
-            if self._is_remote:
-                listen_for_chunks(self)  # again, if a wait ended its stream
-        if self._listening and asyncio.current_task() not in self._listening:
+    async def _follow(self) -> None:
+        lane = self._lane
+        follower = Follower(self._supervisor, lane)
+        while await follower.wait():
+            if self._supervisor.is_view:
+                listeners.listen_for_chunks(self._supervisor, lane)  # if a wait ended its stream
+        await self._note_waits_as_shown()
+        if lane.listeners and asyncio.current_task() not in lane.listeners:
             # A moment for `on_chunk` and `stream_to` to catch up; slower ones go on alone.
-            await asyncio.wait(self._listening, timeout=1)
+            await asyncio.wait(lane.listeners, timeout=1)
+
+    async def _note_waits_as_shown(self) -> None:
+        if (
+            self._knows_every_answer
+            and self.state.last_status.waits
+            and not self._supervisor.closed
+        ):
+            waits = await answers.current_waits(self._supervisor, self._lane)
+            self._shown |= {each.wait.id for each in waits}
 
     def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
         """The events after a position, until the lane ends or (by default) needs an answer."""
         if type(after) is not int or after < 0:
             raise OlaneError(f"after must be a position, 0 or more, got {after!r:.80}.")
-        return self._feed.read(
-            after,
-            lambda moved: lending_place(self._manager._owner.follow(self, moved, through_waits)),
+        return self._events(
+            after, Follower(self._supervisor, self._lane, through_waits=through_waits)
         )
+
+    async def _events(self, after: int, follower: Follower) -> AsyncGenerator[Event, None]:
+        events = self._lane.feed.read(after, lambda moved: slot_released(follower.wait(moved)))
+        async with aclosing(events):
+            async for event in events:
+                if event.type == "status" and event.data is self.state.last_status:
+                    await self._note_waits_as_shown()
+                yield event
 
     def __aiter__(self) -> AsyncIterator[Event]:
         return self.events()
 
-    def cancel(self) -> Awaitable[None]:
-        """Cancel the lane and its sub-lanes. Await it to know that this is stored.
+    @property
+    def on_chunk(self) -> Callable[[Event], Any] | None:
+        return listeners.on_chunk_of(self._supervisor, self._lane)
 
-        If this host runs the lane, it is `cancelled` at once and starts nothing more.
+    @on_chunk.setter
+    def on_chunk(self, listener: Callable[[Event], Any] | None) -> None:
+        listeners.set_on_chunk(self._supervisor, self._lane, listener)
+
+    def cancel(self) -> Awaitable[None]:
+        """Cancel the lane and its sub-lanes. Await it to know that none can start anything more.
+
+        If this host runs the lane, it is `cancelled` at once.
         """
-        owner = self._manager._owner
-        if owner.loop.is_closed():
-            owner.check_open()
+        supervisor = self._supervisor
         try:
             asyncio.get_running_loop()
         except RuntimeError:  # a synchronous tool's thread
-            return asyncio.run_coroutine_threadsafe(self._cancel_on_loop(), owner.loop).result()
-        return owner.cancel(self)
+            if supervisor.loop.is_closed():
+                supervisor.check_open()
+            return asyncio.run_coroutine_threadsafe(
+                self._cancel_on_loop(), supervisor.loop
+            ).result()
+        if supervisor.closed and not self._lane.run:
+            if self.status.ended:
+                return asyncio.create_task(asyncio.sleep(0))
+            supervisor.check_open()
+        return cancelling.cancel(supervisor, self._lane)
 
     async def _cancel_on_loop(self) -> Awaitable[None]:
         return self.cancel()
 
     async def follow_up(self, intent: str, **options: Unpack[LaneOptions]) -> "Lane":
         """Run a new lane that carries this one's conversation on."""
-        return await self._manager.run(
-            intent, self.state.start.node, **options | {"previous": self}
-        )
+        node = self.state.start.node
+        return await NewLane(self._supervisor, intent, node, {**options, "previous": self}).run()
+
+    # Answering waits. `call` is a wait's `call` or `id`, and `by` says who answers.
+
+    async def approve(
+        self, call: str | None = None, *, by: str = "", arguments: Mapping[str, Any] | None = None
+    ) -> Wait:
+        """Let a call run. `arguments` take the place of its own, and meet the policies again.
+
+        `call` may be left out for the lane's first wait, or for one that this handle has shown.
+        Giving the same answer again does nothing; giving another one raises.
+        """
+        waiting = await self._choose("approval", call)
+        answer: dict[str, Any] = {"approved": True}
+        if arguments is not None:
+            answer["arguments"] = answers.edited_arguments(self._supervisor, waiting, arguments)
+        return await self._give(waiting, answer, by)
+
+    async def deny(self, call: str | None = None, *, reason: str = "", by: str = "") -> Wait:
+        """Refuse a call. The model is told the reason, and the lane goes on."""
+        waiting = await self._choose("approval", call)
+        return await self._give(waiting, {"approved": False, "reason": reason}, by)
+
+    async def answer(self, text: str, call: str | None = None, *, by: str = "") -> Wait:
+        """Answer a question of `call.ask`."""
+        return await self._give(await self._choose("answer", call), str(text), by)
+
+    async def resolve(
+        self,
+        call: str | None = None,
+        *,
+        result: Any = _NO_RESULT,
+        retry: bool = False,
+        failed: bool | str = False,
+        by: str = "",
+    ) -> Wait:
+        """Say how a call with an unknown outcome went, or have it run again."""
+        if (result is not _NO_RESULT) + bool(retry) + bool(failed) != 1:
+            raise invalid_parameters("Give one of result, retry and failed.")
+        answer: dict[str, Any] = {"result": result}
+        if retry:
+            answer = {"retry": True}
+        elif failed:
+            answer = {"failed": "The call did not take effect." if failed is True else str(failed)}
+        return await self._give(await self._choose("outcome", call), answer, by)
+
+    async def open_waits(self) -> "list[tuple[Lane, Wait]]":
+        """What the lane waits for now, with each waiting sub-lane replaced by its own waits."""
+        supervisor = self._supervisor
+        supervisor.check_open()
+        await supervisor.cache.refresh(self._lane)
+        found = []
+        for lane, wait in await answers.current_waits(supervisor, self._lane):
+            if wait.id not in lane.answered:
+                owner = self if lane is self._lane else supervisor.handle(lane)
+                self._shown |= {each.id for each in owner.waiting_on}
+                found.append((owner, wait))
+        return found
+
+    def _choose(self, kind: str, call: str | None) -> Awaitable[answers.OwnedWait]:
+        return answers.choose(self._supervisor, self._lane, kind, call, self._shown)
+
+    async def _give(self, waiting: answers.OwnedWait, answer: Any, by: str) -> Wait:
+        if await answers.give(self._supervisor, waiting, answer, by):
+            self._knows_every_answer = True
+        return waiting.wait
+
+    # The rest
 
     def add_sequence(self, result: CapabilityResult) -> None:
         """Record a step that ran elsewhere. It takes a cycle, and the model is told its result.
 
         A `stop` is the lane's last step, and its result the lane's.
         """
-        if not self._runner or self._runner.started or self.state.next == STOP:
+        run = self._lane.run
+        if not run or run.task or self.state.next == STOP:
             message = "Steps can be added only before the lane runs, and none after a stop."
             raise OlaneError(message, ErrorCode.INVALID_STATE)
-        done = self._runner.calls.cycle_of(str(result.type), result)
+        done = cycle_of(str(result.type), result, self._supervisor.services.router)
         following = STOP if done.type == STOP else self.state.next
-        self._runner.record(Cycle(done.type, following, done.value, done.error))
-
-    async def relay(self, delta: Delta | None = None) -> None:
-        """For a transport: the lane has stored more in another process, or has typed this."""
-        if delta:
-            self._feed.emit(delta)
-        else:
-            await self._manager._owner.refresh(self)
+        run.runner.record(Cycle(done.type, following, done.value, done.error))
 
     async def store(self) -> None:
         """Sync what is recorded so far. Lanes store themselves, so this is seldom needed."""
-        if runner := self._runner:
-            if runner.stopped:
-                await runner.done.wait()
-            else:
-                self._journal.reindex()  # so that the lane is found by its CID as it is now
-                await self._journal.commit(sync=True)
-        if isinstance(self._lost, StoreError) and not self.status.ended:
-            raise self._lost
+        lane = self._lane
+        if lane.run and lane.run.runner.stopped:
+            await lane.run.done.wait()
+        elif lane.run:
+            self._journal.reindex()  # so that the lane is found by its CID as it is now
+            await self._journal.commit(sync=True)
+        if isinstance(lane.setback, StoreError) and not self.status.ended:
+            raise lane.setback
 
     def to_cid(self) -> Any:
         """`cid` as a `multiformats.CID`."""
@@ -271,13 +350,40 @@ class Lane(Answering, Generic[Output]):
 
     async def replay(self, cid: str) -> CapabilityResult:
         """What a stored lane of this scope recorded, after checking its hashes. Nothing runs."""
-        lane = await self._manager.replay(cid, scope=self.scope)
-        return CapabilityResult(lane.state.next, lane._answer(), error=lane.error)
+        store = self._supervisor.store
+        state = (await Journal.read(store, await finding.info(store, cid, self.scope))).state
+        error = state.last_status.error if state.status.ended else None
+        return CapabilityResult(state.next, _result_json(state), error=error)
+
+    async def relay(self, delta: Delta | None = None) -> None:
+        """For a transport: the lane has stored more in another process, or has typed this."""
+        if delta:
+            self._lane.feed.emit(delta)
+        else:
+            await self._supervisor.cache.refresh(self._lane)
 
     def _repr_html_(self) -> str | None:
-        pages = (observer.as_html(self) for observer in self._manager._services.observers)
+        pages = (observer.as_html(self) for observer in self._supervisor.observers)
         return next(filter(None, pages), None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lane) and self.state is other.state
+
+    def __hash__(self) -> int:
+        return hash(self.id)
 
     def __repr__(self) -> str:
         intent = text.one_line(self.intent, 60)
         return f"<Lane {self.id} {self.status}, {self.cycles} cycles: {intent!r}>"
+
+
+def _result_json(state: LaneState) -> Any:
+    completed = state.status is LaneStatus.COMPLETED
+    return load_payload(state.steps[-1].record.value) if completed else None
+
+
+def _wait_json(wait: Wait) -> dict[str, Any]:
+    data = asdict(wait)
+    for name in ("key", "schema", "defaults"):
+        del data[name]
+    return data | {"arguments": load_payload(wait.arguments)}

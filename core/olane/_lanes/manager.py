@@ -1,48 +1,51 @@
 """`host.lanes`: making lanes and finding them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
 
+from olane._engine import resuming
+from olane._engine.equipment import MissingError, is_its_model, node_defaults, output_type
+from olane._engine.options import OBJECT_OPTIONS, LaneOptions, Output, check_options, scope_text
+from olane._engine.rules import model_named, objects_to_keep
+from olane._engine.sub_lanes import child_id
 from olane._journal.journal import Journal
+from olane._journal.state import LaneState
 from olane._journal.store import LaneInfo, LaneQuery, Store
-from olane._lanes import inheritance
+from olane._lanes import claiming, finding
+from olane._lanes.answers import load_child
+from olane._lanes.attending import attend
+from olane._lanes.creating import NewLane, supply
+from olane._lanes.family import Family
+from olane._lanes.finding import ANY_SCOPE
 from olane._lanes.lane import Lane
-from olane._lanes.options import LaneOptions, Output, check_options, first_record, scope_text
-from olane._lanes.owner import Owner
-from olane._lanes.places import lending_place
-from olane._lanes.services import Services
+from olane._lanes.supervisor import Supervisor
+from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
 from olane._nodes.node import Node
-from olane._nodes.registry import no_node
 from olane._nodes.router import Router
-from olane._nodes.transport import Transport
 from olane._schema.json import escape_surrogates
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, OwnershipError
-from olane._values.status import LaneStatus
-from olane.records import Start
+from olane._values.model import Model
+from olane.records import LaneStatus
 
 if TYPE_CHECKING:
-    from olane._lanes.options import OutputForm
-
-ANY_SCOPE: Any = object()
+    from olane._engine.options import OutputForm
 
 
 class LaneManager:
     """A `ref` is a lane's id or CID. Given a `scope`, a lane of any other scope is not found."""
 
-    def __init__(self, services: Services, max_lanes: int) -> None:
-        self._max_lanes = max_lanes
-        self._services = services
-        self._store = services.store
-        self._owner = Owner(self)
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._store = supervisor.store
 
     @property
     def max_lanes(self) -> int:
-        return self._max_lanes
+        return self._supervisor.max_lanes
 
     @property
     def lanes(self) -> Sequence[Lane]:
@@ -51,20 +54,23 @@ class LaneManager:
     @property
     def active_lanes(self) -> Sequence[Lane]:
         """The lanes that this host owns."""
-        return [lane for lane in self._owner.owned.values() if not lane.status.ended]
+        owned = self._supervisor.owned.values()
+        return [self._supervisor.handle(lane) for lane in owned if not lane.state.status.ended]
 
     @property
     def stale_lanes(self) -> Sequence[Lane]:
-        """The last hundred lanes that ended or began to wait here. The store has them all."""
-        owned = self._owner.owned
-        recent = dict.fromkeys([*self._owner.recent, *owned.values()])
-        return [lane for lane in recent if lane.status.ended or lane.id not in owned]
+        """The last 100 lanes that ended or were suspended here. The store has them all."""
+        supervisor = self._supervisor
+        recent = dict.fromkeys([*supervisor.cache.recent, *supervisor.owned.values()])
+        return [
+            supervisor.handle(lane) for lane in recent if lane.state.status.ended or not lane.run
+        ]
 
     def get_lane(self, lane_id: str) -> Lane | None:
         return next((lane for lane in self.lanes if lane.id == lane_id), None)
 
     def clean_lanes(self) -> None:
-        self._owner.recent.clear()
+        self._supervisor.cache.recent.clear()
 
     def cancel_lane(self, lane: Lane) -> Awaitable[None]:
         return lane.cancel()
@@ -74,12 +80,11 @@ class LaneManager:
         await asyncio.gather(*(lane.cancel() for lane in self.active_lanes))
         self.clean_lanes()
 
-    async def create_lane(
-        self, intent: str, current_node: Node | str, **options: Unpack[LaneOptions[Output]]
+    async def run(
+        self, intent: str, node: Node | str, **options: Unpack[LaneOptions[Output]]
     ) -> Lane[Output]:
-        """A stored, pending lane. It starts when it is executed, waited for or iterated."""
-        making = self._create(intent, current_node, options, held=True)
-        return await asyncio.shield(self._owner.in_background(making))
+        """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
+        return await NewLane(self._supervisor, intent, node, options).run()
 
     async def submit(
         self,
@@ -92,190 +97,108 @@ class LaneManager:
 
         A transport passes the `origin` of a parent that is in another process.
         """
-        return await self._submit(intent, node, options, origin, self._owner.begin)
-
-    async def _submit(
-        self,
-        intent: str,
-        node: Node | str,
-        options: LaneOptions,
-        origin: Origin | None,
-        if_abandoned: Callable[[Lane], object],
-    ) -> Lane:
-        if transport := self._transport_to(node):
-            work = self._create_remote(transport, intent, Address(str(node)), options)
-            if options.get("parent_lane_id"):
-                return await lending_place(work)
-        else:
-            work = self._create(intent, node, options, origin)
-        making = self._owner.in_background(work)
-        try:
-            lane = await asyncio.shield(making)
-        except asyncio.CancelledError:
-            making.add_done_callback(
-                lambda done: done.cancelled() or done.exception() or if_abandoned(done.result())
-            )
-            if not transport:
-                await asyncio.wait([making])  # or the host could close first, and leave it to run
-            raise
-        self._owner.begin(lane)  # only now, so that the caller can read every delta
-        return lane
-
-    async def _create_remote(
-        self, transport: Transport, intent: str, address: str, options: LaneOptions
-    ) -> Lane:
-        check_options(options)
-        parent, previous = await self._parent(options), options.get("previous")
-        lane = await transport.submit(
-            intent, address, options, inheritance.origin_of(parent) if parent else None
-        )
-        lane._is_remote = True
-        inherited = previous._options.get("output") if isinstance(previous, Lane) else None
-        lane._options["output"] = options.get("output", inherited)
-        lane.on_chunk = options.get("on_chunk")
-        return lane
+        return await NewLane(self._supervisor, intent, node, options, origin).submit()
 
     async def enqueue(
         self, intent: str, node: Node | str, **options: Unpack[LaneOptions[Output]]
     ) -> Lane[Output]:
-        """Store a lane with no owner, for any host that has its node to take up.
+        """Store a lane with no owner, for any host that has its node to run.
 
         With `Host(adopt=False)`, waiting for it here does not run it here.
         """
-        making = self._create(intent, node, options, release=True)
-        lane = await asyncio.shield(self._owner.in_background(making))
-        lane._enqueued = True
-        return lane
+        return await NewLane(self._supervisor, intent, node, options).store("queued")
 
-    def _transport_to(self, node: Node | str) -> Transport | None:
-        router = self._services.router
-        local = isinstance(node, Node) or not router.transport or router.registry.serves(node)
-        return None if local else router.transport
-
-    def for_store(self, store: Store) -> "LaneManager":
-        """A view of the lanes in another store. It can read and answer them, and runs none."""
-        router = Router(self._services.router.limits)
-        router.transport = self._services.router.transport
-        return LaneManager(evolve(self._services, store=store, router=router, observers=()), 1)
-
-    async def run(
-        self, intent: str, node: Node | str, **options: Unpack[LaneOptions[Output]]
-    ) -> Lane[Output]:
-        """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
-        lane = await self._start_attended(intent, node, options)
-        await lane._run()
-        return lane
-
-    async def _start_attended(self, intent: str, node: Node | str, options: LaneOptions) -> Lane:
-        """For a caller whose own cancellation cancels the lane."""
-        if options.get("id") or self._transport_to(node):
-            return await self._submit(intent, node, options, None, Lane._abandon)
-        return self._owner.take_up(self._new(*await self._plan(intent, node, options, None)))
-
-    def _new(self, start: Start, options: LaneOptions) -> Lane:
-        journal = Journal(start.id, self._store)
-        journal.append(start)
-        return Lane(self, journal, options)
-
-    async def _create(
+    async def create_lane(
         self,
         intent: str,
-        node: Node | str,
-        options: LaneOptions,
-        origin: Origin | None = None,
+        current_node: Node | str,
         *,
-        held: bool = False,
-        release: bool = False,
-    ) -> Lane:
-        start, options = await self._plan(intent, node, options, origin)
-        async with self._owner.lock(start.id):
-            lane = self._new(start, options)
-            lane._journal.held = held
-            try:
-                await lane._journal.commit(sync=True, release=release)
-            except OwnershipError:
-                pass  # the id is taken, so this start repeats an earlier one
-            else:
-                if not release:
-                    return self._owner.take_up(lane)
-        lane = await self.load(start.id)
-        if _request(lane.state.start) != _request(start):
-            raise OlaneError(
-                f"The id {start.id!r} is taken, with another node, intent, context or scope.",
-                ErrorCode.INVALID_STATE,
-            )
-        lane._options = lane._options | options
-        return lane
+        nonce: str | None = None,
+        **options: Unpack[LaneOptions[Output]],
+    ) -> Lane[Output]:
+        """A stored, pending lane. It starts when it is executed, waited for or iterated.
 
-    async def _parent(self, options: LaneOptions) -> Lane | None:
-        if not (parent_id := options.pop("parent_lane_id", None)):
-            return None
-        parent = await self.load(parent_id)
-        if parent.status.ended:
-            raise OlaneError(f"Lane {parent.id} is {parent.status}.", ErrorCode.INVALID_STATE)
-        if parent._runner:
-            parent._runner.has_children = True
-        return parent
+        With the `id` and the `nonce` of a recorded lane, it has that one's idempotency keys.
+        """
+        return await NewLane(self._supervisor, intent, current_node, options).store("held", nonce)
 
-    async def _plan(
-        self, intent: str, node: Node | str, options: LaneOptions, origin: Origin | None
-    ) -> tuple[Start, LaneOptions]:
+    async def take_over(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
+        """Start a stored lane here, and return at once. Raises if another host is running it.
+
+        Its rules are in its journal. `options` supply again the objects that cannot be stored,
+        such as `capabilities`, `output` and `on_chunk`. Another `model` is a recorded change.
+        """
         check_options(options)
-        router, before = self._services.router, None
-        address = str(node.address if isinstance(node, Node) else Address(node))
-        self._owner.check_open()
-        if address not in router.registry.nodes or address in self._owner.leaving:
-            raise no_node(address, router.registry.nodes)
-        if previous := options.pop("previous", None):
-            before = await self.load(previous.id if isinstance(previous, Lane) else previous)
-            await before.store()
-            options = inheritance.options_after(before, options)
-        if parent := await self._parent(options):
-            origin = inheritance.origin_of(parent)
-        if origin:
-            options = inheritance.options_under(origin, options)
-        if parent:
-            options = inheritance.objects_of(parent, address) | options
-        if receiver := options.get("stream_to"):
-            await router.locate(receiver)
-            router.registry.find(receiver)
-        self._owner.check_open()
-        start = first_record(intent, address, options, self._services)
-        if before:
-            start = inheritance.start_after(before, start)
-        return inheritance.start_under(origin, start, self._services) if origin else start, options
+        fixed = options.keys() - OBJECT_OPTIONS - {"scope"}
+        if fixed or isinstance(options.get("instructions"), str):
+            name = min(fixed, default="instructions")
+            raise TypeError(
+                f"A lane keeps the {name} that it started with; resume cannot change it."
+            )
+        supervisor = self._supervisor
+        supervisor.check_open()
+        lane = await finding.load(supervisor, ref, options.get("scope", ANY_SCOPE))
+        handle = supervisor.handle(lane, options.get("output"))
+        defaults = node_defaults(lane.state.start.node, supervisor.services)
+        objects = objects_to_keep(options, defaults, supervisor.services)
+        model = None
+        if options.get("model") and not lane.state.status.ended:
+            model = model_named(options["model"], defaults, supervisor.services)
+            await self._change_the_model_below(lane, model)
+            objects["model"] = model
+        if not await claiming.claim(
+            supervisor, lane, any_program=True, objects=objects, model=model
+        ):
+            if claiming.is_quarantined(supervisor, lane):
+                message = (
+                    f"Lane {lane.id} keeps losing its host, and must wait for another that does."
+                )
+                raise OwnershipError(message)
+            raise OwnershipError(f"Lane {lane.id} is being run by another host.")
+        if model and not is_its_model(lane.state, model):
+            message = f"Lane {lane.id} is {lane.state.status}, so its model cannot be changed now."
+            raise OlaneError(message, ErrorCode.INVALID_STATE)
+        if options.get("on_chunk"):
+            handle.on_chunk = options["on_chunk"]
+        return handle
+
+    async def _change_the_model_below(self, lane: TrackedLane, model: Model) -> None:
+        """Sub-lanes that wait, and have their parent's model, change with it."""
+        state = lane.state
+        if lane.run or is_its_model(state, model):
+            return
+        for key in list(state.open_spawns):
+            child = await load_child(self._supervisor, lane, child_id(state, key))
+            if child and _model_of(child.state) == _model_of(state):
+                await self._change_the_model_below(child, model)
+                await claiming.change_model(self._supervisor, child, model)
+
+    async def resume(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
+        """As `take_over`, and then as `run`."""
+        lane = await self.take_over(ref, **options)
+        await attend(self._supervisor, lane)
+        if lane.blocked and lane.status is LaneStatus.WAITING:
+            raise MissingError(f"Lane {lane.id} cannot go on. {lane.blocked}")
+        return lane
 
     async def load(
         self, ref: str, *, scope: Any = ANY_SCOPE, output: "OutputForm[Output]" = None
     ) -> Lane[Output]:
         """A stored lane, with every block checked against its CID. `output` types its result."""
-        if lane := self._owner.owned.get(ref):
-            self._check_scope(ref, lane.state.start.scope, scope)
-        else:
-            lane = await self._owner.handle(await self.info(ref, scope=scope))
-        if output is not None:
-            lane._options["output"] = output
-        return lane
+        supervisor = self._supervisor
+        lane = await finding.load(supervisor, ref, scope)
+        if output is not None and output_type(lane.state, {"output": output}, supervisor.services):
+            supply(supervisor, lane, {"output": output})
+        return supervisor.handle(lane, output)
 
     async def replay(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
         """As `load`, but read afresh from the store. No model or tool is called."""
-        return Lane(self, await Journal.read(self._store, await self.info(ref, scope=scope)), {})
+        journal = await Journal.read(self._store, await self.info(ref, scope=scope))
+        return self._supervisor.handle(TrackedLane(journal, {}))
 
     async def info(self, ref: str, *, scope: Any = ANY_SCOPE) -> LaneInfo:
         """A lane's line in the index, without reading its journal."""
-        ref = str(ref)
-        info = (
-            await self._store.info(ref.lower() if ref.startswith("BAFY") else ref)
-            if ref.isascii()
-            else None
-        )
-        self._check_scope(ref, info.scope if info else None, scope)
-        assert info
-        return info
-
-    def _check_scope(self, ref: str, found: str | None, scope: Any) -> None:
-        if found is None or (scope is not ANY_SCOPE and found != scope_text(scope)):
-            raise OlaneError(f"No lane {ref!r:.150}.", ErrorCode.NOT_FOUND)
+        return await finding.info(self._store, ref, scope)
 
     async def list(
         self,
@@ -311,32 +234,28 @@ class LaneManager:
     async def erase(self, lane_ids: Collection[str]) -> None:
         """Remove exactly these lanes. `olane.plugins.retention` knows which belong together."""
         await self._store.delete(lane_ids)
-        self._owner.forget(set(lane_ids))
+        self._supervisor.cache.forget(set(lane_ids))
 
-    async def take_over(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
-        """Start a stored lane here, and return at once. Raises if another host is running it.
+    def program_of(self, node: str) -> str:
+        """The program that a new lane of this node would belong to. Empty on a named store."""
+        services = self._supervisor.services
+        found = services.router.registry.nodes.get(node)
+        return resuming.programs_of(found, services)[0] if found else ""
 
-        Its rules are in its journal. `options` supply again the objects that cannot be stored,
-        such as `capabilities`, `output` and `on_chunk`.
-        """
-        check_options(options)
-        inheritance.check_only_live(options)
-        lane = await self.load(ref, scope=options.get("scope", ANY_SCOPE))
-        lane._options = lane._options | options
-        if not await self._owner.take_over(lane):
-            if self._owner.must_wait(lane):
-                raise OwnershipError(
-                    f"Lane {lane.id} keeps losing its host, and must wait for another that does."
-                )
-            raise OwnershipError(f"Lane {lane.id} is being run by another host.")
-        return lane
+    def is_own(self, node: str, program: str) -> bool:
+        """Whether this host has the node, and takes up that program's work for it."""
+        services = self._supervisor.services
+        found = services.router.registry.nodes.get(node)
+        return found is not None and resuming.is_own_program(program, found, services)
 
-    async def resume(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
-        """As `take_over`, and then as `run`."""
-        lane = await self.take_over(ref, **options)
-        await lane.execute()
-        return lane
+    def for_store(self, store: Store) -> "LaneManager":
+        """A view of the lanes in another host's store. It can follow and answer them."""
+        here = self._supervisor
+        router = Router(here.services.router.limits)
+        router.transport = here.services.router.transport
+        services = evolve(here.services, store=store, router=router)
+        return LaneManager(Supervisor(services, Family, remote=here.remote, is_view=True))
 
 
-def _request(start: Start) -> tuple[object, ...]:
-    return start.node, start.intent, start.context, start.scope, start.parent, start.previous
+def _model_of(state: LaneState) -> tuple[str, str]:
+    return state.model, state.definition.model_settings

@@ -1,27 +1,29 @@
 """What a tool or a capability knows of the call that it serves."""
 
+import asyncio
 import json
-import uuid
 from collections.abc import Mapping
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any
 
 from attrs import frozen
 
+from olane._nodes.lane_view import LaneView
+from olane._values import world
 from olane._values.address import HOST
 from olane._values.errors import ErrorCode, OlaneError
 from olane.records import Json
 
 if TYPE_CHECKING:
-    from olane._lanes.lane import Lane
-    from olane._lanes.options import LaneOptions
-    from olane._lanes.runner import Runner
     from olane._nodes.router import Router
 
 
 @frozen(kw_only=True)
 class Origin:
-    """The lane behind a call, with what is left of its budgets. It can cross processes."""
+    """The lane behind a call, with what is left of its budgets. It can cross processes.
+
+    The last four fields are there only for a sub-lane, which they bind.
+    """
 
     lane: str
     node: str
@@ -32,6 +34,10 @@ class Origin:
     max_cycles: int
     tokens: int | None = None
     milliseconds: int | None = None
+    path: str = ""
+    flags: Json = "{}"
+    policies: tuple[tuple[str, str], ...] = ()
+    middleware: tuple[str, ...] = ()
 
 
 class Call:
@@ -43,6 +49,9 @@ class Call:
     config: Any = None
     """A capability's input: its parameters, or the `config` of the result that chose it."""
 
+    deadline: asyncio.Timeout | None = None
+    """That of the call's `timeout`, if it has one."""
+
     def __init__(self, router: "Router", caller: str = HOST, *, approved: bool = True) -> None:
         self._router = router
         self.caller = caller
@@ -52,11 +61,11 @@ class Call:
     @property
     def idempotency_key(self) -> str:
         """The same each time this call is repeated, and different for every other call."""
-        self._key = self._key or str(uuid.uuid4())
+        self._key = self._key or world.current.new_id()
         return self._key
 
     @property
-    def lane(self) -> "Lane | None":
+    def lane(self) -> LaneView | None:
         """The lane that makes the call, if it runs in this process."""
         return None
 
@@ -76,8 +85,8 @@ class Call:
         return None
 
     @property
-    def runner(self) -> "Runner":
-        """The running lane from the inside, for capabilities that drive it."""
+    def runner(self) -> Any:
+        """The `olane.kit.Runner`: the lane from the inside, for capabilities that drive it."""
         raise _needs_lane("runner")
 
     async def use(
@@ -101,9 +110,12 @@ class Call:
         node: str | None = None,
         *,
         key: str | None = None,
-        **options: "Unpack[LaneOptions]",
-    ) -> "Lane":
-        """Run a sub-lane to its end, on this lane's node or on another within its reach."""
+        **options: Any,
+    ) -> LaneView:
+        """Run a sub-lane to its end, on this lane's node or on another within its reach.
+
+        `options` are a lane's.
+        """
         raise _needs_lane("spawn")
 
     async def ask(self, question: str, *, key: str | None = None) -> str:

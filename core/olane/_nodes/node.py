@@ -2,18 +2,30 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Protocol
 
+from olane._journal.store import Store
 from olane._nodes.call import Call
+from olane._nodes.program import program_that_makes
 from olane._nodes.tool import Tool, is_tool, tool
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError
 
 if TYPE_CHECKING:
-    from olane._host.host import Host
+    from olane._nodes.router import Router
 
 # Methods that Olane itself defines. A model is not offered them.
 PROTOCOL = frozenset({"ping", "whoami", "handshake", "intent", "receive_stream"})
+
+
+class NodeHost(Protocol):
+    """What a node uses of its `Host`."""
+
+    @property
+    def router(self) -> "Router": ...
+    @property
+    def store(self) -> Store: ...
 
 
 class Node:
@@ -24,9 +36,11 @@ class Node:
     system_node = False
     """A system node is out of a lane's reach unless the lane is given it by name."""
 
-    # The prefix keeps these clear of a subclass's own `_host` or `_tools`.
-    olane_host: "Host | None" = None
+    # These are Olane's to write. The prefix keeps them clear of a subclass's own names.
+    olane_host: NodeHost | None = None
     olane_tools: dict[str, Tool]
+    olane_defaults: Mapping[str, Any] = MappingProxyType({})
+    olane_program: str = ""
 
     def __init__(
         self,
@@ -41,6 +55,7 @@ class Node:
         written = "" if _is_ours(type(self)) else inspect.cleandoc(type(self).__doc__ or "")
         self.description = written if description is None else description
         self.olane_tools = {}
+        self.olane_program = program_that_makes(self)
         for found in (*self._methods(), *map(tool, tools)):
             assert isinstance(found, Tool)
             if self.olane_tools.setdefault(found.name, found) is not found:
@@ -76,6 +91,10 @@ class Node:
             if (method := getattr(self, name)) is not None:
                 yield tool(method, **settings)
 
+    def olane_read_defaults(self) -> Mapping[str, Any]:
+        """The options of its lanes, which a host reads as it starts the node."""
+        return {}
+
     async def on_start(self) -> None:
         """Runs before the node gets any call."""
 
@@ -95,16 +114,16 @@ class Node:
         timeout: float | None = None,
     ) -> Any:
         """Call a tool as the application, outside any journal. In a lane, prefer `call.use`."""
-        router = self._olane_started().router
+        router = self.olane_running_host().router
         return await router.use(address, method, params, Call(router, self.address), timeout)
 
     async def request(
         self, address: str, method: str | None = None, params: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """As `use`, but returns the JSON-RPC envelope, also for an error."""
-        return await self._olane_started().router.request(self.use(address, method, params))
+        return await self.olane_running_host().router.request(self.use(address, method, params))
 
-    def _olane_started(self) -> "Host":
+    def olane_running_host(self) -> NodeHost:
         if self.olane_host is None:
             raise OlaneError(
                 f"{self.address} is not running. Start it with `await host.start(node)`.",

@@ -2,17 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen
 
-from olane._journal.state import load_payload
-from olane._nodes.registry import Target
-from olane._values.errors import ErrorCode, OlaneError, logger, redacted_message
-from olane.records import Json
-
-if TYPE_CHECKING:
-    from olane._lanes.lane import Lane
+from olane._nodes.arguments import BoundCall
+from olane._nodes.lane_view import LaneView
+from olane._schema.json import to_jsonable
+from olane._values.errors import ErrorCode, OlaneError, logger
+from olane._values.secrets import redacted_message
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 _NO_DECISION = (
@@ -23,20 +21,26 @@ _NO_DECISION = (
 
 @frozen
 class ProposedCall:
-    """A call, resolved and checked, before it starts. An outside client's call has no `lane`."""
+    """A call before it starts. An outside client's call has no `lane` and no `deps`.
 
-    lane: "Lane | None"
+    `arguments` are the values that the tool will get, defaults included, as JSON data.
+    """
+
+    lane: LaneView | None
     address: str
     method: str
     arguments: Any
     read_only: bool
     requires_approval: bool
+    deps: Any = field(default=None, repr=False, eq=False)
 
 
 class Policy(ABC):
     """A lane records its policies' names, and resumes only where all of them are present."""
 
     name: str
+    version: str = ""
+    """Tells apart policies of one name. A sub-lane runs only on a host with its parent's."""
 
     @abstractmethod
     async def check(self, call: ProposedCall) -> Decision | None:
@@ -46,32 +50,40 @@ class Policy(ABC):
         """
 
 
-async def decide(
-    policies: Sequence[Policy], lane: "Lane | None", target: Target, arguments: Json
-) -> Literal["allow", "ask"] | None:
+def propose(call: BoundCall, values: Any, lane: LaneView | None, deps: Any) -> ProposedCall:
+    """Each has its own copy of the values, so nobody can change what is approved or run."""
+    tool = call.tool
+    copy = to_jsonable(values)
+    return ProposedCall(
+        lane, call.address, tool.name, copy, tool.read_only, tool.requires_approval, deps
+    )
+
+
+async def needs_approval(
+    policies: Sequence[Policy],
+    call: BoundCall,
+    values: Any,
+    lane: LaneView | None = None,
+    deps: Any = None,
+) -> bool:
     """Raises if the call is denied."""
-    tool, decisions = target.tool, set()
-    for policy in policies:
-        # Each gets its own copy of the arguments, so none can change what is approved or run.
-        flags = tool.read_only, tool.requires_approval
-        try:
-            decision = await policy.check(
-                ProposedCall(lane, target.address, tool.name, load_payload(arguments), *flags)
-            )
-        except Exception as error:
-            if isinstance(error, OlaneError) and error.code is ErrorCode.NOT_AUTHORIZED:
-                raise _denial(policy, target, f" {redacted_message(error)}") from error
-            logger.error("The policy %s raised: %s", policy.name, redacted_message(error))
-            message = f"The policy {policy.name!r} failed, and so denies {tool.name}()."
-            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
-        if decision not in ("allow", "ask", None):
-            if decision != "deny":
-                logger.error(_NO_DECISION, policy.name, type(decision).__name__)
-            raise _denial(policy, target)
-        decisions.add(decision)
-    return "ask" if "ask" in decisions else "allow" if "allow" in decisions else None
+    decisions = [await _ask(policy, propose(call, values, lane, deps)) for policy in policies]
+    return "ask" in decisions or (call.tool.requires_approval and "allow" not in decisions)
 
 
-def _denial(policy: Policy, target: Target, reason: str = "") -> OlaneError:
-    message = f"The policy {policy.name!r} denies {target.tool.name}() at {target.address}.{reason}"
-    return OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+async def _ask(policy: Policy, call: ProposedCall) -> Decision | None:
+    denial = f"The policy {policy.name!r} denies {call.method}() at {call.address}."
+    try:
+        decision = await policy.check(call)
+    except Exception as error:
+        cause = redacted_message(error, call.deps)
+        if isinstance(error, OlaneError) and error.code is ErrorCode.NOT_AUTHORIZED:
+            raise OlaneError(f"{denial} {cause}", ErrorCode.NOT_AUTHORIZED) from error
+        logger.error("The policy %s raised: %s", policy.name, cause)
+        message = f"The policy {policy.name!r} failed, and so denies {call.method}()."
+        raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
+    if decision in ("allow", "ask", None):
+        return decision
+    if decision != "deny":
+        logger.error(_NO_DECISION, policy.name, type(decision).__name__)
+    raise OlaneError(denial, ErrorCode.NOT_AUTHORIZED)

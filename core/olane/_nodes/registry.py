@@ -42,7 +42,7 @@ def no_node(address: str, known: Iterable[str]) -> OlaneError:
 class Registry:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
-        self._remote: dict[str, Node] = {}  # stand-ins, as last located
+        self._remote: dict[str, Node] = {}  # as last located
         self.derived: dict[Any, Any] = {}  # what others work out from the nodes, until those change
         self._targets: dict[tuple[str, str | None], Target] = {}
 

@@ -1,50 +1,55 @@
-"""The one path by which any call reaches a tool."""
+"""How any call reaches a tool: in this host, or through a transport."""
 
 import asyncio
-import contextvars
-import inspect
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from collections.abc import Awaitable, Mapping, Sequence
+from typing import Any, Protocol
 
-from olane._journal.state import load_payload
+from olane._nodes.arguments import BoundCall, bind, final_values
 from olane._nodes.call import Call
-from olane._nodes.policy import Policy, decide
+from olane._nodes.node import Node
+from olane._nodes.policy import Policy, needs_approval
 from olane._nodes.registry import Registry, Target, prefixes
+from olane._nodes.threads import Threads
 from olane._nodes.tool import Tool
 from olane._nodes.tracer import Tracer, traced
-from olane._nodes.transport import Transport
-from olane._schema.json import to_json, to_jsonable
+from olane._schema.json import load_payload, to_json, to_jsonable
 from olane._values.address import CAPABILITIES, Address
-from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError, redacted_message
+from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError, invalid_parameters
 from olane._values.limits import Limits
+from olane._values.secrets import redacted_message
 from olane.records import Json
 
 _HARMLESS = ("ping", "whoami", "handshake", "receive_stream")
+
+
+class RemoteNodes(Protocol):
+    """The part of a `Transport` that calls need."""
+
+    async def use(
+        self, address: str, method: str | None, params: Any, call: Call, timeout: float | None
+    ) -> Any: ...
+
+    async def locate(self, address: str) -> Node: ...
 
 
 class Router:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.registry = Registry()
-        self.transport: Transport | None = None
+        self.threads = Threads()
+        self.transport: RemoteNodes | None = None
         self.policies: Sequence[Policy] = ()
         self.tracer: Tracer | None = None
         self._ids = itertools.count(1)
-        self._threads: ThreadPoolExecutor | None = None
-
-    def close(self) -> None:
-        if self._threads:
-            self._threads.shutdown(wait=False, cancel_futures=True)
-            self._threads = None
 
     async def locate(self, address: str) -> None:
         """Let the registry know of the remote node that serves an address, if one does."""
         registry = self.registry
         if self.transport is None or address in registry.nodes or address == CAPABILITIES:
             return
-        if (address := Address(address)) in registry.nodes:
+        address = Address(address)
+        if address in registry.nodes:
             return
         try:
             node = await self.transport.locate(address)
@@ -75,24 +80,34 @@ class Router:
                 return await self.transport.use(address, method, values, call, timeout)
             await self.locate(address)
         target = self.registry.resolve(address, method)
-        return load_payload(await self.answer(target, values, call, timeout))
+        return load_payload(await self.dispatch(target, values, call, timeout))
 
-    async def answer(
-        self,
-        target: Target,
-        values: Any,
-        call: Call,
-        timeout: float | None = None,
+    async def dispatch(
+        self, target: Target, values: Any, call: Call, timeout: float | None = None
     ) -> Json:
-        """Check the arguments, run the tool, and encode its result."""
-        tool, values = target.tool, target.complete(values)
-        keywords = tool.signature.parameters.parse(values, tool.name)
-        # A lane has asked its own policies. An outside client has nobody to ask for an approval.
-        outside = self.policies and not (call.approved or call.origin or tool.name in _HARMLESS)
-        if outside and await decide(self.policies, None, target, to_json(values)) == "ask":
-            raise _needs_approval(tool)
-        work = self.invoke(target, keywords, call)
-        return self.encode(tool.name, await (_within(timeout, tool, work) if timeout else work))
+        """A call that no lane of this host makes: bind, authorize and invoke, with no journal."""
+        bound = bind(target, values)
+        tool = bound.tool
+        if not call.approved:
+            await self._authorize_client(bound, call)
+        if not tool.is_async:
+            await self.threads.reserve(tool)
+        try:
+            work = self.invoke(bound, call)
+            value = await (_within(timeout, tool, work, call) if timeout else work)
+        finally:
+            if not tool.is_async:
+                self.threads.release()
+        return self.encode(tool.name, value)
+
+    async def _authorize_client(self, bound: BoundCall, call: Call) -> None:
+        """An outside client has nobody to ask, and no policy can lift a tool's flag for it."""
+        tool = bound.tool
+        asks = False
+        if self.policies and not (call.origin or tool.name in _HARMLESS):
+            asks = await needs_approval(self.policies, bound, await final_values(bound))
+        if asks or tool.requires_approval:
+            raise OlaneError(f"{tool.name}() needs an approval.", ErrorCode.NOT_AUTHORIZED)
 
     async def request(self, using: Awaitable[Any]) -> dict[str, Any]:
         """The outcome of a `use` in its JSON-RPC envelope."""
@@ -106,8 +121,7 @@ class Router:
         try:
             return {} if params is None else to_jsonable(params, self.limits.nesting)
         except (TypeError, ValueError) as error:
-            message = f"{name}(): the arguments are not JSON: {error}."
-            raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
+            raise invalid_parameters(f"{name}(): the arguments are not JSON: {error}.") from error
 
     def encode(self, name: str, value: Any) -> Json:
         try:
@@ -121,42 +135,39 @@ class Router:
             ) from error
         return text
 
-    def invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Awaitable[Any]:
-        """Run the tool. Whatever it raises leaves as an `OlaneError`."""
-        work = self._invoke(target, keywords, call)
+    def invoke(self, bound: BoundCall, call: Call) -> Awaitable[Any]:
+        """Run the tool. Whatever it raises leaves as an `OlaneError`.
+
+        For a synchronous tool, the caller has reserved one of the `threads`.
+        """
+        work = self._invoke(bound.tool, bound.keywords, call)
         if self.tracer:
-            return traced(self.tracer.call(target.address, target.tool, keywords, call), work)
+            return traced(self.tracer.call(bound.address, bound.tool, bound.keywords, call), work)
         return work
 
-    async def _invoke(self, target: Target, keywords: dict[str, Any], call: Call) -> Any:
-        tool = target.tool
-        if tool.requires_approval and not call.approved:
-            raise _needs_approval(tool)
+    async def _invoke(self, tool: Tool, keywords: dict[str, Any], call: Call) -> Any:
         if name := tool.signature.call_parameter:
             keywords = keywords | {name: call}
         try:
-            work = tool.function(**keywords) if tool.is_async else self._in_thread(tool, keywords)
-            return await (work if tool.timeout is None else _within(tool.timeout, tool, work))
-        except OlaneError:
+            if tool.before:
+                await tool.before(call)
+            if tool.is_async:
+                work = tool.function(**keywords)
+            else:
+                work = self.threads.run(tool, keywords, call)
+            return await (work if tool.timeout is None else _within(tool.timeout, tool, work, call))
+        except OlaneError as error:
+            if call.deps is not None:
+                error.message = redacted_message(error, call.deps)
+                error.args = (error.message,)
             raise
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if isinstance(error, asyncio.CancelledError) and being_cancelled():
                 raise
+            message = redacted_message(error, call.deps)
             if isinstance(error, ExceptionGroup) and error.subgroup(UnknownOutcomeError):
-                raise UnknownOutcomeError(redacted_message(error)) from error
-            raise OlaneError(redacted_message(error), ErrorCode.UNKNOWN) from error
-
-    async def _in_thread(self, tool: Tool, keywords: dict[str, Any]) -> Any:
-        # asyncio's own pool is so small that a few blocked tools would stall every other lane.
-        self._threads = self._threads or ThreadPoolExecutor(1024, "olane-tool")
-        value = await asyncio.get_running_loop().run_in_executor(
-            self._threads, contextvars.copy_context().run, _call_sync, tool.function, keywords
-        )
-        return await value if inspect.isawaitable(value) else value
-
-
-def _needs_approval(tool: Tool) -> OlaneError:
-    return OlaneError(f"{tool.name}() needs an approval.", ErrorCode.NOT_AUTHORIZED)
+                raise UnknownOutcomeError(message) from error
+            raise OlaneError(message, ErrorCode.UNKNOWN) from error
 
 
 def being_cancelled() -> bool:
@@ -165,16 +176,10 @@ def being_cancelled() -> bool:
     return task is not None and task.cancelling() > 0
 
 
-def _call_sync(function: Callable[..., Any], keywords: dict[str, Any]) -> Any:
-    try:
-        return function(**keywords)
-    except StopIteration as error:  # a future cannot carry it, and would never finish
-        raise OlaneError(redacted_message(error), ErrorCode.UNKNOWN) from error
-
-
-async def _within(seconds: float, tool: Tool, work: Any) -> Any:
+async def _within(seconds: float, tool: Tool, work: Any, call: Call) -> Any:
     try:
         async with asyncio.timeout(seconds) as deadline:
+            call.deadline = deadline
             return await work
     except TimeoutError:
         if not deadline.expired():

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from attrs import field, frozen
@@ -36,6 +36,9 @@ class Signature:
     description: str
     parameters: Schema
     call_parameter: str | None
+    defaults: Mapping[str, Any]
+    whole_parameter: str | None
+    """With a ready `Schema`, the one parameter that gets all the arguments."""
 
 
 @frozen(kw_only=True, eq=False, slots=False)
@@ -52,6 +55,12 @@ class Tool:
     timeout: float | None = field(default=None, validator=optional(gt(0)))
     hidden: bool = False
     given: Mapping[str, Any] = field(factory=dict, repr=False)  # the options that were spelt out
+    orchestrates: bool = False
+    """Whether it acts only through its `Call`, so that the journal knows all that it did."""
+    before: Callable[[Call], Awaitable[None]] | None = None
+    """Runs on the event loop before each call."""
+    preview: Callable[[Any], Awaitable[Any]] | None = None
+    """For a tool in another process: from arguments to the values that it would get."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -66,6 +75,21 @@ class Tool:
     @functools.cached_property
     def repeatable(self) -> bool:
         return self.read_only or self.idempotent
+
+    @functools.cached_property
+    def has_own_effects(self) -> bool:
+        return not (self.read_only or self.orchestrates or self.name == "intent")
+
+    @functools.cached_property
+    def guards(self) -> frozenset[str]:
+        """Its flags, each named for the care that it calls for."""
+        needs = {
+            "effect": not self.read_only,
+            "once": not self.repeatable,
+            "approval": self.requires_approval,
+            "hidden": self.hidden,
+        }
+        return frozenset(name for name, needed in needs.items() if needed)
 
     @functools.cached_property
     def is_async(self) -> bool:
@@ -95,18 +119,22 @@ class Tool:
         hints = _resolve_hints(source, named)
         call = next((name for name, hint in hints.items() if hint in (Call, Call | None)), None)
         prose, descriptions = read_docstring(source.__doc__)
+        whole = None
         if isinstance(self.schema, Schema):
-            shape = self.schema
+            checked = self.schema
+            whole = next(p.name for p in named if p.name != call)
         elif self.schema is not None:
-            shape = _given_shape(self.schema, [p for p in parameters if p.name != call])
+            checked = _given_schema(self.schema, [p for p in parameters if p.name != call])
         else:
             if any(p.kind is p.VAR_KEYWORD and "Unpack" in str(p.annotation) for p in parameters):
                 raise TypeError("take the TypedDict as one parameter, and not with Unpack")
             compiler = Compiler()
             fields = [_field(p, hints[p.name]) for p in named if p.name != call]
             schema, convert = compiler.fields(fields, descriptions)
-            shape = Schema(compiler.rooted(schema), convert)
-        return Signature(prose if self.description is None else self.description, shape, call)
+            checked = Schema(compiler.rooted(schema), convert)
+        defaults = {p.name: p.default for p in named if p.default is not EMPTY and p.name != call}
+        description = prose if self.description is None else self.description
+        return Signature(description, checked, call, defaults, whole)
 
     def describe(self) -> dict[str, Any]:
         """The tool as `handshake` gives it."""
@@ -140,17 +168,18 @@ def _field(parameter: inspect.Parameter, hint: Any) -> Field:
     return Field(parameter.name, hint, parameter.default is EMPTY, parameter.default)
 
 
-def _given_shape(schema: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Schema:
+def _given_schema(schema: Mapping[str, Any], parameters: list[inspect.Parameter]) -> Schema:
     if not isinstance(schema, Mapping) or schema.get("type", "object") != "object":
         raise TypeError('its schema must be a mapping with "type": "object"')
-    shape, signature = Schema.of({"type": "object", **schema}), inspect.Signature(parameters)
+    checked = Schema.of({"type": "object", **schema})
+    signature = inspect.Signature(parameters)
 
     def convert(arguments: dict[str, Any]) -> dict[str, Any]:
         signature.bind(**arguments)
         return arguments
 
-    shape.convert = convert
-    return shape
+    checked.convert = convert
+    return checked
 
 
 @overload

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    from olane._lanes.lane import Lane
-    from olane._nodes.call import Call
-    from olane._nodes.tool import Tool
-    from olane._values.model import Conversation
+from olane._nodes.call import Call
+from olane._nodes.lane_view import LaneView
+from olane._nodes.tool import Tool
+from olane._values.model import Conversation
 
 T = TypeVar("T")
 # It is entered in the task that does the work, and gives a function that is told the outcome.
@@ -20,16 +19,16 @@ class Tracer(ABC):
     """Unlike an observer it runs in line with the work, so it must be quick, and must not raise."""
 
     @abstractmethod
-    def lane(self, lane: "Lane") -> Span:
-        """One stretch of a lane under this host. Read the outcome from the lane."""
+    def lane(self, lane: LaneView) -> Span:
+        """One run of a lane, from its start or resume until it ends or waits."""
 
     @abstractmethod
-    def model(self, lane: "Lane", conversation: "Conversation") -> Span:
+    def model(self, lane: LaneView, conversation: Conversation) -> Span:
         """One request to the lane's model. The outcome is a `Reply`."""
 
     @abstractmethod
-    def call(self, address: str, tool: "Tool", arguments: Mapping[str, Any], call: "Call") -> Span:
-        """One run of a tool, or of the stand-in for a remote one."""
+    def call(self, address: str, tool: Tool, arguments: Mapping[str, Any], call: Call) -> Span:
+        """One run of a tool, or one call to a remote one."""
 
     @abstractmethod
     def headers(self) -> Mapping[str, str]:

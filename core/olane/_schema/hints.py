@@ -18,6 +18,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
+from olane._schema import validators
 from olane._schema.json import to_json, to_jsonable
 
 JsonSchema: TypeAlias = dict[str, Any]
@@ -78,6 +79,7 @@ class Compiler:
 
     def __init__(self) -> None:
         self.definitions: dict[str, JsonSchema] = {}
+        self.validators: set[str] = set()
         self._seen: dict[Any, tuple[str, list[Compiled]]] = {}
 
     def rooted(self, schema: JsonSchema) -> JsonSchema:
@@ -122,6 +124,7 @@ class Compiler:
             return {"type": "string"}, cls
         if hasattr(cls, "__get_pydantic_core_schema__"):
             return self._pydantic(cls)
+        self.validators.update(validators.of_class(cls))
         if cls in _TEXTUAL or hasattr(cls, "__struct_fields__"):
             return self._msgspec(hint)
         if scalar := next((base for base in cls.__mro__ if base in _SCALARS), None):
@@ -240,6 +243,7 @@ class Compiler:
     def _msgspec(self, hint: Any) -> Compiled:
         import msgspec
 
+        self.validators.update(validators.of_msgspec(hint))
         prefix = self._prefix()
         schema = msgspec.json.schema(hint, ref_template=f"#/$defs/{prefix}{{name}}")
         if hint in (datetime.datetime, datetime.time):
@@ -250,6 +254,7 @@ class Compiler:
         import pydantic
 
         adapter, prefix = pydantic.TypeAdapter(hint), self._prefix()
+        self.validators.update(validators.of_pydantic(adapter.core_schema))
 
         def convert(value: Any) -> Any:
             try:

@@ -1,6 +1,7 @@
 """Python values to JSON text and back, with no silent change. `docs/tools.md` has the table."""
 
 import dataclasses
+import hashlib
 import json
 import math
 import os
@@ -15,16 +16,20 @@ import msgspec
 
 _SCALARS = frozenset({int, bool, type(None)})
 _CONTAINERS = frozenset({dict, list})
-_encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+_encode_sorted = msgspec.json.Encoder(order="sorted").encode
+_decode = msgspec.json.Decoder().decode
+# Values meet `Limits.nesting` as they come in. This leaves room for ours around the deepest.
+_DEEPEST = 320
 _TOO_DEEP = "it is nested deeper than Limits.nesting allows, or holds itself"
 
 
-def to_json(value: Any, nesting: int = 200) -> str:
+def to_json(value: Any, nesting: int = _DEEPEST) -> str:
     """The JSON text of a value. Raises `ValueError` or `TypeError` if it has none."""
     return _encode(to_jsonable(value, nesting)).decode()
 
 
-def from_json(text: str, nesting: int = 200) -> Any:
+def from_json(text: str, nesting: int = _DEEPEST) -> Any:
     """The value of JSON text. Raises `ValueError` if it is malformed or too deep."""
     try:
         value = _decode(text)
@@ -33,6 +38,20 @@ def from_json(text: str, nesting: int = 200) -> Any:
     if len(text) > 2 * nesting and text.count("[") + text.count("{") > nesting:
         _check_depth(value, nesting)
     return value
+
+
+def load_payload(payload: str | None) -> Any:
+    """The value of JSON text that was checked when it was recorded."""
+    return None if payload is None else from_json(payload, 400)
+
+
+def canonical(value: Any) -> bytes:
+    """One spelling for equal JSON data, whatever the order of its keys. 1 and true differ."""
+    return _encode_sorted(to_jsonable(value))
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(canonical(values)).hexdigest()[:32]
 
 
 def _check_depth(value: Any, nesting: int) -> None:
@@ -53,44 +72,47 @@ def escape_surrogates(text: str) -> str:
     return text
 
 
-def to_jsonable(value: Any, room: int = 200) -> Any:
+def to_jsonable(value: Any, max_depth: int = _DEEPEST) -> Any:
     """The value in JSON's own types."""
     if (kind := type(value)) is str:
         return value if value.isascii() else escape_surrogates(value)
     if kind in _SCALARS:
         return value
     if kind is dict:
-        return _mapping(value, room)
+        return _mapping(value, max_depth)
     if kind is list:
-        return _sequence(value, room)
+        return _sequence(value, max_depth)
     if isinstance(value, Enum):
-        return to_jsonable(value.value, room)
+        return to_jsonable(value.value, max_depth)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, (str, int)):
         return escape_surrogates(str.__str__(value)) if isinstance(value, str) else int(value)
     if isinstance(value, Mapping):
-        return _mapping(value, room)
+        return _mapping(value, max_depth)
     if isinstance(value, (set, frozenset)):
-        return _ordered(_sequence(value, room))
+        return _ordered(_sequence(value, max_depth))
     if isinstance(value, (list, deque, KeysView, ValuesView, range, Set)):
-        return _sequence(value, room)
-    return to_jsonable(_simpler(value), room)
+        return _sequence(value, max_depth)
+    return to_jsonable(_simpler(value), max_depth)
 
 
-def _sequence(value: Iterable[Any], room: int) -> list[Any]:
-    if room <= 0:
+def _sequence(value: Iterable[Any], max_depth: int) -> list[Any]:
+    if max_depth <= 0:
         raise ValueError(_TOO_DEEP)
-    return [item if type(item) in _SCALARS else to_jsonable(item, room - 1) for item in value]
+    items = []
+    for item in value:  # a comprehension would take one more stack frame for each level
+        items.append(item if type(item) in _SCALARS else to_jsonable(item, max_depth - 1))
+    return items
 
 
-def _mapping(value: Mapping[Any, Any], room: int) -> dict[str, Any]:
-    if room <= 0:
+def _mapping(value: Mapping[Any, Any], max_depth: int) -> dict[str, Any]:
+    if max_depth <= 0:
         raise ValueError(_TOO_DEEP)
     fields = {}
     for key, item in value.items():
         if not (type(item) in _SCALARS or (type(item) is str and item.isascii())):
-            item = to_jsonable(item, room - 1)
+            item = to_jsonable(item, max_depth - 1)
         fields[key if type(key) is str and key.isascii() else _key(key)] = item
     if len(fields) < len(value):
         raise ValueError('two of its keys are the same as text, as 1 and "1" are')

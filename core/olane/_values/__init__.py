@@ -1,1 +1,1 @@
-"""What every layer speaks in: addresses, errors, JSON, schemas, statuses and conversations."""
+"""What every room speaks in: addresses, errors, limits, conversations, and the outside world."""

@@ -2,14 +2,9 @@
 
 import difflib
 import logging
-import os
-import re
 from collections.abc import Iterable
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from olane._lanes.lane import Lane
+from typing import Any
 
 logger = logging.getLogger("olane")
 
@@ -41,7 +36,7 @@ _CODES = frozenset(ErrorCode)
 
 
 class Suspended(BaseException):
-    """Unwinds a capability when its lane must wait. `except Exception` lets it pass."""
+    """Unwinds a tool or a capability when its lane must wait. Catching it changes nothing."""
 
 
 class OlaneError(Exception):
@@ -90,35 +85,8 @@ class OwnershipError(StoreError):
     code = ErrorCode.INVALID_STATE
 
 
-class LaneFailedError(OlaneError):
-    """A lane ended as `failed`. Its history is on `lane`."""
-
-    code = ErrorCode.INTERNAL_ERROR
-    lane: "Lane"
-
-
-class MaxCyclesError(LaneFailedError):
-    """The lane used all its cycles."""
-
-
-class BudgetError(LaneFailedError):
-    """The lane used all its tokens or all its time."""
-
-
-_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL", re.IGNORECASE)
-_URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
-
-
-def redacted_message(error: BaseException | str) -> str:
-    """An exception as text for a journal or a log, without the secrets that we can recognise."""
-    if isinstance(error, BaseExceptionGroup):
-        return " ".join(dict.fromkeys(map(redacted_message, error.exceptions[:5])))
-    ours = isinstance(error, (OlaneError, str))
-    text = str(error) if ours else f"{type(error).__name__}: {error}".removesuffix(": ")
-    for name, value in os.environ.items():
-        if len(value) >= 12 and _SECRET_NAME.search(name):
-            text = text.replace(value, f"[{name}]")
-    return _URL_PASSWORD.sub(r"\1:[password]@", text)
+def invalid_parameters(message: str) -> OlaneError:
+    return OlaneError(message, ErrorCode.INVALID_PARAMETERS)
 
 
 def did_you_mean(wrong: str, known: Iterable[str], prefix: str = "") -> str:

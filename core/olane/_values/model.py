@@ -1,7 +1,7 @@
 """What a model is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from attrs import asdict, define, field, frozen
@@ -38,6 +38,7 @@ class Conversation:
     """One lane's prompt. Only `messages` changes, and only by growing.
 
     A model may keep what it has encoded so far in `cache`, which lives as long as the prompt.
+    A copy made with `attrs.evolve` starts with an empty one.
     """
 
     system: str
@@ -47,14 +48,21 @@ class Conversation:
     """How many earlier turns of the model are now only a summary in the first message."""
     aside: bool = False
     """Whether this is a request beside the lane's own conversation, such as for a summary."""
-    cache: dict[str, Any] = field(factory=dict, eq=False, repr=False)
+    cache: dict[Any, Any] = field(factory=dict, init=False, eq=False, repr=False)
 
 
 class Model(ABC):
-    """One instance serves many lanes at once. `name` is the text that makes it again on resume."""
+    """One instance serves many lanes at once.
+
+    A lane records its `name` and its `identity`, and resumes only on a model that has the same.
+    """
 
     name: str
     context_tokens: int = 200_000
+
+    def identity(self) -> Mapping[str, Any]:
+        """What tells this model from another of its name, such as its endpoint. Never a key."""
+        return {}
 
     @abstractmethod
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:

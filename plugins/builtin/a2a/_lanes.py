@@ -67,7 +67,7 @@ class LaneTasks(Tasks):
         target = self._router.registry.resolve(self._node.address, "intent")
         target = evolve(target, tool=evolve(target.tool, function=submit))
         call = Call(self._router, self._caller, approved=False)
-        await self._router.answer(target, {"intent": intent}, call)
+        await self._router.dispatch(target, {"intent": intent}, call)
 
     async def reply(self, task: Task, message: Message) -> None:
         # Sent twice, an answer must not land on the next question.
@@ -78,7 +78,7 @@ class LaneTasks(Tasks):
                 "This task asks for no input. A client cannot approve a call."
             )
         owner, wait = question
-        await owner.answer(text_of(message.parts), f"{owner.id}/{wait.call}")
+        await owner.answer(text_of(message.parts), wait.id, by=self._caller)
         self._replies.append(sent)
 
     async def cancel(self, task: Task) -> None:
@@ -158,7 +158,7 @@ def _result(lane: Lane) -> Any:
 def _question(waits: Sequence[tuple[Lane, Wait]]) -> tuple[Lane, Wait] | None:
     """The first that is the client's to answer. One put to a session through the broker is not."""
     for owner, wait in waits:
-        asker = owner.state.calls.get(wait.call.rpartition(".")[0])
+        asker = owner.state.calls.get(wait.key.rpartition(".")[0])
         by_mail = asker and asker.attempt and asker.attempt.address == "o://agents"
         if wait.kind == "answer" and not by_mail:
             return owner, wait

@@ -102,7 +102,7 @@ class LaneMail:
             for owner, wait in await lane.open_waits():
                 if wait.kind == "answer" and wait.question.startswith(_label(message_id)):
                     text = _framing.render("answer", name=reply.sender_name, text=reply.text)
-                    await owner.answer(text, wait.id)
+                    await owner.answer(text, wait.id, by=reply.message.sender)
                     return True
         except OlaneError as error:
             if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID_STATE):

@@ -2,19 +2,21 @@
 
 from olane import ErrorCode, OlaneError
 from olane.kit import Runner, result_text
+from olane.plugins.capabilities._history import history_of
+from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, ReadResult, name_of
 
 ALWAYS_SHOWN = 400
 
 
-def allowance(runner: Runner, calls: int) -> int:
+async def allowance(runner: Runner, calls: int) -> int:
     """Characters for each result of a turn.
 
     Results may fill half of the context, and one turn an eighth of what is left of that half.
     So they shrink as a lane goes on, and do not overflow it.
     """
     window = runner.model.context_tokens
-    room = (window // 2 - runner.history.tokens) * 3
+    room = (window // 2 - (await history_of(runner)).tokens) * 3
     return max(room // 8 // calls, window // 200, ALWAYS_SHOWN)
 
 
@@ -23,7 +25,7 @@ async def excerpt(runner: Runner, text: str, size: int, call: str | None, start:
     # Characters outside ASCII cost more tokens, about in step with their bytes.
     if (weight := len(text[start:end].encode(errors="replace"))) > size:
         end = start + (end - start) * size // weight
-    return await runner.prompts.message(
+    return await prompts_of(runner).message(
         "excerpt",
         text=text[start:end],
         start=start,
@@ -39,7 +41,8 @@ async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
     # A model often gives the tool's name, and means its latest result.
     named = (each for each in reversed(runner.state.calls.values()) if each.result and each.request)
     key = next((each.key for each in named if each.name == key), key)
-    lanes = [runner.state] if key in runner.state.calls else await runner.history.lanes()
+    is_own = key in runner.state.calls
+    lanes = [runner.state] if is_own else await (await history_of(runner)).lanes()
     call = next((lane.calls[key] for lane in lanes if key in lane.calls), None)
     if not (call and call.result):
         raise OlaneError(

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 
 from olane import (
-    Call,
     Capability,
     CapabilityResult,
     CapabilityType,
@@ -12,9 +11,10 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import LaneState, Runner, from_json, result_text, to_json
-from olane.plugins.capabilities._asking import ask
+from olane.kit import LaneCall, LaneState, Runner, from_json, result_text, to_json
 from olane.plugins.capabilities._excerpts import allowance, excerpt
+from olane.plugins.capabilities._history import History, history_of
+from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_schema
 from olane.plugins.capabilities._prompt import first_prompt
 from olane.records import Notice, Reply, Result
@@ -35,23 +35,26 @@ _PROBLEMS = {
 
 class Evaluate(Capability):
     type = CapabilityType.EVALUATE
-    orchestrates = True
+    orchestrates = control_step = True
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         runner = call.runner
         state = runner.state
         if state.conversation is None:
             runner.record(await first_prompt(call))
         if state.unanswered:
             for skipped in [each for each in state.turn if not each.result]:
-                runner.record(Result(skipped.key, error=await runner.prompts.message("skipped")))
+                runner.record(
+                    Result(skipped.key, error=await prompts_of(runner).message("skipped"))
+                )
         for step in _unseen_steps(state):
             runner.record(Notice(await _report(runner, step)))
-        if runner.history.tokens > _FULL * runner.model.context_tokens and _is_worth_a_summary(
-            runner
+        history = await history_of(runner)
+        if history.tokens > _FULL * runner.model.context_tokens and _is_worth_a_summary(
+            runner, history
         ):
             return CapabilityResult("summarize")
-        reply = await ask(runner, runner.history.conversation, runner.emit)
+        reply = await runner.ask_model(call, history.conversation)
         if reply.stop == "end" and reply.calls and not (runner.output and _is_answer(reply)):
             runner.record(reply)
             return CapabilityResult("execute")
@@ -70,23 +73,26 @@ def _unseen_steps(state: LaneState) -> list[Step]:
 
 
 async def _report(runner: Runner, step: Step) -> str:
-    done, size = step.record, allowance(runner, 1)
+    done = step.record
+    size = await allowance(runner, 1)
     text = result_text(Result("", done.value, done.error))
     if len(text) > size:
         text = await excerpt(runner, text, size, step.calls[0].key if step.calls else None)
-    return await runner.prompts.message("step", type=done.type, failed=bool(done.error), text=text)
+    return await prompts_of(runner).message(
+        "step", type=done.type, failed=bool(done.error), text=text
+    )
 
 
-def _is_worth_a_summary(runner: Runner) -> bool:
+def _is_worth_a_summary(runner: Runner, history: History) -> bool:
     """A summary repeats the first message, so it gains nothing where that fills the window."""
-    first = runner.history.conversation.messages[0]
-    rest = runner.history.characters - (len(first.text) if isinstance(first, Notice) else 0)
-    return rest // 3 > runner.model.context_tokens // 10 and _can_summarize(runner)
+    first = history.conversation.messages[0]
+    rest = history.characters - (len(first.text) if isinstance(first, Notice) else 0)
+    return rest // 3 > runner.model.context_tokens // 10 and _can_summarize(runner, history)
 
 
-def _can_summarize(runner: Runner) -> bool:
+def _can_summarize(runner: Runner, history: History) -> bool:
     """Not if a summary is all that there is, or there is nothing to summarize."""
-    messages = runner.history.conversation.messages
+    messages = history.conversation.messages
     return "summarize" in runner.capabilities and any(
         type(m) is Reply and m.stop != "overflow" for m in messages
     )
@@ -100,7 +106,7 @@ async def _judge(runner: Runner, reply: Reply) -> CapabilityResult:
     """Any reply but the usual one, which asks for tools."""
     if reply.stop in _FATAL:
         _record(runner, reply, _FATAL[reply.stop])
-        if reply.stop == "overflow" and _can_summarize(runner):
+        if reply.stop == "overflow" and _can_summarize(runner, await history_of(runner)):
             return CapabilityResult("summarize")
         return _failure(reply.stop, f"{_FATAL[reply.stop]} {reply.text[:500]}".rstrip())
     if reply.stop == "paused":
@@ -141,7 +147,7 @@ async def _try_again(
     runner: Runner, reply: Reply, problem: str, detail: str = ""
 ) -> CapabilityResult:
     # The words come first: a reply and its answers are recorded with no pause between them.
-    told = detail or await runner.prompts.message(
+    told = detail or await prompts_of(runner).message(
         "unusable", problem=problem, answer_tool=FINAL_ANSWER
     )
     _record(runner, reply, told)

@@ -4,25 +4,29 @@ import asyncio
 import itertools
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
 from olane import (
-    Call,
     Capability,
     CapabilityResult,
     CapabilityType,
     ErrorCode,
     OlaneError,
+    StoreError,
     hookimpl,
 )
 from olane.kit import (
     CAPABILITIES,
+    CallRequest,
     CallState,
+    LaneCall,
     Runner,
     Schema,
     Suspended,
+    Tool,
     did_you_mean,
     from_json,
     load_payload,
@@ -30,6 +34,7 @@ from olane.kit import (
     to_json,
 )
 from olane.plugins.capabilities._excerpts import ALWAYS_SHOWN, allowance, excerpt, read_page
+from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import (
     FINAL_ANSWER,
     READ_RESULT,
@@ -45,9 +50,9 @@ _SAME_FAILURES = 4
 
 class Execute(Capability):
     type = CapabilityType.EXECUTE
-    orchestrates = True
+    orchestrates = control_step = True
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         runner = call.runner
         state = runner.state
         if type(call.config) is dict and "task" in call.config and not state.unanswered:
@@ -63,12 +68,12 @@ class Execute(Capability):
             for later in turn:
                 if not (later.result or later.attempt or runner.closing):
                     with suppress(OlaneError):
-                        await runner.calls.screen(later.key, *_target(runner, later))
+                        await runner.calls.request_approval_early(_request(runner, later))
             raise
         return _what_next(runner, turn)
 
 
-async def _run_task(call: Call) -> CapabilityResult:
+async def _run_task(call: LaneCall) -> CapabilityResult:
     """A call that another capability chose, as `{"task": {address, method, params}}`.
 
     The method and its params may also stand under `payload`.
@@ -87,35 +92,40 @@ async def _run_task(call: Call) -> CapabilityResult:
 
 async def _answer_all(runner: Runner, turn: list[CallState]) -> None:
     """Neighbouring read-only calls run side by side. None overtakes a side effect."""
-    for side_by_side, calls in itertools.groupby(turn, lambda call: _is_read_only(runner, call)):
-        if not side_by_side:
-            for call in calls:
-                await _answer(runner, call, len(turn))
-            continue
-        answers = (_answer(runner, call, len(turn)) for call in calls)
-        for outcome in await asyncio.gather(*answers, return_exceptions=True):
-            if outcome:
-                raise outcome
+    groups: list[list[CallState]] = []
+    for side_by_side, found in itertools.groupby(turn, lambda call: _is_read_only(runner, call)):
+        calls = list(found)
+        groups += [calls] if side_by_side else [[call] for call in calls]
+    for group in groups:
+        answers = [_answer(runner, call, len(turn)) for call in group]
+        if len(answers) == 1:
+            await answers[0]
+        else:
+            for outcome in await asyncio.gather(*answers, return_exceptions=True):
+                if outcome:
+                    raise outcome
+        if any(call.result and call.result.next == "stop" for call in group):
+            return  # the lane's end answers the rest
 
 
 def _is_read_only(runner: Runner, call: CallState) -> bool:
     try:
-        address, method, _ = _target(runner, call)
-        return bool(runner.calls.resolve(call.key, address, method).tool.read_only)
+        tool: Tool = runner.calls.resolve(_request(runner, call)).tool
+        return tool.read_only
     except OlaneError as error:
         # A page is only read. A target that is not known yet may turn out to have side effects.
         return isinstance(error, _NotARoutedCall)
 
 
-def _target(runner: Runner, call: CallState) -> tuple[str, str, Json]:
-    request = call.request
-    if request and (spec := runner.state.tools.get(request.name)) and spec.address:
-        return spec.address, spec.method, request.arguments
+def _request(runner: Runner, call: CallState) -> CallRequest:
+    asked = call.request
+    if asked and (spec := runner.state.tools.get(asked.name)) and spec.address:
+        return CallRequest(call.key, spec.address, spec.method, asked.arguments)
     if call.name == name_of(runner.state, USE):
         use = _arguments(runner, call, Use)
         if use["address"] == CAPABILITIES:  # or one that was not offered could be called
             raise OlaneError(f"{CAPABILITIES} is not a node.", ErrorCode.NOT_FOUND)
-        return use["address"], use["method"], to_json(use.get("params", {}))
+        return CallRequest(call.key, use["address"], use["method"], to_json(use.get("params", {})))
     raise _NotARoutedCall(call.name)
 
 
@@ -135,27 +145,35 @@ def _arguments(runner: Runner, call: CallState, hint: Any) -> Any:
 
 async def _answer(runner: Runner, call: CallState, calls: int) -> None:
     if call.result:
-        return None
+        return
     try:
-        try:
-            result = await runner.calls.attempt(call.key, *_target(runner, call))
-        except _NotARoutedCall:
-            return runner.answer(Result(call.key, to_json(await _own_tool(runner, call, calls))))
+        request = _request(runner, call)
     except OlaneError as error:
-        result = Result(call.key, error=error.message, code=int(error.code))
-    if result.error or len(result.value or "") > ALWAYS_SHOWN:
+        runner.record(await _answer_unrouted(runner, call, calls, error))
+    else:
+        await runner.calls.call(request, partial(_as_shown, runner, call, calls))
+
+
+async def _answer_unrouted(
+    runner: Runner, call: CallState, calls: int, error: OlaneError
+) -> Result:
+    """A call to one of the lane's own tools, or to none at all."""
+    if isinstance(error, _NotARoutedCall):
         try:
-            result = await _as_shown(runner, call, result, calls)
-        finally:
-            runner.answer(result)  # a faulty template must not lose it
-    return runner.answer(result)
+            return Result(call.key, to_json(await _own_tool(runner, call, calls)))
+        except StoreError:
+            raise
+        except OlaneError as refusal:
+            error = refusal
+    failed = Result(call.key, error=error.message, code=int(error.code))
+    return await _as_shown(runner, call, calls, failed)
 
 
 async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
-    state, prompts = runner.state, runner.prompts
+    state, prompts = runner.state, prompts_of(runner)
     if call.name == name_of(state, READ_RESULT):
         return await read_page(
-            runner, _arguments(runner, call, ReadResult), allowance(runner, calls)
+            runner, _arguments(runner, call, ReadResult), await allowance(runner, calls)
         )
     if call.name == name_of(state, FINAL_ANSWER):
         raise OlaneError(
@@ -169,14 +187,29 @@ async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
     raise OlaneError(told, ErrorCode.NOT_FOUND)
 
 
-async def _as_shown(runner: Runner, call: CallState, result: Result, calls: int) -> Result:
+async def _as_shown(runner: Runner, call: CallState, calls: int, result: Result) -> Result:
+    edited = _edited_calls(runner, call) if runner.signals else ()
+    if not (result.error or edited or len(result.value or "") > ALWAYS_SHOWN):
+        return result
     whole = text = result_text(result)
-    size = allowance(runner, calls)
+    size = await allowance(runner, calls)
     if len(text) > size or (not text.isascii() and len(text.encode(errors="replace")) > size):
         text = await excerpt(runner, text, size, call.key)
     if result.error and (count := _failures(runner, call, result)) > 1:
-        text = await runner.prompts.message("repeat", text=text, count=count, limit=_SAME_FAILURES)
+        text = await prompts_of(runner).message(
+            "repeat", text=text, count=count, limit=_SAME_FAILURES
+        )
+    if edited:
+        text = await prompts_of(runner).message("edited", text=text, calls=edited)
     return result if text is whole else replace(result, shown=text)
+
+
+def _edited_calls(runner: Runner, call: CallState) -> list[tuple[str, Json]]:
+    """The names and new arguments of this call, and of those inside it, that a person edited."""
+    state = runner.state
+    keys = [key for key in state.waits_by_key if f"{key}.".startswith(f"{call.key}.")]
+    made = [state.calls[key].attempt for key in keys if key in state.calls]
+    return [(each.method, each.arguments) for each in made if each and each.requested]
 
 
 def _failures(runner: Runner, call: CallState, result: Result) -> int:
@@ -198,11 +231,12 @@ def _failures(runner: Runner, call: CallState, result: Result) -> int:
 def _what_next(runner: Runner, turn: list[CallState]) -> CapabilityResult:
     for call in turn:
         result = call.result
+        if result and result.next == "stop":
+            value = load_payload(result.value)
+            return CapabilityResult("stop", value, load_payload(result.config), result.error)
+    for call in turn:
+        result = call.result
         assert result
-        if result.next == "stop":
-            return CapabilityResult(
-                "stop", load_payload(result.value), load_payload(result.config), result.error
-            )
         if result.next not in (None, "evaluate"):
             return CapabilityResult(result.next, config=load_payload(result.config))
         if result.error and _failures(runner, call, result) >= _SAME_FAILURES:

@@ -6,7 +6,6 @@ Nothing is stored for it. It reads finished lanes, so deleting one unlearns it.
 import asyncio
 import math
 import re
-import time
 from bisect import insort_left
 from collections.abc import Iterable
 from operator import attrgetter
@@ -14,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 from attrs import define
 
-from olane import Call, Capability, Lane, LaneStatus, OlaneError, hookimpl
-from olane.kit import CAPABILITIES, Draft, LaneState, Runner
+from olane import Capability, LaneStatus, OlaneError, hookimpl
+from olane.kit import CAPABILITIES, Draft, LaneCall, LaneQuery, LaneState, LaneView, Runner
+from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._words import words
 
 Path = tuple[tuple[str, str], ...]
@@ -69,7 +69,7 @@ class _Memory:
 
     def __init__(self) -> None:
         self._kinds: dict[Kind, list[_Finished]] = {}
-        self._paused: WeakKeyDictionary[Lane, Kind] = WeakKeyDictionary()
+        self._paused: WeakKeyDictionary[LaneView, Kind] = WeakKeyDictionary()
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
 
@@ -80,7 +80,7 @@ class _Memory:
         if len(self._kinds) > _LANES_READ:
             del self._kinds[next(iter(self._kinds))]
 
-    def note(self, kind: Kind, lane: Lane) -> None:
+    def note(self, kind: Kind, lane: LaneView) -> None:
         if lane.status is LaneStatus.COMPLETED:
             self._add(kind, _Finished(lane.cid, lane.cycles, _worked(lane.state)))
         elif not lane.status.ended:
@@ -91,17 +91,16 @@ class _Memory:
         for paused in [each for each in self._paused if each.status.ended]:
             self.note(self._paused.pop(paused), paused)
         async with self._reading:
-            if time.monotonic() - self._read_at < _REREAD_SECONDS:
+            if asyncio.get_running_loop().time() - self._read_at < _REREAD_SECONDS:
                 return
             old = {lane.cid: lane for same in self._kinds.values() for lane in same}
             self._kinds = {}
-            found = await runner.manager.list(
-                node=runner.state.start.node,
-                scope=runner.lane.scope,
-                status="completed",
-                limit=_LANES_READ,
+            start = runner.state.start
+            query = LaneQuery(
+                node=start.node, scope=start.scope, status=LaneStatus.COMPLETED, limit=_LANES_READ
             )
-            self._read_at = time.monotonic()
+            found = await runner.services.store.lanes(query)
+            self._read_at = asyncio.get_running_loop().time()
             for info in reversed(found):
                 # An import is a stranger's, and a follow-up only a part.
                 if not (info.held or info.previous):
@@ -122,7 +121,7 @@ class LearnedPaths(Capability):
     def __init__(self) -> None:
         self._memories: dict[tuple[str, ...], _Memory] = {}
 
-    async def prepare(self, call: Call, draft: Draft) -> bool:
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         runner = call.runner
         start, lane = runner.state.start, runner.lane
         if len(draft.tools) < 2 or start.previous:
@@ -133,7 +132,7 @@ class LearnedPaths(Capability):
         await memory.refresh(runner)
         if path := await _shortest(runner, memory.most_like(kind), draft):
             draft.at_hand.update(path)
-            draft.notes.append(await runner.prompts.message("learned_path", path=path))
+            draft.notes.append(await prompts_of(runner).message("learned_path", path=path))
         return False
 
     def _memory_of(self, *key: str) -> _Memory:
@@ -150,7 +149,7 @@ async def _shortest(runner: Runner, similar: list[_Finished], draft: Draft) -> P
     for lane in similar:
         if lane.path is None:
             try:
-                lane.path = _worked((await runner.manager.load(lane.cid)).state)
+                lane.path = _worked((await runner.other_lanes.load(lane.cid)).state)
             except OlaneError:
                 lane.path = ()
         if 0 < len(lane.path) <= _LONGEST_PATH and all(key in draft.tools for key in lane.path):
@@ -160,9 +159,7 @@ async def _shortest(runner: Runner, similar: list[_Finished], draft: Draft) -> P
     if not usable:
         return None
     path, best = min(usable, key=lambda each: len(each[0]))
-    try:
-        await runner.manager.info(best.cid)
-    except OlaneError:  # it was deleted
+    if not await runner.other_lanes.is_stored(best.cid):  # it was deleted
         best.path = ()
         return await _shortest(runner, similar, draft)
     return path

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
 from olane import (
-    Call,
     Capability,
     CapabilityResult,
     CapabilityType,
@@ -14,7 +13,8 @@ from olane import (
     UnknownOutcomeError,
     hookimpl,
 )
-from olane.kit import Draft, Runner, did_you_mean, to_json
+from olane.kit import Draft, LaneCall, Runner, did_you_mean, to_json
+from olane.plugins.capabilities._loaders import prompts_of
 
 _MOST_STEPS = 50
 _FEW_TOOLS = 10
@@ -37,24 +37,25 @@ class MultipleStep(Capability):
     parameters = Plan
     orchestrates = True
 
-    async def prepare(self, call: Call, draft: Draft) -> bool:
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         runner = call.runner
         start = runner.state.start
         if start.depth >= runner.router.limits.lane_depth:
             return False
         if specialists := _specialists(runner):
-            draft.notes.append(await runner.prompts.message("specialists", nodes=specialists[:30]))
-        return (
-            bool(specialists) or start.chosen or (len(draft.tools) > _FEW_TOOLS and not start.depth)
-        )
+            draft.notes.append(
+                await prompts_of(runner).message("specialists", nodes=specialists[:30])
+            )
+        has_many_tools = len(draft.tools) > _FEW_TOOLS and not start.depth
+        return bool(specialists) or has_many_tools or runner.was_asked_for(self)
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         steps = {step["id"]: step for step in call.config["steps"]}
         if fault := _fault(steps, len(call.config["steps"])):
             return CapabilityResult(error=f"{fault} No step ran.")
         tasks: dict[str, asyncio.Task[dict[str, Any]]] = {}
         for name, step in steps.items():
-            tasks[name] = asyncio.create_task(_run_step(call, step, tasks))
+            tasks[name] = asyncio.create_task(_run_step(call.branch(), step, tasks))
         # A step that waits for a person does not stop those that can go on without it.
         outcomes = await asyncio.gather(*tasks.values(), return_exceptions=True)
         for outcome in outcomes:
@@ -81,7 +82,7 @@ def _fault(steps: dict[str, PlanStep], given: int) -> str | None:
     if len(steps) < given:
         return "Two steps have one id."
     for name, step in steps.items():
-        for need in set(step.get("needs", ())) - steps.keys():
+        if (need := min(set(step.get("needs", ())) - steps.keys(), default=None)) is not None:
             return f"Step {name!r} needs {need!r}, which is no step.{did_you_mean(need, steps)}"
     try:
         graphlib.TopologicalSorter(
@@ -93,7 +94,7 @@ def _fault(steps: dict[str, PlanStep], given: int) -> str | None:
 
 
 async def _run_step(
-    call: Call, step: PlanStep, tasks: dict[str, asyncio.Task[dict[str, Any]]]
+    call: LaneCall, step: PlanStep, tasks: dict[str, asyncio.Task[dict[str, Any]]]
 ) -> dict[str, Any]:
     needed = {name: await tasks[name] for name in step.get("needs", ())}
     if failed := [name for name, outcome in needed.items() if "error" in outcome]:
@@ -103,7 +104,7 @@ async def _run_step(
         name: each["result"] if isinstance(each["result"], str) else to_json(each["result"])
         for name, each in needed.items()
     }
-    context = results and await call.runner.prompts.message("needed_results", results=results)
+    context = results and await prompts_of(call.runner).message("needed_results", results=results)
     try:
         # The rules that the user set for the whole task hold for each part of it.
         lane = await call.spawn(
@@ -117,7 +118,7 @@ async def _run_step(
         raise
     except OlaneError as error:
         return {"error": error.message}
-    return {"error": lane.error} if lane.error else {"result": lane.result}
+    return {"error": lane.error} if lane.error else {"result": lane.as_json()["result"]}
 
 
 @hookimpl

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 from weakref import WeakKeyDictionary
 
-from olane import Call, Capability, CapabilityResult, CapabilityType, OlaneError, hookimpl
-from olane.kit import Catalog, Draft, Tool
+from olane import Capability, CapabilityResult, CapabilityType, OlaneError, hookimpl
+from olane.kit import Catalog, Draft, LaneCall, Tool
+from olane.plugins.capabilities._loaders import prompts_of
 
 if TYPE_CHECKING:
     from olane.plugins.capabilities._index import ToolIndex
@@ -31,7 +32,7 @@ class Search(Capability):
         self._most_listed = most_listed
         self._indexes: WeakKeyDictionary[Catalog, asyncio.Future[ToolIndex]] = WeakKeyDictionary()
 
-    async def prepare(self, call: Call, draft: Draft) -> bool:
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         runner = call.runner
         knowledge = [key for key, tool in draft.tools.items() if _knows(tool)]
         for key in knowledge:
@@ -44,10 +45,12 @@ class Search(Capability):
             draft.list_all = False
             if len(own) <= self._most_listed // 4 and _size(own.values()) <= min(room // 4, 8000):
                 draft.at_hand.update(own)
-            draft.notes.append(await runner.prompts.message("many_tools", count=len(draft.tools)))
+            draft.notes.append(
+                await prompts_of(runner).message("many_tools", count=len(draft.tools))
+            )
         return bool(knowledge) or not draft.list_all
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         runner, query = call.runner, call.config["query"]
         await runner.reach.refresh()
         catalog = runner.reach.catalog
@@ -99,7 +102,7 @@ def _told(address: str, name: str, tool: Tool) -> dict[str, Any]:
     }
 
 
-async def _ask(call: Call, address: str, query: str) -> Any:
+async def _ask(call: LaneCall, address: str, query: str) -> Any:
     try:
         return await call.use(address, KNOWLEDGE, {"query": query}, key=address)
     except OlaneError as error:

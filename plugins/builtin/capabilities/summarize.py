@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from olane import Call, Capability, CapabilityResult, Conversation, hookimpl
-from olane.kit import CallState, Runner
-from olane.plugins.capabilities._asking import ask
+from olane import Capability, CapabilityResult, Conversation, hookimpl
+from olane.kit import CallState, LaneCall, Runner
+from olane.plugins.capabilities._history import history_of
+from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, name_of
 from olane.records import NO_USAGE, Notice, Prompt, Reply
 
@@ -13,13 +14,13 @@ _EFFECTS_LISTED = 30
 
 class Summarize(Capability):
     type = "summarize"
-    orchestrates = True
+    orchestrates = control_step = True
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         runner = call.runner
-        state, prompts, start = runner.state, runner.prompts, runner.state.start
+        state, prompts, start = runner.state, prompts_of(runner), runner.state.start
         assert state.setup
-        lanes = await runner.history.lanes()
+        lanes = await (await history_of(runner)).lanes()
         calls = [call for lane in reversed(lanes) for call in lane.calls.values()]
         system, summary, usage = await prompts.for_type("summarize"), "", NO_USAGE
         # In parts, and without the tools, since the whole may already be too much for the model.
@@ -27,9 +28,8 @@ class Summarize(Capability):
             request = await prompts.message(
                 "summary_request", intent=start.intent[:2000], summary=summary, part=part
             )
-            reply = await ask(
-                runner, Conversation(system, (), [Notice(request)], aside=True), lambda _: None
-            )
+            aside = Conversation(system, (), [Notice(request)], aside=True)
+            reply = await runner.ask_model(call, aside, stream=False)
             if reply.stop not in ("end", "cut") or not reply.text.strip():
                 error = (
                     f"The context window is full, and the model wrote no summary ({reply.stop})."
@@ -58,16 +58,15 @@ class Summarize(Capability):
 async def _transcript(runner: Runner, calls: list[CallState]) -> str:
     keys = {id(call.request): call.key for call in calls}
     lines: list[tuple[str, str, str]] = []
-    for message in runner.history.conversation.messages:
+    for message in (await history_of(runner)).conversation.messages:
         if isinstance(message, (Notice, Reply)):
-            lines += [
-                ("user" if isinstance(message, Notice) else "model", "", message.text)
-            ] * bool(message.text)
+            if message.text:
+                lines.append(("user" if isinstance(message, Notice) else "model", "", message.text))
             continue
         for answer in message:
             called = f"{keys.get(id(answer.call), '')} {answer.call.name} {answer.call.arguments}"
             lines.append(("error" if answer.is_error else "result", called, answer.text))
-    return await runner.prompts.message("transcript", lines=lines)
+    return await prompts_of(runner).message("transcript", lines=lines)
 
 
 def _parts(text: str, window: int) -> Iterator[str]:

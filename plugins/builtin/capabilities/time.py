@@ -1,36 +1,31 @@
-"""`wait` and `schedule`: a lane that sleeps without a process, and an intent that recurs."""
+"""`wait` and `schedule`: a lane that sleeps without a process, and an intent that recurs.
 
-import re
+A model is offered them only if its lane names them, as in `offer=["wait"]`.
+"""
+
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import NotRequired, TypedDict
 
-from olane import Call, Capability, CapabilityResult, Host, hookimpl
-from olane.kit import Draft, rules_of
-from olane.plugins.schedules import SCHEDULER, schedule
+from olane import Capability, CapabilityResult, ErrorCode, Host, OlaneError, hookimpl
+from olane.kit import Draft, LaneCall, LaneOptions, Runner, load_payload, model_settings, now_ms
+from olane.plugins.capabilities._loaders import prompts_of
+from olane.plugins.schedules import SCHEDULER, schedule, settings_of_model
 
-_UNIT = r"(second|minute|hour|\w*day|week|month|morning|evening|night)"
-_RECURS = re.compile(
-    rf"\b((every|each|once an?) (\S+ )?{_UNIT}s?|hourly|daily|nightly|weekly|periodically)\b",
-)
-_WAITS = re.compile(
-    rf"\b(wait|later|tomorrow|tonight|remind|(in|after) \S+ {_UNIT}s?"
-    r"|(at|until) \d+(:\d\d|\s?[ap]m))",
-)
 _SHORTEST_SECONDS = 60
 
 
-def _is_wanted(call: Call, pattern: re.Pattern[str]) -> bool:
-    start = call.runner.state.start
-    return start.chosen or bool(pattern.search(start.intent[:2000].lower()))
+def _now() -> datetime:
+    return datetime.fromtimestamp(now_ms() / 1000, UTC).astimezone()
 
 
-async def _tell_the_time(call: Call, draft: Draft) -> None:
-    now = datetime.now().astimezone()
-    note = await call.runner.prompts.message(
+async def _tell_the_time(call: LaneCall, draft: Draft) -> None:
+    now = _now()
+    note = await prompts_of(call.runner).message(
         "now", now=now.isoformat(timespec="minutes"), weekday=f"{now:%A}"
     )
-    draft.notes += [] if note in draft.notes else [note]
+    if note not in draft.notes:
+        draft.notes.append(note)
 
 
 class Until(TypedDict):
@@ -44,23 +39,21 @@ class WaitUntil(Capability):
     parameters = Until
     orchestrates = True
 
-    async def prepare(self, call: Call, draft: Draft) -> bool:
-        if wanted := _is_wanted(call, _WAITS):
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
+        if wanted := call.runner.was_asked_for(self):
             await _tell_the_time(call, draft)
         return wanted
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         if len(call.config) != 1:
             return CapabilityResult(error="Give either seconds or until.")
-        until = call.config.get("until") or datetime.now(UTC) + timedelta(
-            seconds=call.config["seconds"]
-        )
+        until = call.config.get("until") or _now() + timedelta(seconds=call.config["seconds"])
         if until.tzinfo is None:
             return CapabilityResult(
                 error="until needs its offset from UTC, as in 2030-01-31T09:00:00+01:00."
             )
         await call.wait_until(until)
-        return CapabilityResult(result={"now": datetime.now().astimezone().replace(microsecond=0)})
+        return CapabilityResult(result={"now": _now().replace(microsecond=0)})
 
 
 class Recurrence(TypedDict):
@@ -79,21 +72,19 @@ class Schedule(Capability):
     def __init__(self, host: Host) -> None:
         self._host = host
 
-    async def prepare(self, call: Call, draft: Draft) -> bool:
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         start = call.runner.state.start
         # An occurrence that could schedule would multiply.
-        if wanted := _is_wanted(call, _RECURS) and start.caller != SCHEDULER and not start.parent:
+        may_schedule = start.caller != SCHEDULER and not start.parent
+        if wanted := may_schedule and call.runner.was_asked_for(self):
             await _tell_the_time(call, draft)
         return wanted
 
-    async def run(self, call: Call) -> CapabilityResult:
+    async def run(self, call: LaneCall) -> CapabilityResult:
         start, given = call.runner.state.start, call.config
         if given["every_seconds"] < _SHORTEST_SECONDS:
             return CapabilityResult(error=f"every_seconds must be at least {_SHORTEST_SECONDS}.")
-        self._host.model(start.model)  # raises now, and not at each occurrence, if it has none such
-        rules = rules_of(start)
-        if chosen := rules["enabled_capability_types"]:
-            rules["enabled_capability_types"] = [n for n in chosen if n in self._host.capabilities]
+        rules = _rules_of(call.runner, self._host)
         made = await schedule(
             self._host,
             f"auto-{call.idempotency_key[:13]}",
@@ -104,6 +95,43 @@ class Schedule(Capability):
             **rules,
         )
         return CapabilityResult(result={"schedule": made.name, "first": made.first})
+
+
+def _rules_of(runner: Runner, host: Host) -> LaneOptions:
+    """The options that put an occurrence under this lane's rules, or else under its node's."""
+    state = runner.state
+    start = state.start
+    named = state.definition.given
+    rules: LaneOptions = {
+        "extra_instructions": start.extra_instructions,
+        "reach": start.reach,
+        "scope": load_payload(start.scope),
+        "max_cycles": start.max_cycles,
+        "token_budget": start.token_budget,
+        "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
+        "offer": state.definition.offer,
+    }
+    of_node = host.nodes[start.node].olane_defaults
+    if "model" in named or "model" not in of_node:
+        if settings_of_model(host, start.node, state.model) != model_settings(runner.model):
+            message = f"No later lane could have this lane's model, {state.model!r}."
+            raise OlaneError(
+                f"{message} Make it the node's or the host's.", ErrorCode.NOT_CONFIGURED
+            )
+        rules["model"] = state.model
+    # `schedule` refuses what is an object here, since no occurrence could have it.
+    if "instructions" in named:
+        rules["instructions"] = runner.equipment.instructions or state.definition.instructions
+    if "middleware" in named:
+        rules["middleware"] = runner.middleware
+    if "capabilities" in named or "enabled_capability_types" in named:
+        rules["enabled_capability_types"] = [
+            name
+            for name, capability in runner.capabilities.items()
+            if type(capability) is type(host.capabilities.get(name))
+            and name not in state.definition.own_capabilities
+        ]
+    return rules
 
 
 @hookimpl

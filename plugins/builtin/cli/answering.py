@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
-from olane import Lane, OlaneError
+from olane import ErrorCode, Host, Lane, OlaneError
+from olane.kit import LaneQuery, one_line
+from olane.plugins.cli._person import agent_variable, check_is_a_person, user_name
 from olane.plugins.cli.support import (
     Console,
     command,
@@ -18,50 +20,80 @@ from olane.plugins.cli.support import (
 )
 from olane.records import Wait
 
-_REF, _CALL = click.argument("ref"), click.argument("call", required=False)
+_REF = click.argument("ref")
+_CALL = click.argument("call", required=False)
+_BY = click.option("--by", default=user_name, metavar="NAME", help="Who answers. Default: you.")
+_BY_ITSELF = ("time", "model")
 
 
 def describe_wait(wait: Wait) -> str:
     call = f"{wait.method}() at {wait.address} with {wait.arguments}"
     if wait.kind == "approval":
-        return f"Call {wait.call} needs approval: {call}"
+        note = f"\n  | {one_line(wait.question, 500)}" if wait.question else ""
+        return f"Call {wait.call} needs approval: {call}{note}"
     if wait.kind == "outcome":
         return f"The outcome of call {wait.call} is unknown: {call}. {wait.question}"
-    if wait.kind == "time":
-        until = datetime.fromtimestamp((wait.until or 0) / 1000).astimezone()
-        return f"Call {wait.call} waits until {until:%Y-%m-%d %H:%M:%S %Z}."
+    if wait.kind in _BY_ITSELF:
+        until = (
+            f"{datetime.fromtimestamp((wait.until or 0) / 1000).astimezone():%Y-%m-%d %H:%M:%S %Z}"
+        )
+        if wait.kind == "model":
+            return f"Its model is tried again at {until}: {one_line(wait.question, 500)}"
+        return f"Call {wait.call} waits until {until}."
     # Quoted, so that a question cannot pass for one of our own lines.
-    return f"Call {wait.call} asks:" + "".join(
-        f"\n  | {line}" for line in wait.question.splitlines()
-    )
+    lines = wait.question.splitlines()
+    return f"Call {wait.call} asks:" + "".join(f"\n  | {line}" for line in lines)
 
 
-async def next_steps(lane: Lane, store: Sequence[str], tools: Sequence[str]) -> str:
-    """What a lane waits for, and the commands that go on."""
-    lines = []
-    for owner, wait in await lane.open_waits():
-        target = [owner.id, wait.call, *store]
-        ways = {
-            "approval": [["approve", *target], ["deny", *target]],
-            "answer": [["answer", *target, "TEXT"]],
-            "outcome": [
-                ["resolve", *target, *way]
-                for way in (["--result", "JSON"], ["--retry"], ["--failed"])
-            ],
-        }
-        lines += [
-            describe_wait(wait),
-            *(f"    olane {shlex.join(way)}" for way in ways.get(wait.kind, ())),
-        ]
+async def next_steps(host: Host, lane: Lane, store: Sequence[str], tools: Sequence[str]) -> str:
+    """What a lane waits for or lacks, and the commands that go on."""
+    lines = [f"It cannot go on: {lane.blocked}"] if lane.blocked else []
+    lines += await _blocked_sub_lanes(host, lane.id, host.router.limits.lane_depth)
+    waits = await lane.open_waits()
+    for owner, wait in waits:
+        lines.append(describe_wait(wait))
+        if not agent_variable():
+            lines += (f"    olane {shlex.join(way)}" for way in _ways(owner, wait, store))
+    if agent_variable() and any(wait.kind not in _BY_ITSELF for _, wait in waits):
+        lines.append(
+            "Only a person can answer. Tell your user, who can do so in their own terminal."
+        )
+    resume = f"    olane resume {shlex.join([lane.id, *tools, *store])}"
     then = "Then go on with:" if lines else "It has its answer, and needs a host. Go on with:"
-    return "\n".join([*lines, then, f"    olane resume {shlex.join([lane.id, *tools, *store])}"])
+    if any(wait.kind == "model" for _, wait in waits):
+        return "\n".join(
+            [*lines, "A running host does that. Or go on with:", f"{resume} [--model M]"]
+        )
+    return "\n".join([*lines, then, resume])
+
+
+async def _blocked_sub_lanes(host: Host, lane_id: str, depth: int) -> list[str]:
+    lines = []
+    for child in await host.store.lanes(LaneQuery(parent=lane_id)) if depth else ():
+        if child.blocked:
+            lines.append(f"Its sub-lane {child.id} cannot go on: {child.blocked}")
+        if not child.status.ended:
+            lines += await _blocked_sub_lanes(host, child.id, depth - 1)
+    return lines
+
+
+def _ways(lane: Lane, wait: Wait, store: Sequence[str]) -> list[list[str]]:
+    target = [lane.id, wait.call, *store]
+    if wait.kind == "approval":
+        return [["approve", *target], ["deny", *target]]
+    if wait.kind == "answer":
+        return [["answer", *target, "TEXT"]]
+    if wait.kind == "outcome":
+        ways = (["--result", "JSON"], ["--retry"], ["--failed"])
+        return [["resolve", *target, *way] for way in ways]
+    return []
 
 
 async def ask_on_the_spot(console: Console, lane: Lane) -> bool:
     """Put the open waits to the person at the terminal. True if they answered one."""
     answered = False
     for owner, wait in await lane.open_waits():
-        if wait.kind != "time":
+        if wait.kind not in _BY_ITSELF:
             console.note(describe_wait(wait), fg="yellow")
             if not await _ask(console, owner, wait):
                 break
@@ -70,25 +102,27 @@ async def ask_on_the_spot(console: Console, lane: Lane) -> bool:
 
 
 async def _ask(console: Console, lane: Lane, wait: Wait) -> object:
+    by = user_name()
     if wait.kind == "answer":
         text = await console.ask("Your answer (nothing, to answer later):")
-        return text and await lane.answer(text, wait.id)
+        return text and await lane.answer(text, wait.id, by=by)
     if wait.kind == "approval":
-        said = await console.choose("Approve?", "yes", "no", "later")
-        return said in ("yes", "no") and await (lane.approve if said == "yes" else lane.deny)(
-            wait.id
-        )
+        match await console.choose("Approve?", "yes", "no", "later"):
+            case "yes":
+                return await lane.approve(wait.id, by=by)
+            case "no":
+                return await lane.deny(wait.id, by=by)
+        return None
     match await console.choose(
         "Did it work, did it fail, or should it run again?", "worked", "failed", "retry", "later"
     ):
         case "worked":
-            return await lane.resolve(
-                wait.id, result=await console.ask("What did it return?") or "Done."
-            )
+            result = await console.ask("What did it return?") or "Done."
+            return await lane.resolve(wait.id, result=result, by=by)
         case "failed":
-            return await lane.resolve(wait.id, failed=True)
+            return await lane.resolve(wait.id, failed=True, by=by)
         case "retry":
-            return await lane.resolve(wait.id, retry=True)
+            return await lane.resolve(wait.id, retry=True, by=by)
     return None
 
 
@@ -98,11 +132,14 @@ async def _signal(
     ref: str,
     done: str,
     send: Callable[[Lane], Awaitable[Wait]],
+    edited: str | None = None,
 ) -> None:
+    check_is_a_person()
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
         wait = await send(lane)
-    what = f": {wait.method}() at {wait.address} with {wait.arguments}" if wait.method else "."
+    arguments = edited or wait.arguments
+    what = f": {wait.method}() at {wait.address} with {arguments}" if wait.method else "."
     console.report(
         {"id": lane.id, "call": wait.call, "done": done.lower()}, f"{done} call {wait.call}{what}"
     )
@@ -117,36 +154,49 @@ async def _signal(
 @command("approve")
 @_REF
 @_CALL
+@click.option("--arguments", metavar="JSON", help="Run it with these, in place of its own.")
+@_BY
 @store_option
-async def approve_command(console: Console, ref: str, call: str | None, store: str | None) -> None:
+async def approve_command(
+    console: Console, ref: str, call: str | None, arguments: str | None, by: str, store: str | None
+) -> None:
     """Let a waiting call run."""
-    await _signal(console, store, ref, "Approved", lambda lane: lane.approve(call))
+    edited = None if arguments is None else parse_json("--arguments", arguments)
+    if arguments is not None and not isinstance(edited, dict):
+        raise OlaneError("--arguments must be a JSON object.", ErrorCode.INVALID_PARAMETERS)
+
+    def approve(lane: Lane) -> Awaitable[Wait]:
+        return lane.approve(call, by=by, arguments=edited)
+
+    await _signal(console, store, ref, "Approved", approve, arguments)
 
 
 @command("deny")
 @_REF
 @_CALL
 @click.option("--reason", default="", help="What to tell the model.")
+@_BY
 @store_option
 async def deny_command(
-    console: Console, ref: str, call: str | None, reason: str, store: str | None
+    console: Console, ref: str, call: str | None, reason: str, by: str, store: str | None
 ) -> None:
     """Refuse a waiting call. The lane goes on without it."""
-    await _signal(console, store, ref, "Denied", lambda lane: lane.deny(call, reason=reason))
+    await _signal(console, store, ref, "Denied", lambda lane: lane.deny(call, reason=reason, by=by))
 
 
 @command("answer")
 @_REF
 @click.argument("words", nargs=-1, required=True, metavar="[CALL] TEXT")
+@_BY
 @store_option
 async def answer_command(
-    console: Console, ref: str, words: tuple[str, ...], store: str | None
+    console: Console, ref: str, words: tuple[str, ...], by: str, store: str | None
 ) -> None:
     """Answer a lane's question."""
     if len(words) > 2:
         raise OlaneError("Put the answer in quotes: olane answer REF [CALL] 'TEXT'")
     call = words[0] if len(words) == 2 else None
-    await _signal(console, store, ref, "Answered", lambda lane: lane.answer(words[-1], call))
+    await _signal(console, store, ref, "Answered", lambda lane: lane.answer(words[-1], call, by=by))
 
 
 @command("resolve")
@@ -155,6 +205,7 @@ async def answer_command(
 @click.option("--result", metavar="JSON", help="It took effect, and returned this.")
 @click.option("--retry", is_flag=True, help="Run it again.")
 @click.option("--failed", is_flag=True, help="It did not take effect.")
+@_BY
 @store_option
 async def resolve_command(
     console: Console,
@@ -163,10 +214,11 @@ async def resolve_command(
     result: str | None,
     retry: bool,
     failed: bool,
+    by: str,
     store: str | None,
 ) -> None:
     """Say how a call with an unknown outcome went."""
-    given: dict[str, Any] = {"retry": retry, "failed": failed}
+    given: dict[str, Any] = {"retry": retry, "failed": failed, "by": by}
     if result is not None:
         given["result"] = parse_json("--result", result)
     await _signal(console, store, ref, "Resolved", lambda lane: lane.resolve(call, **given))

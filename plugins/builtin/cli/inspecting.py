@@ -1,14 +1,15 @@
 """Looking at lanes and plugins."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from importlib.metadata import entry_points
+from typing import Any
 
 import click
 from attrs import asdict
 
 from olane import Host, Lane, LaneStatus, OlaneError
-from olane.kit import ANY_SCOPE, LaneInfo, load_payload, logger, one_line, redacted_message
+from olane.kit import ANY_SCOPE, LaneInfo, load_payload, logger, one_line, redacted_message, to_json
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
@@ -64,18 +65,32 @@ async def lanes_command(
     rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
     data = [asdict(info) | {"scope": load_payload(info.scope)} for info in found[:limit]]
     tables = _stats.as_rows(figures) if figures else [rows]
-    console.report(figures or data, "\n\n".join(map(table, tables)) if found else "No lanes.")
+    parts = [*map(table, tables), *([] if figures else _blocked(found[:limit]))]
+    console.report(figures or data, "\n\n".join(parts) if found else "No lanes.")
     if len(found) > limit:
         console.note(f"These are the newest {limit}. --limit shows more.", dim=True)
 
 
+def _blocked(lanes: Sequence[LaneInfo]) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for info in lanes:
+        if info.blocked:
+            by_reason.setdefault(info.blocked, []).append(_short_id(info))
+    return [
+        f"{', '.join(ids)} cannot go on: {one_line(why, 2000)}" for why, ids in by_reason.items()
+    ]
+
+
+def _short_id(info: LaneInfo) -> str:
+    """The start of a UUID is enough to name it. An id that the user chose is shown whole."""
+    return info.id[:13] if len(info.id) == 36 and info.id[8] == "-" else info.id
+
+
 def _row(info: LaneInfo) -> tuple[str, ...]:
-    # The start of a UUID is enough to name it. An id that the user chose is shown whole.
-    short = info.id[:13] if len(info.id) == 36 and info.id[8] == "-" else info.id
     return (
-        short,
+        _short_id(info),
         local_time(info.created),
-        info.status,
+        f"{info.status} (blocked)" if info.blocked else info.status,
         str(info.cycles),
         f"{info.tokens:,}",
         one_line(info.intent, 60),
@@ -90,16 +105,26 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
         where, waits = ["--store", redacted_message(store)] if store else [], ""
-        if lane.status is LaneStatus.WAITING:
-            waits = await next_steps(lane, where, ["--tools", "FILE.py"])
+        if lane.status is LaneStatus.WAITING or lane.blocked:
+            waits = await next_steps(host, lane, where, ["--tools", "FILE.py"])
     start = lane.state.start
     data = lane.as_json() | {
-        name: getattr(start, name) for name in ("intent", "context", "node", "model", "parent")
+        name: getattr(start, name) for name in ("intent", "context", "node", "parent")
     }
+    data |= {"model": lane.state.model, "answers": _answers(lane)}
     console.report(
         data | {"scope": lane.scope},
         lambda: "\n\n".join(
-            filter(None, (_heading(lane), lane.get_execution_trace(), _answer(lane), waits))
+            filter(
+                None,
+                (
+                    _heading(lane),
+                    lane.get_execution_trace(),
+                    _answers_text(lane),
+                    _answer(lane),
+                    waits,
+                ),
+            )
         ),
     )
 
@@ -113,12 +138,33 @@ def _heading(lane: Lane) -> str:
         "Started": local_time(info.created),
         "Node": info.node,
         "Scope": info.scope if lane.scope is not None else None,
-        "Model": lane.state.start.model,
+        "Model": lane.state.model,
+        "At first": lane.state.start.model if lane.state.model_was_changed else None,
         "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out",
         "Part of": info.parent,
         "Follows": info.previous,
     }
     return table([(name, one_line(value)) for name, value in facts.items() if value])
+
+
+def _answers(lane: Lane) -> list[dict[str, Any]]:
+    waits = lane.state.waits
+    return [
+        {"call": waits[s.id].call, "answer": load_payload(s.value), "by": s.by, "at": s.at}
+        for s in lane.state.signals.values()
+        if s.id in waits
+    ]
+
+
+def _answers_text(lane: Lane) -> str:
+    lines = []
+    for each in _answers(lane):
+        who = f" by {one_line(each['by'], 80)}" if each["by"] else ""
+        when = f" at {local_time(each['at'])}" if each["at"] else ""
+        lines.append(
+            f"Call {each['call']} was answered{who}{when}: {one_line(to_json(each['answer']))}"
+        )
+    return "\n".join(lines)
 
 
 def _answer(lane: Lane) -> str:
@@ -161,12 +207,6 @@ async def plugins_command(console: Console) -> None:
         for each in found
     ]
     console.report(found, table([("NAME", "SOURCE", "HOOKS"), *rows]))
-    for each in host.plugins:
-        if "olane_policy" in each.hooks and not each.name.startswith("policy."):
-            console.note(
-                f"{each.name} has a policy. Name its entry point policy.NAME, or hosts will run "
-                "without that policy if it ever fails to import."
-            )
 
 
 def _broken_commands(host: Host) -> Iterator[tuple[str, str, str]]:

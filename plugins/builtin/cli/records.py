@@ -10,6 +10,7 @@ from msgspec import structs
 
 from olane import Host
 from olane.plugins import retention
+from olane.plugins.cli._person import check_is_a_person
 from olane.plugins.cli.support import (
     FAILED,
     Console,
@@ -96,6 +97,9 @@ async def rerun_command(
     store: str | None,
 ) -> int:
     """Make a lane's calls again, without a model, and name the first result that differs."""
+
+    if yes:
+        check_is_a_person()
 
     async def confirm(call: Attempt) -> bool:
         question = f"Call {call.method}() at {call.address} again, with {call.arguments}?"

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
-from olane import ErrorCode, Lane, LaneStatus, OlaneError, OwnershipError
+from olane import Host, Lane, LaneStatus, Node, OlaneError, OwnershipError
 from olane.kit import redacted_message
 from olane.plugins.cli._progress import Progress
-from olane.plugins.cli.answering import ask_on_the_spot, next_steps
+from olane.plugins.cli.answering import ask_on_the_spot, describe_wait, next_steps
 from olane.plugins.cli.support import (
     FAILED,
     INTERRUPTED,
@@ -27,7 +27,9 @@ from olane.plugins.cli.support import (
     transport_option,
 )
 from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
+from olane.plugins.mcp import mcp_nodes
 from olane.plugins.prompts import JinjaPromptLoader
+from olane.records import Wait
 
 _CANCEL_SECONDS = 10
 _prompts_option = click.option(
@@ -48,7 +50,14 @@ _reach_option = click.option(
 @click.option(
     "--model",
     metavar="M",
-    help="Such as anthropic:MODEL or local. Default: OLANE_MODEL, or whichever is at hand.",
+    help="Such as anthropic:MODEL or local. Default: the node's, or else OLANE_MODEL.",
+)
+@click.option("--instructions", metavar="TEXT", help="A system prompt, in place of the node's.")
+@click.option(
+    "--offer",
+    multiple=True,
+    metavar="NAME",
+    help="Offer the model an optional capability, such as wait or schedule. May be repeated.",
 )
 @store_option
 @click.option(
@@ -78,22 +87,35 @@ async def run_command(
     async with host_with(
         files, mcp=mcp, model=model, store=store, transport=joins, prompt_loader=loader
     ) as (host, agent):
-        own = [address for address, node in host.nodes.items() if not node.system_node]
-        options["reach"] = [*own, *reach]
+        if named := _reach(host, agent, mcp, reach, follows="previous" in options):
+            options["reach"] = named
+        if model:  # otherwise a node or a conversation keeps its own
+            options["model"] = model
         for address in reach:
             await host.router.locate(address)
         if "previous" in options:
             options["previous"] = await find_id(host, options["previous"])
-            if model:  # otherwise a conversation keeps its model
-                options["model"] = model
         lane = await host.lanes.submit(intent, agent, **options)
-        return await _attend(console, lane, 0, _loading(files, mcp), store)
+        return await _attend(console, host, lane, 0, _loading(files, mcp), store)
+
+
+def _reach(
+    host: Host, agent: Node, mcp: Sequence[Path], reach: Sequence[str], *, follows: bool
+) -> list[str]:
+    """All that the command was given, but that a node keeps a reach of its own."""
+    if follows and not (reach or mcp):
+        return []  # it has that of its conversation
+    if "reach" in agent.olane_defaults:
+        servers = [str(node.address) for path in mcp for node in mcp_nodes(path)]
+        return [*agent.olane_defaults["reach"], *servers, *reach] if servers or reach else []
+    return [*(address for address, node in host.nodes.items() if not node.system_node), *reach]
 
 
 @command("resume")
 @click.argument("ref")
 @tools_option
 @mcp_option
+@click.option("--model", metavar="M", help="Go on with this model. The change is recorded.")
 @store_option
 @transport_option
 @_prompts_option
@@ -102,6 +124,7 @@ async def resume_command(
     ref: str,
     files: Sequence[Path],
     mcp: Sequence[Path],
+    model: str | None,
     store: str | None,
     transport: str,
     prompts: str | None,
@@ -120,14 +143,9 @@ async def resume_command(
     ) as (host, _):
         lane = await host.lanes.load(lane.id)
         position = lane.position
-        try:
-            await host.lanes.take_over(lane.id)
-        except OlaneError as error:
-            if getattr(error.__cause__, "code", None) is not ErrorCode.NOT_FOUND:
-                raise
-            hint = "Give the --tools and --mcp that it ran with, or serve that node."
-            raise OlaneError(f"{error} {hint}", error.code) from error
-        return await _attend(console, lane, position, _loading(files, mcp), store)
+        # What the files define is given on purpose, so it counts as the lane's own.
+        await host.lanes.take_over(lane.id, model=model, capabilities=host.capabilities.values())
+        return await _attend(console, host, lane, position, _loading(files, mcp), store)
 
 
 @command("cancel")
@@ -156,7 +174,12 @@ def _loading(files: Sequence[Path], mcp: Sequence[Path]) -> list[str]:
 
 
 async def _attend(
-    console: Console, lane: Lane, position: int, loading: Sequence[str], store: str | None
+    console: Console,
+    host: Host,
+    lane: Lane,
+    position: int,
+    loading: Sequence[str],
+    store: str | None,
 ) -> int:
     """Stay with a lane until it ends, or waits for something that cannot be asked here."""
     progress, live = Progress(console, lane), sys.stderr.isatty() and not console.as_json
@@ -167,6 +190,8 @@ async def _attend(
                 position = event.position or position
                 if live:
                     progress.show(event)
+                if event.type == "status" and not console.as_json:
+                    _tell_of_an_outage(console, event.data.waits)
             if not (lane.waiting_on and console.can_ask and await ask_on_the_spot(console, lane)):
                 break
     except asyncio.CancelledError:
@@ -177,15 +202,23 @@ async def _attend(
     text = "" if outcome["result"] is None else as_text(outcome["result"])
     console.report(outcome, "" if text == progress.last_text else text)
     if not console.as_json:
-        await _sum_up(console, lane, loading, store)
+        await _sum_up(console, host, lane, loading, store)
     return status or {LaneStatus.COMPLETED: 0, LaneStatus.WAITING: WAITING}.get(lane.status, FAILED)
 
 
-async def _sum_up(console: Console, lane: Lane, loading: Sequence[str], store: str | None) -> None:
+def _tell_of_an_outage(console: Console, waits: Sequence[Wait]) -> None:
+    for wait in waits:
+        if wait.kind == "model":
+            console.note(describe_wait(wait), fg="yellow")
+
+
+async def _sum_up(
+    console: Console, host: Host, lane: Lane, loading: Sequence[str], store: str | None
+) -> None:
     where = ["--store", redacted_message(store)] if store else []
     if lane.status is LaneStatus.WAITING:
         console.note(f"Lane {lane.id} is waiting.")
-        console.note(await next_steps(lane, where, loading))
+        console.note(await next_steps(host, lane, where, loading))
         return
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")

@@ -19,6 +19,7 @@ from attrs import define
 
 from olane import ErrorCode, Host, OlaneError
 from olane.kit import from_json, printable, redacted_message
+from olane.plugins.cli._person import agent_variable
 from olane.plugins.stores.sqlite import file_of
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
@@ -46,7 +47,7 @@ class Console:
     @property
     def can_ask(self) -> bool:
         return (
-            not self.as_json
+            not (self.as_json or agent_variable())
             and sys.stdin is not None
             and sys.stdin.isatty()
             and sys.stderr.isatty()

@@ -13,7 +13,18 @@ from typing import Any
 
 import click
 
-from olane import Address, Capability, ErrorCode, Host, LaneNode, Node, Observer, OlaneError, Policy
+from olane import (
+    Address,
+    Capability,
+    ErrorCode,
+    Host,
+    LaneNode,
+    Middleware,
+    Node,
+    Observer,
+    OlaneError,
+    Policy,
+)
 from olane.kit import Tool, redacted_message
 from olane.plugins.mcp import mcp_nodes
 
@@ -78,11 +89,23 @@ def _has_hooks(module: ModuleType) -> bool:
     )
 
 
-def _node_of(address: str, tools: list[Tool]) -> Node:
+def _node_of(address: str, tools: list[Tool], files: Sequence[Path]) -> Node:
     try:
-        return LaneNode(address, tools=tools)
+        node = LaneNode(address, tools=tools)
     except TypeError as error:
         raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
+    node.olane_program = str(files[0].resolve()) if files else "olane run"
+    return node
+
+
+def _belongs_to_a_node(member: object, nodes: Iterable[Node]) -> bool:
+    """Then it is for that node's lanes, and not for the whole host."""
+    for node in nodes:
+        defaults = node.olane_read_defaults()
+        parts = [*defaults.get("middleware", ()), *defaults.get("capabilities", ())]
+        if any(part is member for part in parts):
+            return True
+    return False
 
 
 async def _start_side_by_side(host: Host, nodes: Iterable[Node]) -> None:
@@ -116,10 +139,14 @@ async def host_with(
         if not tools and (len(takers) == 1 or (public and nodes)):
             address = (takers or nodes)[0].address
         else:
-            nodes.append(_node_of(address, tools))
+            nodes.append(_node_of(address, tools, files))
     elif tools:
-        nodes.append(_node_of(AGENT, tools))
-    own = [*filter(_has_hooks, modules), *_members(modules, (Capability, Policy, Observer))]
+        nodes.append(_node_of(AGENT, tools, files))
+    own = [
+        *filter(_has_hooks, modules),
+        *_members(modules, (Capability, Middleware, Policy, Observer)),
+    ]
+    own = [each for each in own if not _belongs_to_a_node(each, nodes)]
     deps = next(
         (module.deps for module in modules if callable(getattr(module, "deps", None))), None
     )

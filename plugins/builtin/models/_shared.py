@@ -6,6 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Protocol, TypeVar
+from urllib.parse import urlsplit
 
 from olane import Answer, Conversation, ErrorCode, Model, ModelError
 from olane.kit import escape_surrogates, from_json
@@ -121,7 +122,8 @@ def object_schema(text: str) -> dict[str, Any]:
 
 
 def check_settings(settings: Mapping[str, Any], client_class: str) -> None:
-    for name in sorted(settings.keys() & {"api_key", "base_url", "messages", "system", "tools"}):
+    refused = settings.keys() & {"api_key", "base_url", "messages", "system", "tools"}
+    if name := min(refused, default=None):
         raise TypeError(
             f"{name} is not a setting. A key or a URL goes in client={client_class}(...)."
         )
@@ -134,6 +136,12 @@ def check_key(key: str) -> None:
         raise ModelError(problem, ErrorCode.INVALID_CREDENTIALS)
 
 
+def without_credentials(url: str) -> str:
+    """A base URL without its user, password and query."""
+    parts = urlsplit(url.strip())
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+
+
 def without_keys(text: str, *secrets: str | None) -> str:
     for secret in secrets:
         for part in (secret or "").split():
@@ -141,10 +149,12 @@ def without_keys(text: str, *secrets: str | None) -> str:
     return text
 
 
-def pause_after(status: int, headers: Mapping[str, str], *, passing: bool = False) -> float | None:
-    """The `retry_after` for an error. `passing` says that its body calls the fault temporary."""
-    passing = passing or status in (408, 409, 429) or status >= 500
-    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing):
+def pause_after(
+    status: int, headers: Mapping[str, str], *, is_transient: bool = False
+) -> float | None:
+    """The `retry_after` for an error. `is_transient` is what its body says of it."""
+    is_transient = is_transient or status in (408, 409, 429) or status >= 500
+    if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), is_transient):
         return None
     asked = headers.get("retry-after", "")
     return float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0

@@ -8,8 +8,16 @@ from typing import Any, TypeAlias
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from olane import Call, CapabilityResult, Conversation, Host, Lane, LaneStatus, OlaneError
-from olane.kit import CAPABILITIES, Tool, Tracer, escape_surrogates, load_payload, redacted_message
+from olane import Call, CapabilityResult, Conversation, Host, LaneStatus, OlaneError
+from olane.kit import (
+    CAPABILITIES,
+    LaneView,
+    Tool,
+    Tracer,
+    escape_surrogates,
+    load_payload,
+    redacted_message,
+)
 from olane.plugins.otel import _content
 from olane.records import Reply, Usage
 
@@ -49,7 +57,7 @@ class GenAiTracer(Tracer):
         return self._content and span.is_recording()
 
     @contextmanager
-    def lane(self, lane: Lane) -> Iterator[Finish]:
+    def lane(self, lane: LaneView) -> Iterator[Finish]:
         start, before = lane.state.start, lane.usage
         attributes = _of_model(lane) | {"gen_ai.agent.name": start.node}
         attributes |= {"olane.lane.parent": start.parent} if start.parent else {}
@@ -69,7 +77,7 @@ class GenAiTracer(Tracer):
                     span.set_attributes(_content.exchange(lane.intent, answer))
 
     @contextmanager
-    def model(self, lane: Lane, conversation: Conversation) -> Iterator[Finish]:
+    def model(self, lane: LaneView, conversation: Conversation) -> Iterator[Finish]:
         def finish(reply: Any) -> None:
             if isinstance(reply, Reply):
                 span.set_attributes(_of_usage(reply.usage, Usage()))
@@ -126,8 +134,8 @@ def _ignore(_: Any) -> None:
     pass
 
 
-def _of_model(lane: Lane) -> dict[str, Any]:
-    provider, _, model = lane.state.start.model.partition(":")
+def _of_model(lane: LaneView) -> dict[str, Any]:
+    provider, _, model = lane.state.model.partition(":")
     return {
         "gen_ai.provider.name": provider,
         "gen_ai.request.model": re.split("@https?://", model)[0] or provider,

@@ -4,9 +4,16 @@ from collections.abc import Iterable, Mapping
 
 from olane import Host, Node, hookimpl
 from olane.plugins.schedules._clock import Scheduler
-from olane.plugins.schedules._storage import SCHEDULER, Schedule, schedule, schedules, unschedule
+from olane.plugins.schedules._storage import (
+    SCHEDULER,
+    Schedule,
+    schedule,
+    schedules,
+    settings_of_model,
+    unschedule,
+)
 
-__all__ = ["SCHEDULER", "Schedule", "schedule", "schedules", "unschedule"]
+__all__ = ["SCHEDULER", "Schedule", "schedule", "schedules", "settings_of_model", "unschedule"]
 
 
 @hookimpl

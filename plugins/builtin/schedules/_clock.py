@@ -53,22 +53,17 @@ class Scheduler(Node):
         }
 
     async def _start_if_due(self, known: Schedule) -> None:
-        now, host = datetime.now(UTC), self._host
-        if known.node not in host.nodes or known.latest(now) in (
-            None,
-            self._handled.get(known.name),
-        ):
+        now = datetime.now(UTC)
+        host = self._host
+        is_due = known.latest(now) not in (None, self._handled.get(known.name))
+        if not (is_due and host.lanes.is_own(known.node, known.program)):
             return
         self._handled[known.name] = known.latest(now) or now
         # Read again, since it may have been changed or removed a moment ago.
         if not (due := await read(host, known.name)) or not (time := due.latest(now)):
             return
-        if set(due.policies) - {policy.name for policy in host.policies} or (
-            due.has_deps and not host.deps
-        ):
-            raise OlaneError(
-                f"This host lacks a policy or the deps that {due.name!r} was scheduled under."
-            )
+        if missing := due.what_is_missing(host):
+            raise OlaneError(f"This host lacks {missing} that {due.name!r} was scheduled under.")
         number, started, last = await self._last_occurrence(due)
         if started >= time.timestamp() * 1000 or (last and not last.status.ended):
             return

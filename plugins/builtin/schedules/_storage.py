@@ -12,6 +12,7 @@ from olane.kit import (
     Schema,
     escape_surrogates,
     from_json,
+    model_settings,
     options_as_json,
     scope_text,
     to_json,
@@ -34,6 +35,22 @@ class Schedule(NamedTuple):
     options: dict[str, Any]
     policies: list[str]
     has_deps: bool
+    middleware: tuple[str, ...] = ()
+    model_settings: str | None = None
+    program: str = ""
+
+    def what_is_missing(self, host: Host) -> str | None:
+        """Of the rules that it was made under."""
+        if policies := set(self.policies) - {policy.name for policy in host.policies}:
+            return f"the policy {min(policies)!r}"
+        if middleware := set(self.middleware) - {each.name for each in host.middleware}:
+            return f"the middleware {min(middleware)!r}"
+        if self.has_deps and not host.deps:
+            return "the deps"
+        name = self.options.get("model")
+        if self.model_settings not in (None, settings_of_model(host, self.node, name)):
+            return f"the model {name!r} with {self.model_settings}"
+        return None
 
     def latest(self, now: datetime) -> datetime | None:
         """The time of the last occurrence that is due."""
@@ -69,14 +86,39 @@ async def schedule(
             f"The name {name!r} is taken by a schedule of another scope.", ErrorCode.INVALID_STATE
         )
     first = first or (old.first if old else datetime.now(UTC).replace(microsecond=0))
-    rules = [policy.name for policy in host.policies], host.deps is not None
-    made = Schedule(name, intent, str(Address(node)), every, first, _storable(options), *rules)
+    node = str(Address(node))
+    stored = _storable(options)
+    made = Schedule(
+        name,
+        intent,
+        node,
+        every,
+        first,
+        stored,
+        policies=[policy.name for policy in host.policies],
+        has_deps=host.deps is not None,
+        middleware=tuple(each.name for each in host.middleware),
+        model_settings=settings_of_model(host, node, stored.get("model")),
+        program=host.lanes.program_of(node),
+    )
     await host.store.put(SCHEDULES, name, escape_surrogates(to_json(made)))
     return made
 
 
+def settings_of_model(host: Host, node: str, name: str | None) -> str | None:
+    """Those of the model that a lane of this node would get by this name, if it would get one."""
+    if name is None or node not in host.nodes:
+        return None
+    of_node = host.nodes[node].olane_defaults.get("model")
+    try:
+        model = host.model(of_node if getattr(of_node, "name", None) == name else name)
+    except OlaneError:
+        return None
+    return model_settings(model)
+
+
 def _storable(options: LaneOptions) -> dict[str, Any]:
-    for name in _OF_ONE_LANE.intersection(options):
+    if name := min(_OF_ONE_LANE.intersection(options), default=None):
         raise _bad(f"A schedule cannot keep the option {name}.")
     return options_as_json(options)
 

@@ -30,13 +30,15 @@ class _Lane:
 @define
 class _Data:
     lanes: dict[str, _Lane] = Factory(dict)
-    unfinished: dict[str, _Lane] = Factory(dict)
+    unfinished: dict[str, _Lane] = Factory(dict)  # and not blocked
     by_cid: dict[str, _Lane] = Factory(dict)
     related: dict[str, dict[str, _Lane]] = Factory(dict)  # by the parent's id, or the previous CID
     shared: dict[bytes, bytes] = Factory(dict)
     users: Counter[bytes] = Factory(Counter)
     values: dict[Json, dict[str, Json]] = Factory(dict)
     created: int = 0
+    blocked: dict[str, int] = Factory(dict)  # in the order of their numbers
+    blockings: int = 0
 
 
 class MemoryStore(Store):
@@ -93,11 +95,19 @@ class MemoryStore(Store):
                 data.users[cid] += 1
         if info := batch.info:
             data.by_cid.pop(lane.info.cid, None)
-            lane.info, data.by_cid[info.cid] = info, lane
-            if info.status.ended and (batch.release or lane.owner is None):
-                data.unfinished.pop(info.id, None)
-        if batch.release:
-            lane.owner = None
+            lane.info = info
+            data.by_cid[info.cid] = lane
+            data.blocked.pop(info.id, None)
+            if info.blocked:
+                data.blockings += 1
+                data.blocked[info.id] = data.blockings
+        if batch.release or lane.owner is None:
+            self._free(lane)
+
+    def _free(self, lane: _Lane) -> None:
+        lane.owner = None
+        if lane.info.status.ended or lane.info.blocked:
+            self._data.unfinished.pop(lane.info.id, None)
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         for lane, count in Counter(batch.lane for batch in batches).items():
@@ -143,9 +153,7 @@ class MemoryStore(Store):
 
     async def release(self, lane: str) -> None:
         if (found := self._data.lanes.get(lane)) and found.owner is self:
-            found.owner = None
-            if found.info.status.ended:
-                self._data.unfinished.pop(lane, None)
+            self._free(found)
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         now = now_ms()
@@ -156,6 +164,12 @@ class MemoryStore(Store):
         )
         return list(itertools.islice(found, limit))
 
+    async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
+        data = self._data
+        newest_first = reversed(data.blocked.items())
+        later = list(itertools.takewhile(lambda each: each[1] > number, newest_first))
+        return [(n, data.lanes[lane_id].current()) for lane_id, n in later[::-1][:limit]]
+
     async def signal(self, lane: str, signal: Signal) -> Signal:
         found = self._data.lanes.get(lane)
         if found is None:
@@ -163,6 +177,9 @@ class MemoryStore(Store):
         if signal.id in found.signals:
             return found.signals[signal.id]
         found.signals[signal.id] = signal
+        if self._data.blocked.pop(lane, None):
+            found.info = evolve(found.info, blocked=None)
+            self._data.unfinished[lane] = found
         while found:
             found.signalled = True
             found = self._data.lanes.get(found.info.parent or "")
@@ -190,6 +207,7 @@ class MemoryStore(Store):
             info = lane.info
             del data.lanes[info.id], data.by_cid[info.cid]
             data.unfinished.pop(info.id, None)
+            data.blocked.pop(info.id, None)
             for key in filter(None, (info.parent, info.previous)):
                 del data.related[key][info.id]
                 if not data.related[key]:

@@ -53,9 +53,9 @@ class LaneStoreNode(Node):
     @tool(read_only=True, name="list")
     async def list_keys(self, call: Call, prefix: str = "") -> list[str]:
         """The keys of values, then the CIDs of lanes (newest first), that start with a prefix."""
-        keys = await self._host.store.keys(_scope(call), prefix and _checked(prefix))
+        keys = await self._keys(call, prefix and _checked(prefix))
         if not "bafyrei".startswith(prefix[:7]):
-            return list(keys)
+            return keys
         lanes = await self._host.lanes.list(prefix=prefix or None, limit=None, **_confined(call))
         return [*keys, *(info.cid for info in lanes if info.cid.startswith(prefix))]
 
@@ -65,7 +65,12 @@ class LaneStoreNode(Node):
         if call.origin is None:
             return dict(await self._host.store.usage())
         lanes = await self._host.lanes.list(limit=None, **_confined(call))
-        return {"lanes": len(lanes), "values": len(await self._host.store.keys(_scope(call), ""))}
+        return {"lanes": len(lanes), "values": len(await self._keys(call, ""))}
+
+    async def _keys(self, call: Call, prefix: str) -> list[str]:
+        """Without those that plugins keep in the scope, which are not printable."""
+        keys = await self._host.store.keys(_scope(call), prefix)
+        return [key for key in keys if key.isprintable()]
 
     async def _is_lane(self, key: str, call: Call) -> bool:
         info = await self._host.store.info(key)

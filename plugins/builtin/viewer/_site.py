@@ -29,6 +29,7 @@ from olane.plugins.agents import Broker
 from olane.plugins.viewer._pages import content_policy, lane_page, lane_pieces, render
 from olane.plugins.viewer._timeline import Family, Timeline
 
+_BY = "the viewer"
 _LOOPBACK = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")  # a tunnel has its own port
 _PAGE = 50
 _SUB_LANES = 50
@@ -217,19 +218,18 @@ async def _answer(lane: Lane, wait_id: str, action: str, text: str) -> None:
     wait = lane.state.waits.get(wait_id)
     if not wait or wait_id in lane.state.signals or lane.status.ended:
         raise OlaneError("That call no longer waits.", ErrorCode.INVALID_STATE)
-    call = f"{lane.id}/{wait.call}"
     match action:
         case "approve":
-            await lane.approve(call)
+            await lane.approve(wait.id, by=_BY)
         case "deny":
-            await lane.deny(call, reason=text)
+            await lane.deny(wait.id, reason=text, by=_BY)
         case "answer":
-            await lane.answer(text, call)
+            await lane.answer(text, wait.id, by=_BY)
         case "retry" | "failed":
-            await lane.resolve(call, retry=action == "retry", failed=action == "failed")
+            await lane.resolve(wait.id, retry=action == "retry", failed=action == "failed", by=_BY)
         case "result":
             try:
-                await lane.resolve(call, result=from_json(text))
+                await lane.resolve(wait.id, result=from_json(text), by=_BY)
             except ValueError as error:
                 raise OlaneError(f"The result must be JSON: {error}.") from error
         case _:

@@ -1,7 +1,6 @@
 """A lane's records, laid out as cycles on one clock, with its sub-lanes among them."""
 
 from bisect import bisect_right
-from collections.abc import Iterator
 from typing import Any
 
 from attrs import Factory, define, frozen
@@ -14,13 +13,21 @@ from olane.kit import (
     LaneQuery,
     LaneState,
     Store,
+    call_order,
     cid_text,
     load_payload,
+    outer_keys,
     result_text,
 )
 from olane.records import Attempt, Child, Notice, Prompt, Reply, Result, Signal, Status, Wait
 
-_EVENTS = {"crash": "Its host died, and another took it up.", "released": "Its host let it go."}
+_EVENTS = {
+    "crash": "Its host died, and another took it up.",
+    "released": "Its host let it go.",
+    "store": "The store failed.",
+    "deps": "Its deps could not be built.",
+    "blocked": "Its code no longer made the recorded calls.",
+}
 
 
 @frozen
@@ -62,13 +69,8 @@ class Cycle:
         keyed: list[tuple[str, Run | Timeline]] = [(run.call.key, run) for run in self.runs]
         keys = {key for key, _ in keyed}
         keyed += [(child.spawned_by or "z" * 9, child) for child in self.children]
-        keyed.sort(key=lambda each: [(len(part), part) for part in each[0].split(".")])
-        return [(sum(above in keys for above in _above(key)), part) for key, part in keyed]
-
-
-def _above(key: str) -> Iterator[str]:
-    while key := key.rpartition(".")[0]:
-        yield key
+        keyed.sort(key=lambda each: call_order(each[0]))
+        return [(sum(above in keys for above in outer_keys(key)), part) for key, part in keyed]
 
 
 def _verdict(signal: Signal) -> str:
@@ -205,16 +207,16 @@ class Timeline:
             self._waits = [wait for wait in record.waits if not wait.lane]
         for wait in record.waits:
             if wait.lane:
-                self._spawns[wait.lane] = wait.call, self._open_cycle()
-            elif wait.kind == "approval" and wait.call in self.journal.state.calls:
-                self._run(wait.call)
+                self._spawns[wait.lane] = wait.key, self._open_cycle()
+            elif wait.kind == "approval" and wait.key in self.journal.state.calls:
+                self._run(wait.key)
 
     def _signal(self, signal: Signal, time: int) -> None:
         if wait := self.journal.state.waits.get(signal.id):
             answer = load_payload(signal.value)
             self._open_cycle().events.append((time, "", wait, answer))
-            if wait.kind == "approval" and wait.call in self._runs:
-                self._runs[wait.call].approval = answer
+            if wait.kind == "approval" and wait.key in self._runs:
+                self._runs[wait.key].approval = answer
 
     def adopt(self, info: LaneInfo) -> "Timeline":
         """Place a sub-lane in the cycle of the call that spawned it, or else by its time."""
@@ -252,8 +254,8 @@ class Timeline:
             wait
             for wait in self._waits
             if wait.id not in state.signals
-            and not any(map(self._is_over, (wait.call, *_above(wait.call))))
-            and (wait.kind != "time" or state.status is LaneStatus.WAITING)
+            and not any(map(self._is_over, (wait.key, *outer_keys(wait.key))))
+            and (wait.kind not in ("time", "model") or state.status is LaneStatus.WAITING)
         ]
 
 

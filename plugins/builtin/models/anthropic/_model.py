@@ -1,7 +1,9 @@
 """Claude, through the official SDK."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from olane import Conversation, Delta, ErrorCode, ModelError
@@ -11,6 +13,7 @@ from olane.plugins.models._shared import (
     check_key,
     check_settings,
     pause_after,
+    without_credentials,
     without_keys,
 )
 from olane.plugins.models.anthropic._reply import StreamAccumulator
@@ -21,8 +24,9 @@ if TYPE_CHECKING:
     import anthropic
 
 DEFAULT_MODEL = "claude-sonnet-5-6"
+_ANTHROPIC = "https://api.anthropic.com"
 _NO_KEY = "Anthropic needs a key. Set ANTHROPIC_API_KEY."
-_PASSING_FAULTS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
+_TRANSIENT_ERRORS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
 
 
 class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
@@ -45,11 +49,20 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
         self.name = f"anthropic:{self._settings['model']}"
         self.context_tokens = context_tokens
 
+    @cached_property
+    def _url(self) -> str | None:
+        """Read once, so that requests go where the journal says that they do."""
+        return str(self._given.base_url) if self._given else os.environ.get("ANTHROPIC_BASE_URL")
+
+    def identity(self) -> Mapping[str, Any]:
+        endpoint = without_credentials(self._url or _ANTHROPIC)
+        return {"endpoint": endpoint, "context_tokens": self.context_tokens, **self._settings}
+
     def _new_client(self) -> "anthropic.AsyncAnthropic":
         import anthropic
 
         try:
-            return anthropic.AsyncAnthropic(max_retries=0)
+            return anthropic.AsyncAnthropic(base_url=self._url or None, max_retries=0)
         except anthropic.AnthropicError as error:
             raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
 
@@ -57,9 +70,9 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
         client = await self._client()
         import anthropic
 
-        if (request := conversation.cache.get("anthropic")) is None:
+        if (request := conversation.cache.get(self)) is None:
             _check_key(client)
-            request = conversation.cache["anthropic"] = Request(conversation, self._settings)
+            request = conversation.cache[self] = Request(conversation, self._settings)
         accumulator = StreamAccumulator(emit)
         try:
             # `messages.stream` would copy and encode the whole history again on every turn.
@@ -105,7 +118,7 @@ def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropi
     if status in (401, 403):
         message = f"Anthropic refused the API key ({status}: {said}). Check ANTHROPIC_API_KEY."
         return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
-    pause = pause_after(status, headers, passing=details.get("type") in _PASSING_FAULTS)
+    pause = pause_after(status, headers, is_transient=details.get("type") in _TRANSIENT_ERRORS)
     message = f"Anthropic answered {details.get('type', 'with an error')} ({status}): {said}."
     return ModelError(message, retry_after=pause)
 

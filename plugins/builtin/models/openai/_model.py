@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -14,6 +14,7 @@ from olane.plugins.models._shared import (
     check_key,
     check_settings,
     pause_after,
+    without_credentials,
     without_keys,
 )
 from olane.plugins.models.openai._reply import StreamAccumulator
@@ -61,6 +62,9 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         self.name = f"openai:{model}" + ("" if self._server == _OPENAI else f"@{self._server}")
         self.context_tokens = context_tokens
 
+    def identity(self) -> Mapping[str, Any]:
+        return {"endpoint": self._server, "context_tokens": self.context_tokens, **self._settings}
+
     def _new_client(self) -> "openai.AsyncOpenAI":
         import openai
 
@@ -79,9 +83,9 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         client = await self._client()
         import openai
 
-        if (request := conversation.cache.get("openai")) is None:
+        if (request := conversation.cache.get(self)) is None:
             check_key(client.api_key)
-            request = conversation.cache["openai"] = Request(conversation, self._settings)
+            request = conversation.cache[self] = Request(conversation, self._settings)
         accumulator = StreamAccumulator(emit)
         try:
             # `chat.completions.create` would copy and encode the whole history on every turn.
@@ -145,7 +149,7 @@ def _without_secrets(url: str) -> str:
     try:
         parts = urlsplit(url)
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+            return without_credentials(url)
     except ValueError:
         pass
     message = "The base URL of an OpenAI server must look like http://localhost:11434/v1."

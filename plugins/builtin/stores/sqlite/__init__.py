@@ -1,10 +1,10 @@
 """The store `sqlite:///FILE`. Plain `sqlite:` is the file in `OLANE_HOME`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from olane import ErrorCode, StoreError, hookimpl
-from olane.kit import Store, home
+from olane.kit import Default, Store, home
 
 
 def file_of(url: str) -> Path | None:
@@ -31,3 +31,8 @@ def _from_url(url: str) -> Store:
 @hookimpl
 def olane_stores() -> Mapping[str, Callable[[str], Store]]:
     return {"sqlite": _from_url}
+
+
+@hookimpl
+def olane_defaults() -> Iterable[Default]:
+    return [Default("store", "sqlite:", rank=10)]

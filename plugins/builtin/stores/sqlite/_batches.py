@@ -18,7 +18,17 @@ from olane import OwnershipError, StoreError
 from olane.kit import Batch, Block, LaneInfo
 
 _WRITTEN = [field.name for field in fields(LaneInfo) if field.name != "signalled"]
-_CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
+_CHANGING = [
+    "status",
+    "cid",
+    "updated",
+    "cycles",
+    "tokens",
+    "due",
+    "held",
+    "rerun_on_start",
+    "blocked",
+]
 _written, _changing = attrgetter(*_WRITTEN), attrgetter(*_CHANGING)
 _pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(list[Block]).decode
 
@@ -36,6 +46,7 @@ _UPDATE = (
     " FROM ({rows}) WHERE id = column1"
 )
 _RELEASE = "UPDATE lanes SET owner = NULL WHERE id IN ({rows})"
+_NUMBER_BLOCKING = "UPDATE lanes SET blocking = (SELECT count FROM blockings) WHERE id = ?"
 MOST_ROWS = 256
 _ROW_BYTES = 2**16
 
@@ -64,6 +75,10 @@ def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> 
         db.executemany("INSERT OR IGNORE INTO shared VALUES (?, ?)", shared.items())
         _for_all(db, _USE, [(batch.lane, cid) for batch in batches for cid in batch.shared])
     _for_all(db, _UPDATE, [(b.lane, *_changing(b.info)) for b in batches if b.info and b.position])
+    for batch in batches:
+        if batch.info and batch.info.blocked:
+            db.execute("UPDATE blockings SET count = count + 1")
+            db.execute(_NUMBER_BLOCKING, (batch.lane,))
     _for_all(db, _RELEASE, [(batch.lane,) for batch in batches if batch.release])
 
 

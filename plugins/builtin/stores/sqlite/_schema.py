@@ -8,7 +8,7 @@ from pathlib import Path
 
 from olane import ErrorCode, StoreError
 
-VERSION = 1
+VERSION = 2
 _APPLICATION_ID = 0x4F4C414E  # "OLAN"
 
 # `batches` grows only at its end, however many lanes write, so a commit touches few pages.
@@ -41,6 +41,17 @@ CREATE INDEX shared_uses_by_cid ON shared_uses (cid);
 CREATE TABLE signals (lane INTEGER, id TEXT, value TEXT NOT NULL, UNIQUE (lane, id));
 CREATE TABLE named_values (scope TEXT, key TEXT, value TEXT NOT NULL, UNIQUE (scope, key))
 """
+# Each takes a file to the next version, in the same transaction. A new file goes through them all.
+_MIGRATIONS = {
+    1: """
+ALTER TABLE lanes ADD COLUMN blocked TEXT;
+ALTER TABLE lanes ADD COLUMN blocking INTEGER;
+DROP INDEX lanes_by_wake;
+CREATE INDEX lanes_by_wake ON lanes (node, wake) WHERE wake IS NOT NULL AND blocked IS NULL;
+CREATE INDEX lanes_by_blocking ON lanes (blocking) WHERE blocked IS NOT NULL;
+CREATE TABLE blockings AS SELECT 0 AS count
+""",
+}
 
 
 def connect(path: Path) -> sqlite3.Connection:
@@ -68,24 +79,26 @@ def _create_file(path: Path) -> None:
 
 
 def prepare(db: sqlite3.Connection, path: Path) -> None:
-    """Check the file's version before changing anything, and lay out a new file."""
-    if _is_new(db, path):
+    """Check the file's version before changing anything, and bring it up to date."""
+    version = _version(db, path)
+    if not version:
         db.execute("PRAGMA page_size = 2048")
-        db.execute("PRAGMA journal_mode = WAL")
-        db.execute("BEGIN IMMEDIATE")
-        if _is_new(db, path):
-            for statement in _TABLES.split(";"):
-                db.execute(statement)
-            db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-            db.execute(f"PRAGMA user_version = {VERSION}")
-        db.execute("COMMIT")
     db.execute("PRAGMA journal_mode = WAL")
+    if version < VERSION:
+        db.execute("BEGIN IMMEDIATE")
+        for older in range(_version(db, path), VERSION):  # another process may have got here first
+            for statement in (_MIGRATIONS[older] if older else _TABLES).split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {VERSION}")
+        db.execute("COMMIT")
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
     db.execute("PRAGMA journal_size_limit = 16777216")
 
 
-def _is_new(db: sqlite3.Connection, path: Path) -> bool:
+def _version(db: sqlite3.Connection, path: Path) -> int:
+    """0 for a new file."""
     application, version, tables = db.execute(
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
@@ -98,4 +111,4 @@ def _is_new(db: sqlite3.Connection, path: Path) -> bool:
             "Upgrade Olane; the file is unchanged.",
             ErrorCode.NOT_IMPLEMENTED,
         )
-    return not tables
+    return int(version) if tables else 0

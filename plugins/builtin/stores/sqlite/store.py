@@ -127,7 +127,10 @@ class SqliteStore(Store):
         names = json.dumps(list(nodes))
 
         def work(db: Db) -> list[str]:
-            ready = "FROM lanes WHERE node IN (SELECT value FROM json_each(?)) AND wake <= ?"
+            ready = (
+                "FROM lanes WHERE node IN (SELECT value FROM json_each(?))"
+                " AND wake <= ? AND blocked IS NULL"
+            )
             owners = db.execute(f"SELECT DISTINCT owner {ready}", (names, now := now_ms()))
             dead = [owner for (owner,) in owners.fetchall() if not self._liveness.lives(owner)]
             rows = dead and db.execute(
@@ -140,6 +143,13 @@ class SqliteStore(Store):
 
         return await self._read(work)
 
+    async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
+        sql = (
+            f"SELECT blocking, {', '.join(_COLUMNS)} FROM lanes"
+            " WHERE blocked IS NOT NULL AND blocking > ? ORDER BY blocking LIMIT ?"
+        )
+        return [(row[0], _info(row[1:])) for row in await self._rows(sql, number, limit)]
+
     async def signal(self, lane: str, signal: Signal) -> Signal:
         def work(db: Db) -> Signal:
             if not (row := db.execute("SELECT number FROM lanes WHERE id = ?", (lane,)).fetchone()):
@@ -150,6 +160,7 @@ class SqliteStore(Store):
             ).fetchone():
                 return Signal(signal.id, first[0])
             db.execute("INSERT INTO signals VALUES (?, ?, ?)", (*key, signal.value))
+            db.execute("UPDATE lanes SET blocked = NULL WHERE number = ?", row)
             db.execute(
                 "WITH RECURSIVE line (id) AS"
                 " (VALUES (?) UNION SELECT parent FROM lanes JOIN line USING (id))"

@@ -4,14 +4,28 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Mapping
 from datetime import UTC, datetime
-from typing import Any, Unpack
+from typing import Any, cast
+
+from attrs import asdict
 
 from olane import Call, Host, Lane, OlaneError
-from olane.kit import LaneOptions, Origin, Schema, Suspended, options_as_json, to_json
+from olane.kit import (
+    LaneOptions,
+    Origin,
+    Schema,
+    Suspended,
+    options_as_json,
+    to_json,
+    with_output_as_schema,
+)
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 
 _CANCEL_SECONDS = 1
+
+
+def origin_as_json(origin: Origin) -> dict[str, Any]:
+    return asdict(origin, filter=lambda field, value: value != field.default)
 
 
 def origin_from_json(value: Any) -> Origin:
@@ -67,12 +81,13 @@ class RemoteCall(Call):
         node: str | None = None,
         *,
         key: str | None = None,
-        **options: Unpack[LaneOptions],
+        **options: Any,
     ) -> Lane:
-        cid = await self._back("spawn", key, intent, node, options_as_json(options))
+        sent = options_as_json(with_output_as_schema(cast("LaneOptions", options)))
+        cid = await self._back("spawn", key, intent, node, sent)
         lanes = self._host.lanes
         if not await self._host.store.info(cid):
-            lanes = lanes.for_store(RemoteStore(self._link.request).as_store())
+            lanes = lanes.for_store(RemoteStore(self._link.request))
         return await lanes.load(cid, output=options.get("output"))
 
     async def ask(self, question: str, *, key: str | None = None) -> str:

@@ -6,22 +6,26 @@ from base64 import b64decode, b64encode
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from attrs import asdict
 
 from olane import ErrorCode, Host, OlaneError
-from olane.kit import Block, LaneInfo, Schema, Store
+from olane.kit import Block, LaneInfo, LaneQuery, Schema, Store
 from olane.records import Signal
 
 
-class RemoteStore:
+def _not_offered(*_arguments: Any, **_options: Any) -> NoReturn:
+    raise OlaneError("The store of another host can only be read.", ErrorCode.NOT_IMPLEMENTED)
+
+
+class RemoteStore(Store):
+    open = close = append = restore = release = claimable = _not_offered
+    unmark = owned_with = delete = put = get = keys = usage = _not_offered
+
     def __init__(self, request: Callable[[dict[str, Any]], Awaitable[Any]]) -> None:
         self._request = request
         self._moved = asyncio.Event()
-
-    def as_store(self) -> Store:
-        return cast("Store", self)
 
     def _ask(self, *values: Any) -> Awaitable[Any]:
         return self._request({"method": "rpc.store", "params": values})
@@ -43,6 +47,13 @@ class RemoteStore:
             await self._ask("info", ref), "info"
         )
         return info
+
+    async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
+        if query.parent is None:
+            _not_offered()
+        found = await self._ask("children", query.parent, query.scope)
+        infos: list[LaneInfo] = Schema.of(list[LaneInfo]).parse(found, "children")
+        return infos
 
     async def signal(self, lane: str, signal: Signal) -> Signal:
         return Signal(signal.id, await self._ask("signal", lane, signal.id, signal.value))
@@ -70,11 +81,6 @@ class RemoteStore:
             await asyncio.to_thread((path := Path(folder, "lane.car")).write_bytes, data)
             await import_lanes(host, path)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise OlaneError(
-            f"The store of another host does not offer {name}().", ErrorCode.NOT_IMPLEMENTED
-        )
-
 
 async def serve_store(host: Host, params: Any, max_bytes: int) -> Any:
     store = host.store
@@ -93,6 +99,8 @@ async def serve_store(host: Host, params: Any, max_bytes: int) -> Any:
             )
         case ["info", str(ref)]:
             return asdict(info) if (info := await store.info(ref)) else None
+        case ["children", str(lane), str(scope)]:
+            return list(map(asdict, await store.lanes(LaneQuery(parent=lane, scope=scope))))
         case ["signal", str(lane), str(signal_id), str(value)]:
             return (await store.signal(lane, Signal(signal_id, value))).value
         case ["signals", str(lane)]:

@@ -2,24 +2,31 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Any
+
+from attrs import evolve
 
 from olane import Call, ErrorCode, Node, OlaneError, tool
 from olane.kit import Schema
 from olane.plugins.transports.wire._server import flags_of
 
 Forward = Callable[[str, str, Any, Call, list[bool]], Awaitable[Any]]
+Preview = Callable[[str, str, Any], Awaitable[Any]]
 
 
 class RemoteNode(Node):
     # The remote node's own take their place.
     ping = whoami = handshake = None  # type: ignore[assignment]
 
-    def __init__(self, described: dict[str, Any], forward: Forward) -> None:
+    def __init__(self, described: dict[str, Any], forward: Forward, preview: Preview) -> None:
         address = described["address"]
         tools = [_tool(address, name, each, forward) for name, each in described["methods"].items()]
         super().__init__(address, tools=tools, description=described["description"])
-        self._methods_read, self.read_at = described["methods"], time.monotonic()
+        for name, each in self.olane_tools.items() if described.get("previews") else ():
+            self.olane_tools[name] = evolve(each, preview=partial(preview, address, name))
+        self._methods_read = described["methods"]
+        self.read_at = time.monotonic()
         self.paths: dict[str, tuple[str, Mapping[str, Any]]] = {}
 
     def still_fits(self, described: dict[str, Any]) -> bool:

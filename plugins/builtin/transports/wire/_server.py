@@ -7,8 +7,8 @@ from typing import Any
 
 from attrs import asdict
 
-from olane import Address, Call, ErrorCode, Host, Node, OlaneError
-from olane.kit import no_node, prefixes, to_json, traced
+from olane import Address, Call, ErrorCode, Host, Lane, Node, OlaneError
+from olane.kit import bind, final_values, no_node, prefixes, to_json, traced
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_call import RemoteCall, origin_from_json
 from olane.plugins.transports.wire._remote_lanes import serve_store
@@ -27,7 +27,9 @@ class Server:
         self.announced: set[str] = set()
         self._host, self._router = host, host.router
         self._running = 0
-        self._effects: dict[asyncio.Task[Any], str] = {}
+        self._effects: dict[asyncio.Task[Any], str] = {}  # with their nodes
+        self._by_key: dict[str, asyncio.Task[Any]] = {}  # those of lanes, by idempotency key
+        self._starting: dict[str, asyncio.Task[Lane]] = {}  # by the id that the caller chose
 
     def handle(self, link: Link, request: Request) -> Awaitable[str]:
         if request.get("method") == "rpc.inner" and "address" not in request:
@@ -65,6 +67,17 @@ class Server:
                     return to_json(
                         await self._submit(link, request["id"], self._node(address), params)
                     )
+                case "rpc.preview", {
+                    "address": str(address),
+                    "method": str(method),
+                    "params": values,
+                }:
+                    self._node(address)
+                    target = self._router.registry.resolve(address, method)
+                    return to_json(await final_values(bind(target, values)))
+                case "rpc.cancelLane", {"lane": str(lane), "wait": bool(wait)}:
+                    await self._cancel(lane, wait)
+                    return "null"
                 case "rpc.store", _:
                     return to_json(await serve_store(self._host, params, link.max_bytes))
             raise OlaneError(
@@ -102,22 +115,38 @@ class Server:
                 call.built_deps = await self._host.deps_for(call.scope)
         else:
             call = Call(self._router, link.caller, approved=meta.get("approved", True) is True)
-        work = self._router.answer(target, {} if params is None else params, call, timeout)
-        if tool.repeatable:
-            return await work
+        values = {} if params is None else params
+        if tool.read_only or tool.name == "intent":
+            return await self._router.dispatch(target, values, call, timeout)
         task = asyncio.current_task()
         assert task
+        key = call.idempotency_key if call.origin else ""
+        # A lane's next host repeats a call, which may still be running for the one that died.
+        while earlier := self._by_key.get(key):
+            await asyncio.wait([earlier])
         self._effects[task] = target.address
+        if key:
+            self._by_key[key] = task
         try:
-            return await work
+            return await self._router.dispatch(target, values, call, timeout)
         finally:
             del self._effects[task]
+            self._by_key.pop(key, None)
+
+    async def _cancel(self, lane_id: str, wait: bool) -> None:
+        if starting := self._starting.get(lane_id):
+            await asyncio.wait([starting])
+        if await self._host.store.info(lane_id):
+            cancelling = (await self._host.lanes.load(lane_id)).cancel()
+            if wait:
+                await cancelling
 
     async def _describe(self, address: str) -> dict[str, Any]:
         node = self._node(address)
         path = Address(address)[len(node.address) + 1 :]
         described = {
             "address": node.address,
+            "previews": True,
             "path": [path, *node.resolve_path(path)] if path else None,
         }
         return described | await node.handshake()
@@ -126,7 +155,12 @@ class Server:
         """Start a lane, tell the caller how it goes, and answer when it ends or waits."""
         origin = params.get("origin") and origin_from_json(params["origin"])
         options = params["options"] | {"caller": link.caller}
-        lane = await self._host.lanes.submit(params["intent"], node, origin, **options)
+        submit = self._host.lanes.submit(params["intent"], node, origin, **options)
+        starting = asyncio.create_task(submit)
+        if isinstance(lane_id := options.get("id"), str):
+            self._starting[lane_id] = starting
+            starting.add_done_callback(lambda _: self._starting.pop(lane_id, None))
+        lane = await asyncio.shield(starting)
         link.notify("rpc.note", {"for": request_id, "lane": lane.id})
         position = 0
         async with aclosing(lane.events()) as events:

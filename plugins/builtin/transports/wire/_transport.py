@@ -2,13 +2,11 @@
 
 import asyncio
 import time
+import uuid
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any
-
-from attrs import asdict
 
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
 from olane.kit import (
@@ -19,13 +17,13 @@ from olane.kit import (
     options_as_json,
     prefixes,
     redacted_message,
+    with_output_as_schema,
 )
 from olane.plugins.transports.wire._link import Link, Request
-from olane.plugins.transports.wire._remote_call import InnerCalls
+from olane.plugins.transports.wire._remote_call import InnerCalls, origin_as_json
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 from olane.plugins.transports.wire._remote_node import RemoteNode
 from olane.plugins.transports.wire._server import MOVED, Server
-from olane.records import Signal
 
 _FRESH_SECONDS = 1  # for which a node's tools are not read again
 _LATE_SECONDS = 0.5  # the serving host applies a deadline itself, and knows more about the call
@@ -147,7 +145,7 @@ class WireTransport(Transport):
         meta = self._meta()
         if origin := call.origin:
             meta |= {
-                "origin": asdict(origin),
+                "origin": origin_as_json(origin),
                 "key": call.idempotency_key,
                 "approved": call.approved,
             }
@@ -168,6 +166,10 @@ class WireTransport(Transport):
                 raise OlaneError(f"{late} The call was not sent.", ErrorCode.TIMEOUT) from None
             raise UnknownOutcomeError(f"{late} It may still have taken effect.") from None
 
+    async def _preview(self, address: str, method: str, values: Any) -> Any:
+        params = {"address": address, "method": method, "params": values}
+        return await self._request(address, {"method": "rpc.preview", "params": params})
+
     async def locate(self, address: str) -> Node:
         name, _ = await self._route(address)
         known = self._remote_nodes.get(name)
@@ -179,7 +181,7 @@ class WireTransport(Transport):
         )
         name = described["address"]
         if name not in self._remote_nodes or not self._remote_nodes[name].still_fits(described):
-            self._remote_nodes[name] = RemoteNode(described, self._call)
+            self._remote_nodes[name] = RemoteNode(described, self._call, self._preview)
         if described["path"]:
             self._remote_nodes[name].learn(*described["path"])
         return self._remote_nodes[name]
@@ -187,28 +189,31 @@ class WireTransport(Transport):
     async def submit(
         self, intent: str, address: str, options: LaneOptions, origin: Origin | None
     ) -> Lane:
-        params = {
+        params: dict[str, Any] = {
             "address": address,
             "intent": intent,
-            "options": options_as_json(options | {"on_chunk": None}),
+            "options": options_as_json(with_output_as_schema(options)),
         }
         message = {"method": "rpc.submit", "params": params, "meta": self._meta()}
         store = RemoteStore(partial(self._request, address))
         if origin:
-            params["origin"] = asdict(origin)
-            return await self._sub_lane(address, message, store, str(options.get("id")), origin)
+            params["origin"] = origin_as_json(origin)
+            params["options"].setdefault("id", str(uuid.uuid4()))
+            return await self._sub_lane(address, message, store, str(params["options"]["id"]))
         notes: asyncio.Queue[Any] = asyncio.Queue()
         asking = self.in_background(
             _noting(self._request(address, message, notes.put_nowait), notes)
         )
         if isinstance(first := await notes.get(), Exception):
             raise first
-        lane = await self.host.lanes.for_store(store.as_store()).load(first["params"]["lane"])
+        lane = await self.host.lanes.for_store(store).load(
+            first["params"]["lane"], output=options.get("output")
+        )
         self.in_background(_relay(lane, store, notes, asking))
         return lane
 
     async def _sub_lane(
-        self, address: str, message: Request, store: RemoteStore, lane_id: str, parent: Origin
+        self, address: str, message: Request, store: RemoteStore, lane_id: str
     ) -> Lane:
         """On one store, the child is followed there. Otherwise its parent stays up for it."""
         host, notes = self.host, list[Request]()
@@ -222,12 +227,12 @@ class WireTransport(Transport):
                 if notes:  # so it was made
                     raise UnknownOutcomeError(error.message, error.code) from error
                 raise
-        except asyncio.CancelledError:
-            if (await host.lanes.load(parent.lane)).status.ended:
-                with suppress(OlaneError):
-                    await store.signal(lane_id, Signal("cancel", "true"))
-            raise
         return await host.lanes.load(lane_id)
+
+    async def cancel(self, address: str, lane_id: str, *, wait: bool) -> None:
+        await self._request(
+            address, {"method": "rpc.cancelLane", "params": {"lane": lane_id, "wait": wait}}
+        )
 
 
 async def _send(message: Request, call: Call, deadline: asyncio.Timeout | None, link: Link) -> Any:

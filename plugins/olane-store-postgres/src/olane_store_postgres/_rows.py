@@ -15,7 +15,17 @@ ME = "current_setting('olane.owner')::bigint"
 
 COLUMNS = [field.name for field in fields(LaneInfo)]
 _WRITTEN = [name for name in COLUMNS if name != "signalled"]
-_CHANGING = ["status", "cid", "updated", "cycles", "tokens", "due", "held", "rerun_on_start"]
+_CHANGING = [
+    "status",
+    "cid",
+    "updated",
+    "cycles",
+    "tokens",
+    "due",
+    "held",
+    "rerun_on_start",
+    "blocked",
+]
 
 # The owner is not tested with `=`, so that only the index of ids can serve.
 _OURS_TO_WRITE = f"""id = %(id)s AND owner IS NOT DISTINCT FROM {ME} AND %(position)s::bigint - 1 =
@@ -26,6 +36,8 @@ _BLOCKS = """, blocks AS (
     INSERT INTO blocks SELECT number, %(position)s::bigint + n - 1, cid, data
     FROM lane, {} AS new (cid, data, n))
 """
+# The row's lock makes these commit in the order of their numbers, so no reader misses one.
+_COUNTED = "counted AS (UPDATE blockings SET count = count + 1 RETURNING count), "
 _SHARED = """, shared AS (
     INSERT INTO shared SELECT new.* FROM lane, unnest(%(links)b::bytea[], %(linked)b::bytea[]) new
     ON CONFLICT DO NOTHING
@@ -42,6 +54,7 @@ def writing(batch: Batch) -> Statement:
         values = asdict(info, recurse=False)
         values |= {"intent": info.intent.encode(), "scope": info.scope.encode()}
         values["status"] = info.status.value
+        values["blocked"] = info.blocked and info.blocked.encode()
     values |= {
         "id": batch.lane,
         "position": batch.position,
@@ -55,11 +68,13 @@ def writing(batch: Batch) -> Statement:
         values["cids"] = [cid for cid, _ in batch.blocks]
         values["data"] = [data for _, data in batch.blocks]
     kind = batch.position == 0, bool(info), bool(batch.shared), batch.sync, batch.release
-    return _sql(few, *kind), values
+    return _sql(few, *kind, blocks_it=bool(info and info.blocked)), values
 
 
 @cache
-def _sql(few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: bool) -> str:
+def _sql(
+    few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: bool, *, blocks_it: bool
+) -> str:
     owner = "NULL" if release else ME
     if new:
         lane = (
@@ -72,11 +87,13 @@ def _sql(few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: 
         lane = f"SELECT number FROM lanes WHERE {_OURS_TO_WRITE}"
     else:
         changes = "".join(f", {name} = %({name})s" for name in _CHANGING if indexed)
+        if blocks_it:
+            changes += ", blocking = (SELECT count FROM counted)"
         lane = f"UPDATE lanes SET owner = {owner}{changes} WHERE {_OURS_TO_WRITE} RETURNING number"
     rows = ", ".join(f"(%(cid{n})b, %(data{n})b, {n})" for n in range(1, few + 1))
     blocks = _BLOCKS.format(f"(VALUES {rows})" if few else _MANY)
     return (
-        f"WITH lane AS ({lane}){blocks}{_SHARED if shares else ''}"
+        f"WITH {_COUNTED if blocks_it else ''}lane AS ({lane}){blocks}{_SHARED if shares else ''}"
         f" SELECT {SYNC if sync else 'true'} FROM lane"
     )
 
@@ -84,6 +101,7 @@ def _sql(few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: 
 def info_of(row: tuple[Any, ...]) -> LaneInfo:
     found = dict(zip(COLUMNS, row, strict=True))
     found |= {name: found[name].decode() for name in ("intent", "scope")}
+    found["blocked"] = found["blocked"] and found["blocked"].decode()
     found["status"] = LaneStatus(found["status"])
     return LaneInfo(**found)
 

@@ -3,12 +3,12 @@
 from olane import ErrorCode, StoreError
 from olane_store_postgres._server import SYNC, Connection
 
-VERSION = 1
+VERSION = 2
 _LAYING_OUT = 0x4F4C414E  # the key of an advisory lock: "OLAN"
 
 # A user's text is bytea, since it may hold NUL, and is indexed by a hash, since it may be long.
-_TABLES = f"""
-CREATE TABLE format AS SELECT {VERSION} AS version;
+_TABLES = """
+CREATE TABLE format AS SELECT 1 AS version;
 CREATE TABLE lanes (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     id text COLLATE "C" NOT NULL UNIQUE, node text COLLATE "C" NOT NULL, intent bytea NOT NULL,
@@ -42,13 +42,22 @@ CREATE TABLE signals (
 );
 CREATE UNIQUE INDEX ON signals (lane, sha256(id));
 CREATE TABLE named_values (scope bytea NOT NULL, key bytea NOT NULL, value bytea NOT NULL);
-CREATE UNIQUE INDEX ON named_values (sha256(scope), sha256(key));
-SELECT {SYNC}
+CREATE UNIQUE INDEX ON named_values (sha256(scope), sha256(key))
 """
+# Each takes the tables to the next version, in the same transaction. New ones go through them all.
+_MIGRATIONS = {
+    1: """
+ALTER TABLE lanes ADD COLUMN blocked bytea, ADD COLUMN blocking bigint;
+DROP INDEX lanes_node_wake_number_idx;
+CREATE INDEX ON lanes (node, wake, number) WHERE wake IS NOT NULL AND blocked IS NULL;
+CREATE INDEX ON lanes (blocking) WHERE blocked IS NOT NULL;
+CREATE TABLE blockings AS SELECT 0::bigint AS count
+""",
+}
 
 
 async def prepare(db: Connection) -> None:
-    """Check the tables' version, or lay them out. Call it inside a transaction."""
+    """Check the tables' version, and bring them up to date. Call it inside a transaction."""
     await db.execute("SELECT pg_advisory_xact_lock(%s)", [_LAYING_OUT])
     found = await db.execute(
         "SELECT relname FROM pg_namespace LEFT JOIN pg_class ON relnamespace = pg_namespace.oid"
@@ -63,10 +72,13 @@ async def prepare(db: Connection) -> None:
             f"The schema olane in the database {db.info.dbname} is another program's.",
             ErrorCode.NOT_CONFIGURED,
         )
-    async for (version,) in await db.execute("SELECT version FROM olane.format"):
-        if version > VERSION:
-            raise StoreError(
-                f"The database {db.info.dbname} has store format {version}, and this plugin reads "
-                f"up to {VERSION}. Upgrade olane-store-postgres; the database is unchanged.",
-                ErrorCode.NOT_IMPLEMENTED,
-            )
+    ((version,),) = await (await db.execute("SELECT version FROM olane.format")).fetchall()
+    if version > VERSION:
+        raise StoreError(
+            f"The database {db.info.dbname} has store format {version}, and this plugin reads "
+            f"up to {VERSION}. Upgrade olane-store-postgres; the database is unchanged.",
+            ErrorCode.NOT_IMPLEMENTED,
+        )
+    for older in range(version, VERSION):
+        await db.execute(_MIGRATIONS[older])
+        await db.execute(f"UPDATE format SET version = {older + 1}; SELECT {SYNC}")

@@ -32,11 +32,11 @@ _FREE = "(owner IS NULL OR pg_try_advisory_xact_lock_shared(owner))"
 # With `wake = 0 ORDER BY number`, the planner would walk through every lane that has ended.
 _CLAIMABLE = f"""
 SELECT id FROM unnest(%(nodes)s::text[]) AS wanted (name), LATERAL (
-    (SELECT id, number FROM lanes WHERE node = name AND wake <= 0 AND {_FREE}
+    (SELECT id, number FROM lanes WHERE node = name AND wake <= 0 AND blocked IS NULL AND {_FREE}
      ORDER BY wake, number LIMIT %(limit)s)
     UNION ALL
     SELECT id, number FROM lanes
-    WHERE node = name AND wake BETWEEN 1 AND %(now)s AND {_FREE}
+    WHERE node = name AND wake BETWEEN 1 AND %(now)s AND blocked IS NULL AND {_FREE}
 ) AS ready ORDER BY number LIMIT %(limit)s
 """
 _SIGNAL = f"""
@@ -47,7 +47,9 @@ WITH RECURSIVE kept AS (
 ), line (id) AS (
     SELECT lanes.id FROM kept JOIN lanes ON number = lane
     UNION SELECT parent FROM lanes JOIN line USING (id)
-), marked AS (UPDATE lanes SET signalled = true WHERE id = ANY (ARRAY (SELECT id FROM line)))
+), marked AS (
+    UPDATE lanes SET signalled = true, blocked = CASE WHEN id != %(lane)s THEN blocked END
+    WHERE id = ANY (ARRAY (SELECT id FROM line)))
 SELECT {SYNC}
 """
 _ERASE = f"""
@@ -174,6 +176,14 @@ class PostgresStore(Store):
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         rows = await self._read(_CLAIMABLE, nodes=list(set(nodes)), limit=limit, now=now_ms())
         return [lane for (lane,) in rows]
+
+    async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
+        sql = (
+            f"SELECT blocking, {', '.join(COLUMNS)} FROM lanes WHERE blocked IS NOT NULL"
+            " AND blocking > %(number)s ORDER BY blocking LIMIT %(most)s"
+        )
+        rows = await self._read(sql, number=number, most=limit)
+        return [(row[0], info_of(row[1:])) for row in rows]
 
     async def signal(self, lane: str, signal: Signal) -> Signal:
         values = {"lane": name_of(lane), "id": signal.id.encode()}

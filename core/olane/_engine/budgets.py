@@ -1,0 +1,64 @@
+"""A lane's three budgets: cycles, tokens and time."""
+
+import asyncio
+from collections.abc import Callable
+
+from olane._journal.state import LaneState
+from olane._values.errors import ErrorCode
+from olane.records import LaneStatus, Status
+
+
+class Budgets:
+    def __init__(self, state: LaneState) -> None:
+        self._state = state
+        self._start = state.start
+        self._loop = asyncio.get_running_loop()
+        self._since: float | None = None
+        self._deadline: asyncio.TimerHandle | None = None
+
+    @property
+    def running_ms(self) -> int:
+        so_far = 0 if self._since is None else self._loop.time() - self._since
+        return self._state.running_ms + int(so_far * 1000)
+
+    def start_clock(self, stop: Callable[[Status], None]) -> None:
+        self._since = self._loop.time()
+        if allowed := self._start.time_budget_ms:
+            left = (allowed - self._state.running_ms) / 1000
+            self._deadline = self._loop.call_later(left, stop, self._out_of_time())
+
+    def stop_clock(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+
+    def used_up(self) -> Status | None:
+        """How the lane ends, if it may not begin another cycle."""
+        start = self._start
+        state = self._state
+        if start.token_budget and (used := state.usage.total_tokens) >= start.token_budget:
+            allowed = f"its token_budget is {start.token_budget:,}"
+            return _failure("budget", f"used {used:,} tokens, and {allowed}.")
+        if start.time_budget_ms and self.running_ms >= start.time_budget_ms:
+            return self._out_of_time()
+        if len(state.steps) >= start.max_cycles:
+            return self._out_of_cycles()
+        return None
+
+    def _out_of_cycles(self) -> Status:
+        used = self._start.max_cycles
+        return _failure(
+            "max_cycles",
+            f"reached max iterations ({used} cycles). To allow more, give the node or the run "
+            f"max_cycles={used * 3} (--max-cycles {used * 3}). To go on from here: "
+            f'await lane.follow_up("Go on."), or olane run "Go on." --previous {self._start.id}',
+        )
+
+    def _out_of_time(self) -> Status:
+        seconds = (self._start.time_budget_ms or 0) / 1000
+        return _failure(
+            "budget", f"ran for its whole time_budget of {seconds:g} s.", ErrorCode.TIMEOUT
+        )
+
+
+def _failure(reason: str, what: str, code: ErrorCode = ErrorCode.INVALID_STATE) -> Status:
+    return Status(LaneStatus.FAILED, reason, f"The lane {what}", int(code))

@@ -1,0 +1,15 @@
+"""What is asked of the call path."""
+
+from msgspec import Struct
+
+from olane.records import Json
+
+
+class CallRequest(Struct, gc=False):
+    """`may_suspend` says that every call around this one is safe to run again."""
+
+    key: str
+    address: str
+    method: str | None
+    arguments: Json
+    may_suspend: bool = True

@@ -1,0 +1,221 @@
+"""The objects that a lane runs with, and finding the same ones again after a restart.
+
+They are looked for among those that were supplied for the lane, then on its node, then on its host.
+Nothing is ever put in the place of something else.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from typing import Any
+
+from attrs import frozen
+
+from olane._engine.capability_set import CapabilitySet, class_name
+from olane._engine.middleware import Middleware
+from olane._engine.options import Instructions, output_schema
+from olane._engine.services import Services
+from olane._journal.state import FIRST_CAPABILITY, LaneState
+from olane._schema.json import canonical, load_payload, to_json
+from olane._schema.schema import Schema
+from olane._values.address import CAPABILITIES
+from olane._values.errors import ErrorCode, OlaneError
+from olane._values.model import Model
+from olane._values.prompt_loader import PromptLoader
+from olane._values.secrets import without_secrets
+from olane.records import Json
+
+Objects = Mapping[str, Any]  # options, by name
+
+
+@frozen
+class Equipment:
+    model: Model
+    capabilities: CapabilitySet
+    middleware: tuple[Middleware, ...]
+    output: Schema | None
+    prompt_loader: PromptLoader | None
+    instructions: Instructions | None
+    use_stream: bool
+
+
+class MissingError(OlaneError):
+    """This host lacks something that a lane needs. The message says what, and how to go on."""
+
+    code = ErrorCode.NOT_CONFIGURED
+
+
+def model_settings(model: Model) -> Json:
+    identity = model.identity()
+    return _without_secrets(to_json(identity)) if identity else "{}"
+
+
+@lru_cache(maxsize=64)
+def _without_secrets(identity: Json) -> Json:
+    return canonical(without_secrets(load_payload(identity))).decode()
+
+
+def function_name(function: Any) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def node_defaults(address: str, services: Services) -> Objects:
+    node = services.router.registry.nodes.get(address)
+    return node.olane_defaults if node else {}
+
+
+def find_equipment(state: LaneState, supplied: Objects, services: Services) -> Equipment:
+    """Raises `MissingError`."""
+    defaults = node_defaults(state.start.node, services)
+    # These two make the first prompt, which is then recorded.
+    needs_words = state.setup is None
+    return Equipment(
+        find_model(state, supplied, services),
+        find_capabilities(state, supplied, services),
+        _find_middleware(state, supplied, services),
+        output_schema(find_output(state, supplied, services)),
+        find_prompt_loader(state, supplied, defaults, needed=needs_words),
+        find_instructions(state, supplied, defaults) if needs_words else None,
+        supplied.get("use_stream", defaults.get("use_stream", True)),
+    )
+
+
+def is_its_model(state: LaneState, model: Model) -> bool:
+    has_settings = state.version == 1 or model_settings(model) == state.definition.model_settings
+    return model.name == state.model and has_settings
+
+
+def find_model(state: LaneState, supplied: Objects, services: Services) -> Model:
+    namesake = None
+    for model in _models(state, supplied, services):
+        if is_its_model(state, model):
+            return model
+        if model.name == state.model:
+            namesake = namesake or model
+    lack = "which is not here"
+    if namesake:
+        lack = f"with {state.definition.model_settings}; here it has {model_settings(namesake)}"
+    raise MissingError(
+        f"It needs the model {state.model!r}, {lack}. Give that model to its node or its host, "
+        "or choose one with model= (--model) as you resume or follow it."
+    )
+
+
+def _models(state: LaneState, supplied: Objects, services: Services) -> Iterator[Model]:
+    nodes = services.router.registry.nodes
+    # A sub-lane or a follow-up may have its model from another node.
+    sources = [supplied, node_defaults(state.start.node, services)]
+    for source in (*sources, *(node.olane_defaults for node in nodes.values())):
+        if isinstance(source.get("model"), Model):
+            yield source["model"]
+    try:
+        yield services.models.get(state.model)
+    except OlaneError:
+        return
+
+
+def find_capabilities(state: LaneState, supplied: Objects, services: Services) -> CapabilitySet:
+    """One that the lane has no need of yet is left out if it is missing."""
+    start = state.start
+    classes = dict(zip(start.capabilities, state.definition.capability_classes, strict=False))
+    defaults = node_defaults(start.node, services)
+    given = [*(supplied.get("capabilities") or ()), *(defaults.get("capabilities") or ())]
+    offered = [spec.method for spec in state.tools.values() if spec.address == CAPABILITIES]
+    needed = {FIRST_CAPABILITY, "execute", state.next, *offered, *state.definition.offer}
+    found = {}
+    for name in start.capabilities:
+        candidates = [each for each in given if each.type == name]
+        if name in services.capabilities.by_name and name not in state.definition.own_capabilities:
+            candidates.append(services.capabilities.by_name[name])
+        fitting = [each for each in candidates if classes.get(name, "") in ("", class_name(each))]
+        if fitting:
+            found[name] = fitting[0]
+        elif start.chosen or name in needed:
+            raise missing_capability(state, name)
+    return CapabilitySet(found)
+
+
+def missing_capability(state: LaneState, name: str) -> MissingError:
+    classes = dict(zip(state.start.capabilities, state.definition.capability_classes, strict=False))
+    kind = f" ({classes[name]})" if classes.get(name) else ""
+    is_own = name in state.definition.own_capabilities
+    way = "Give it" if is_own else "Install its plugin, or give it"
+    return MissingError(
+        f"The capability {name!r}{kind} is missing. "
+        f"{way} to the node or to host.lanes.resume as capabilities=."
+    )
+
+
+def all_middleware(own: Objects, defaults: Objects, services: Services) -> tuple[Middleware, ...]:
+    """The host's is outermost. A lane's own adds to the rest, and cannot take their place."""
+    added = [*(defaults.get("middleware") or ()), *(own.get("middleware") or ())]
+    if not added:
+        return services.middleware
+    return tuple({id(each): each for each in (*services.middleware, *added)}.values())
+
+
+def _find_middleware(
+    state: LaneState, supplied: Objects, services: Services
+) -> tuple[Middleware, ...]:
+    found = all_middleware(supplied, node_defaults(state.start.node, services), services)
+    missing = Counter(state.definition.middleware) - Counter(each.name for each in found)
+    if missing:
+        raise MissingError(
+            f"The middleware {min(missing)!r} is missing. Give it to the host, to the node or to "
+            "host.lanes.resume as middleware=."
+        )
+    return found
+
+
+def output_type(state: LaneState, supplied: Objects, services: Services) -> Any:
+    """The type that the lane's result has, if it is at hand."""
+    if state.start.output is None:
+        return None
+    for source in (supplied, node_defaults(state.start.node, services)):
+        schema = output_schema(source.get("output"))
+        fits = schema and schema.checks_the_same_as(state.start.output)
+        if schema and fits and set(state.definition.validators) <= set(schema.validators):
+            return source["output"]
+    return None
+
+
+def find_output(state: LaneState, supplied: Objects, services: Services) -> Any:
+    """That type, or else the recorded schema if it checks as much."""
+    found = output_type(state, supplied, services)
+    if found is None and state.definition.validators:
+        raise MissingError(
+            f"Its output class is missing, with the validators "
+            f"{', '.join(state.definition.validators)}. Give that class, with the fields that it "
+            "had, to the node or to host.lanes.resume as output=."
+        )
+    return load_payload(state.start.output) if found is None else found
+
+
+def find_prompt_loader(
+    state: LaneState, supplied: Objects, defaults: Objects, *, needed: bool
+) -> PromptLoader | None:
+    name = state.definition.prompt_loader
+    for source in (supplied, defaults):
+        loader: PromptLoader | None = source.get("prompt_loader")
+        if loader and (class_name(loader) == name or (source is supplied and not name)):
+            return loader
+    if name and needed:
+        raise MissingError(
+            f"Its prompt loader ({name}) is missing. Give it to the node, or as prompt_loader=."
+        )
+    return None
+
+
+def find_instructions(
+    state: LaneState, supplied: Objects, defaults: Objects
+) -> Instructions | None:
+    name = state.definition.instructions_function
+    if not name:
+        return None
+    was_given = "instructions" in state.definition.given
+    for source in (supplied,) if was_given else (supplied, defaults):
+        function: Instructions | None = source.get("instructions")
+        if callable(function) and function_name(function) == name:
+            return function
+    place = "as instructions=" if was_given else "to the node"
+    raise MissingError(f"The function {name}() for its instructions is missing. Give it {place}.")

@@ -1,0 +1,135 @@
+"""The calls that one run of a tool makes, and their comparison with those of its earlier runs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from olane._engine import recovery
+from olane._engine.call_request import CallRequest
+from olane._journal.keys import outer_key
+from olane._schema.json import digest, escape_surrogates
+from olane._values.errors import OlaneError, Suspended, UnknownOutcomeError
+from olane.records import InnerCall, Json, Result
+
+if TYPE_CHECKING:
+    from olane._engine.runner import Runner
+
+T = TypeVar("T")
+_RULE = (
+    "A tool that runs again must make the same calls with the same values, and two different "
+    "calls cannot share a key. Get what changes, such as a price or the time, through call.use."
+)
+
+
+class InnerCalls:
+    """Each runs in a task of its own, so only the lane's end cuts a side effect off half way."""
+
+    def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
+        self._runner = runner
+        self._key = key
+        self._may_suspend = may_suspend
+        self._count = 0
+        self._asked: set[str] = set()  # the keys of this run so far
+        self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._must_wait = False
+        self._difference: str | None = None
+        self._is_finished = False
+
+    def next_key(self, name: str | None) -> str:
+        if name is not None:
+            return escape_surrogates(f"{self._key}.[{name}]")
+        self._count += 1
+        return f"{self._key}.{self._count}"
+
+    def _recorded(self, key: str) -> InnerCall | None:
+        return self._runner.state.inner_calls.get(outer_key(key), {}).get(key)
+
+    def was_recorded(self, asked: InnerCall) -> bool:
+        recorded = self._recorded(asked.call)
+        return recorded is not None and recovery.is_the_same(recorded, asked)
+
+    async def as_recorded(self, asked: InnerCall, values: Any) -> InnerCall:
+        """The recorded call, if this one names the same tool and values in another way."""
+        recorded = self._recorded(asked.call)
+        if not recorded or (recorded.address, recorded.method) == (asked.address, asked.method):
+            return asked
+        reach = self._runner.reach
+        try:
+            await reach.locate(asked.address)
+            target = reach.resolve(asked.address, asked.method or None)
+        except OlaneError:
+            return asked
+        arguments = digest(target.complete(values))
+        resolved = InnerCall(asked.call, "use", target.address, target.tool.name, arguments)
+        return recorded if resolved == recorded else asked
+
+    async def use(self, key: str, address: str, method: str | None, arguments: Json) -> Result:
+        calls = self._runner.calls
+        may_suspend = self._may_suspend and not self._is_finished
+        result = await calls.call(CallRequest(key, address, method, arguments, may_suspend))
+        if calls.has_unsaved_effect:
+            await self._runner.commit()  # the tool acts on it next, and may crash
+        return result
+
+    async def run(
+        self, asked: InnerCall, work: Callable[[], Awaitable[T]], unwind: Callable[[], None]
+    ) -> T:
+        """`unwind` is told if the tool is to be unwound, before the tool can find that out."""
+        runner = self._runner
+        self._difference = self._difference or recovery.difference(runner.state, asked, self._asked)
+        if self._difference:
+            if self._may_suspend:
+                runner.block(self._explain(self._difference))
+            raise Suspended
+        self._asked.add(asked.call)
+        if not self.was_recorded(asked):
+            runner.record(asked)
+        task = self._tasks.get(asked.call) or self._start(asked.call, work, unwind)
+        try:
+            return await asyncio.shield(task)  # type: ignore[no-any-return]
+        except asyncio.CancelledError:
+            if asked.call not in runner.calls.effects:
+                task.cancel()
+            raise
+
+    def _start(
+        self, key: str, work: Callable[[], Awaitable[Any]], unwind: Callable[[], None]
+    ) -> asyncio.Task[Any]:
+        async def run() -> Any:
+            try:
+                return await work()
+            except Suspended:
+                self._must_wait = True
+                unwind()
+                raise
+
+        def forget(task: asyncio.Task[Any]) -> None:
+            del self._tasks[key]
+            self._runner.calls.tasks.discard(task)
+            if not task.cancelled():
+                task.exception()  # its caller may be gone
+
+        task = self._tasks[key] = asyncio.create_task(run())
+        self._runner.calls.tasks.add(task)
+        task.add_done_callback(forget)
+        return task
+
+    async def finish(self) -> None:
+        """The tool has returned or raised. If it had to wait, neither of those counts."""
+        while self._tasks and not self._runner.stopped:
+            await asyncio.wait(self._tasks.values())
+        self._is_finished = not self._must_wait
+        if self._runner.stopped:
+            raise asyncio.CancelledError
+        if self._difference and not self._may_suspend:
+            raise UnknownOutcomeError(f"{self._difference} {_RULE}")
+        if self._must_wait or self._difference:
+            raise Suspended
+
+    def _explain(self, difference: str) -> str:
+        outer = self._runner.state.calls.get(self._key)
+        name = outer.attempt.method if outer and outer.attempt else self._runner.state.next
+        return (
+            f"{name}() no longer does what it recorded. {difference} {_RULE} "
+            "Start a host with code that makes the recorded calls, or cancel the lane."
+        )

@@ -1,0 +1,178 @@
+"""The two places where a lane's work can be wrapped: a model's turn, and a tool's call."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+from attrs import evolve, field, frozen
+from msgspec.structs import replace
+
+from olane._engine.recovery import error_of
+from olane._nodes.arguments import BoundCall, final_values
+from olane._nodes.lane_view import LaneView
+from olane._nodes.policy import ProposedCall, propose
+from olane._schema.json import load_payload
+from olane._values.errors import ErrorCode, OlaneError, Suspended, UnknownOutcomeError, logger
+from olane._values.model import Answer, Conversation, Delta, Message, Model
+from olane._values.secrets import redacted_message
+from olane.records import Reply, Result
+
+if TYPE_CHECKING:
+    from olane._engine.runner import Runner
+
+
+@frozen
+class ModelRequest:
+    """One turn that a model is about to take. `emit` sends live text to the lane's readers."""
+
+    lane: LaneView
+    model: Model
+    conversation: Conversation
+    emit: Callable[[Delta], None]
+    deps: Any = field(repr=False)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with another `model`, `conversation` or `emit`."""
+        return evolve(self, **changes)
+
+    def map_text(self, change: Callable[[str], str]) -> Self:
+        """A copy with the system text, the user's messages and the tools' results changed."""
+        old = self.conversation
+        messages = [_with_text(message, change) for message in old.messages]
+        return self.replace(conversation=evolve(old, system=change(old.system), messages=messages))
+
+
+def _with_text(message: Message, change: Callable[[str], str]) -> Message:
+    if isinstance(message, Reply):
+        return message
+    if isinstance(message, tuple):
+        return tuple(Answer(each.call, change(each.text), each.is_error) for each in message)
+    return replace(message, text=change(message.text))
+
+
+class Middleware:
+    """Wraps a lane's model and tool calls, before their outcomes reach the journal.
+
+    A lane records its middleware's names, and resumes only where all are present. One instance
+    serves many lanes at once.
+    """
+
+    name: str = "Middleware"
+    """By default, that of its class."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.name in (base.__name__ for base in cls.__mro__):  # so nobody has chosen one
+            cls.name = cls.__name__
+
+    async def model(
+        self, request: ModelRequest, proceed: Callable[[ModelRequest], Awaitable[Reply]]
+    ) -> Reply:
+        """Return the reply to record. `proceed` may be called any number of times."""
+        return await proceed(request)
+
+    async def tool(self, call: ProposedCall, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        """Return the result to record, or raise `OlaneError` to refuse the call.
+
+        `proceed` works once. It gives the result as JSON data, or raises the tool's error.
+        """
+        return await proceed()
+
+
+async def reply_through(
+    layers: Sequence[Middleware],
+    request: ModelRequest,
+    ask: Callable[[ModelRequest], Awaitable[Reply]],
+) -> Reply:
+    if not layers:
+        return await ask(request)
+    layer = layers[0]
+    reply = await layer.model(request, lambda inner: reply_through(layers[1:], inner, ask))
+    if not isinstance(reply, Reply):
+        message = f"The middleware {layer.name!r} returned a {type(reply).__name__}, not a Reply."
+        raise OlaneError(message, ErrorCode.INVALID_RESPONSE)
+    return reply
+
+
+class ToolChain:
+    """One call's way through the middleware. No layer can hide that the tool ran, or must wait."""
+
+    def __init__(
+        self, runner: "Runner", key: str, call: BoundCall, invoke: Callable[[], Awaitable[Result]]
+    ) -> None:
+        self._runner = runner
+        self._key = key
+        self._call = call
+        self._invoke = invoke
+        self._values: Any = None
+        self._has_started = False
+        self._is_over = False
+        self._outcome: Result | BaseException | None = None  # the tool's own
+
+    async def result(self) -> Result:
+        self._values = await final_values(self._call)
+        try:
+            value = await self._through(self._runner.middleware)
+        except OlaneError as error:
+            self._check_the_tool()
+            return self._refused(error)
+        finally:
+            self._is_over = True
+        self._check_the_tool()
+        text = self._runner.router.encode(self._call.tool.name, value)
+        own = self._outcome if isinstance(self._outcome, Result) else Result(self._key)
+        return replace(own, value=text, error=None)
+
+    async def _through(self, layers: Sequence[Middleware]) -> Any:
+        if not layers:
+            return await self._run_the_tool()
+        layer = layers[0]
+        has_proceeded = False
+
+        async def proceed() -> Any:
+            nonlocal has_proceeded
+            if has_proceeded or self._is_over:
+                raise RuntimeError("proceed() works once, and only while the middleware runs")
+            has_proceeded = True
+            return await self._through(layers[1:])
+
+        runner = self._runner
+        proposed = propose(self._call, self._values, runner.lane, runner.deps)
+        try:
+            return await layer.tool(proposed, proceed)
+        except OlaneError:
+            raise
+        except Exception as error:
+            # Its text is not recorded, since it may quote what the middleware was there to hide.
+            cause = redacted_message(error, runner.deps)
+            logger.error("The middleware %s raised: %s", layer.name, cause)
+            message = f"The middleware {layer.name!r} failed on {proposed.method}()."
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
+
+    async def _run_the_tool(self) -> Any:
+        self._has_started = True
+        try:
+            self._outcome = result = await self._invoke()
+        except BaseException as error:
+            self._outcome = error
+            raise
+        if result.error is not None:
+            raise error_of(result)
+        return load_payload(result.value)
+
+    def _check_the_tool(self) -> None:
+        outcome = self._outcome
+        if isinstance(outcome, Result) or not self._has_started:
+            return
+        if isinstance(outcome, (UnknownOutcomeError, Suspended)):
+            raise outcome
+        if not isinstance(outcome, OlaneError) and not self._call.tool.read_only:
+            raise UnknownOutcomeError("Its middleware did not wait for it to finish.")
+
+    def _refused(self, error: OlaneError) -> Result:
+        outcome = self._outcome
+        if isinstance(outcome, Result) and outcome.error is not None:  # a capability's own error
+            return replace(outcome, value=None, error=redacted_message(error, self._runner.deps))
+        if isinstance(outcome, Result) and not self._call.tool.read_only:
+            ran = f"{self._call.tool.name}() ran, and must not be called again for this."
+            raise OlaneError(f"{ran} {error}", ErrorCode.INVALID_RESPONSE) from error
+        raise error

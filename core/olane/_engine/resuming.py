@@ -1,0 +1,183 @@
+"""Whether this host can go on with a lane under the rules that it started with."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from olane._engine.equipment import (
+    Equipment,
+    MissingError,
+    Objects,
+    find_equipment,
+    model_settings,
+)
+from olane._engine.services import Services
+from olane._journal.codec import JOURNAL_VERSION
+from olane._journal.keys import outer_keys
+from olane._journal.state import LaneState
+from olane._nodes.node import Node
+from olane._nodes.program import file_of
+from olane._nodes.router import Router
+from olane._values.address import CAPABILITIES
+from olane._values.errors import OlaneError
+from olane._values.model import Model
+from olane.records import Attempt, Change, Wait
+
+_OLD_CODE = "Start a host with the code that it had, or cancel the lane."
+
+
+class MissingNodeError(MissingError):
+    """It may be in another process, and so come back without this host's doing."""
+
+    def __init__(self, address: str, cause: OlaneError) -> None:
+        way = "Start that node, or give olane resume the --tools and --mcp that the lane ran with."
+        super().__init__(f"It needs {address}. {cause} {way}")
+        self.address = address
+
+
+class OtherProgramError(MissingError):
+    pass
+
+
+def programs_of(node: Node, services: Services) -> list[str]:
+    """The programs whose lanes are this node's own. Its new lanes record the first.
+
+    Whoever names a store has said who shares it, and there a lane records none.
+    """
+    if not services.is_default_store:
+        return [""]
+    derived = services.router.registry.derived
+    if ("programs", node.address) not in derived:
+        files = [node.olane_program, *(file_of(t.function) for t in node.olane_tools.values())]
+        found = list(dict.fromkeys(filter(None, files)))
+        derived["programs", node.address] = found or [str(Path.cwd())]
+    return derived["programs", node.address]  # type: ignore[no-any-return]
+
+
+def is_own_program(program: str, node: Node, services: Services) -> bool:
+    return not (program and services.is_default_store) or program in programs_of(node, services)
+
+
+async def check_resumable(
+    state: LaneState, supplied: Objects, services: Services, *, any_program: bool
+) -> Equipment:
+    """What the lane is to run with. Raises `MissingError`."""
+    start = state.start
+    try:
+        node = services.router.registry.find(start.node)[0]
+    except OlaneError as error:
+        raise MissingNodeError(start.node, error) from error
+    program = state.definition.program
+    if not (any_program or is_own_program(program, node, services)):
+        raise OtherProgramError(
+            f"It belongs to the program {program}. Run that, or resume the lane by its id with "
+            "olane resume or host.lanes.resume. Programs that name a store share its lanes."
+        )
+    if start.workflow or start.files or start.previous_step is not None or start.cost_budget:
+        raise MissingError("It uses a feature that this Olane does not have. Upgrade Olane.")
+    if start.has_deps and services.deps is None:
+        raise MissingError("It needs the factory that it had. Give that as Host(deps=...).")
+    missing = set(start.policies) - {policy.name for policy in services.policies}
+    if missing:
+        raise MissingError(f"The policy {min(missing)!r} is missing. Give it to the host.")
+    equipment = find_equipment(state, supplied, services)
+    await _check_nodes(state, services.router)
+    _check_pending_calls(state, equipment, services.router)
+    return equipment
+
+
+async def _check_nodes(state: LaneState, router: Router) -> None:
+    specs = [spec for spec in state.tools.values() if spec.address not in ("", CAPABILITIES)]
+    for address in sorted({spec.address for spec in specs}):
+        tools = (await _node_at(address, router)).olane_tools
+        if not any(spec.address == address and spec.method in tools for spec in specs):
+            raise MissingError(f"{address} has none of the tools that it had. {_OLD_CODE}")
+    # A call through `use`, or from inside a tool, is in no list.
+    started = [call.attempt for call in state.calls.values() if call.attempt and not call.result]
+    waits = [wait for wait in state.waits.values() if not _is_over(state, wait.key)]
+    pending: list[Wait | Attempt] = [*waits, *started]
+    for each in pending:
+        if each.address in ("", CAPABILITIES):
+            continue
+        if each.method not in (await _node_at(each.address, router)).olane_tools:
+            raise _tool_is_gone(each.address, each.method)
+
+
+def _is_over(state: LaneState, key: str) -> bool:
+    calls = (state.calls.get(each) for each in (key, *outer_keys(key)))
+    is_an_ended_spawn = key not in state.open_spawns and bool(state.waits_of(key, "lane"))
+    return is_an_ended_spawn or any(call and call.result for call in calls)
+
+
+async def _node_at(address: str, router: Router) -> Node:
+    try:
+        await router.locate(address)
+        return router.registry.find(address)[0]
+    except OlaneError as error:
+        raise MissingNodeError(address, error) from error
+
+
+def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router) -> None:
+    for call in state.turn:
+        spec = state.tools.get(call.name)
+        if call.result or not (spec and spec.address):
+            continue
+        if spec.address == CAPABILITIES:
+            tool = equipment.capabilities.by_name[spec.method].tool
+        elif found := router.registry.find(spec.address)[0].olane_tools.get(spec.method):
+            tool = found
+        else:
+            raise _tool_is_gone(spec.address, spec.method)
+        if not tool.signature.parameters.checks_the_same_as(spec.schema):
+            raise MissingError(
+                f"The parameters of {spec.method}() at {spec.address} changed while a call to it "
+                f"was pending. {_OLD_CODE}"
+            )
+
+
+def _tool_is_gone(address: str, method: str) -> MissingError:
+    return MissingError(
+        f"{address} has no tool {method!r}, and a call to it is pending. {_OLD_CODE}"
+    )
+
+
+def change_of_model(state: LaneState, model: Model) -> Change:
+    """A deliberate one, which follow-ups keep."""
+    given = tuple(sorted({*options_given(state), "model"}))
+    definition = replace(state.definition, model_settings=model_settings(model), given=given)
+    return Change(JOURNAL_VERSION, model.name, definition)
+
+
+def upgrade(state: LaneState, equipment: Equipment, services: Services) -> Change | None:
+    """Version 1 recorded only names. What such a lane now resumes with is recorded from here on."""
+    if state.start.version > 1 or state.definition.capability_classes:
+        return None
+    capabilities = equipment.capabilities
+    classes = dict(zip(capabilities.names, capabilities.classes, strict=True))
+    definition = replace(
+        state.definition,
+        model_settings=model_settings(equipment.model),
+        capability_classes=tuple(classes.get(name, "") for name in state.start.capabilities),
+        own_capabilities=capabilities.configured_apart_from(services.capabilities),
+        middleware=tuple(each.name for each in equipment.middleware),
+        validators=equipment.output.validators if equipment.output else (),
+        given=options_given(state),
+    )
+    return Change(JOURNAL_VERSION, state.model, definition)
+
+
+def options_given(state: LaneState) -> tuple[str, ...]:
+    """The options that the lane's caller named, and that its follow-ups therefore keep."""
+    if state.version > 1:
+        return state.definition.given
+    start = state.start
+    named = {
+        "enabled_capability_types": start.chosen,
+        "extra_instructions": start.extra_instructions,
+        "max_cycles": start.max_cycles != 20,
+        "output": start.output,
+        "reach": True,
+        "time_budget": start.time_budget_ms,
+        "token_budget": start.token_budget,
+    }
+    return tuple(name for name, was_named in named.items() if was_named)

@@ -1,0 +1,61 @@
+"""What a lane is given from outside: its host's provisions, and a way to other lanes."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from attrs import frozen
+
+from olane._engine.capability_set import CapabilitySet
+from olane._engine.middleware import Middleware
+from olane._engine.options import LaneOptions
+from olane._journal.store import Store
+from olane._nodes.call import Origin
+from olane._nodes.lane_view import LaneView
+from olane._nodes.policy import Policy
+from olane._nodes.router import Router
+from olane._values.model import Model
+from olane._values.prompt_loader import PromptLoader
+
+
+class Models(Protocol):
+    def get(self, wanted: str | Model | None) -> Model:
+        """The model of this name, or the default one."""
+
+    def has(self, model: Model) -> bool:
+        """Whether `get` finds this very object by its name."""
+
+
+@frozen(kw_only=True)
+class Services:
+    router: Router
+    store: Store
+    is_default_store: bool
+    models: Models
+    prompt_loaders: Sequence[PromptLoader]
+    capabilities: CapabilitySet
+    policies: Sequence[Policy]
+    middleware: tuple[Middleware, ...]
+    deps: Callable[[Any], Awaitable[Any]] | None
+
+
+class OtherLanes(Protocol):
+    """A lane's parent, its sub-lanes, and the lanes that came before it."""
+
+    async def load(self, ref: str) -> LaneView: ...
+
+    async def is_stored(self, lane_id: str) -> bool: ...
+
+    async def is_blocked(self, lane_id: str) -> bool: ...
+
+    async def has_ended(self, lane_id: str) -> bool: ...
+
+    async def tokens_left(self, lane_id: str) -> int:
+        """Under its own budget and its ancestors', counting the sub-lanes that still run."""
+
+    async def start_child(
+        self, parent: Origin, intent: str, node: str, options: LaneOptions
+    ) -> None:
+        """Returns once the sub-lane is in the parent's store."""
+
+    async def follow_child(self, parent_id: str, lane_id: str, options: LaneOptions) -> LaneView:
+        """Returns once it has ended or waits. `options` supply again the objects that it needs."""

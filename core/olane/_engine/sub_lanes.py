@@ -1,0 +1,179 @@
+"""`call.spawn`: a sub-lane as a call of its parent."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any, NoReturn
+from uuid import NAMESPACE_URL, uuid5
+
+from attrs import evolve
+from msgspec.structs import replace
+
+from olane._engine.call_request import CallRequest
+from olane._engine.options import LaneOptions, check_options, context_text
+from olane._engine.recovery import error_of, error_result
+from olane._engine.services import Services
+from olane._engine.waits import last_wait, new_wait
+from olane._journal.codec import cid_bytes
+from olane._journal.state import LaneState
+from olane._nodes.call import Origin
+from olane._nodes.lane_view import LaneView
+from olane._schema.json import digest, to_json
+from olane._values import world
+from olane._values.address import Address
+from olane._values.errors import OlaneError, StoreError, Suspended, UnknownOutcomeError
+from olane.records import Child, InnerCall
+
+if TYPE_CHECKING:
+    from olane._engine.runner import Runner
+
+_LOOK_AGAIN_MS = 5000
+
+
+def child_id(state: LaneState, key: str) -> str:
+    """It follows from the call, so a tool that runs again finds the sub-lane that it started."""
+    start = state.start
+    return str(uuid5(NAMESPACE_URL, f"olane:{start.id}{start.nonce}/{key}/lane"))
+
+
+def origin_of(state: LaneState, running_ms: int) -> Origin:
+    start = state.start
+    return Origin(
+        lane=start.id,
+        node=start.node,
+        scope=start.scope,
+        reach=start.reach,
+        capabilities=start.capabilities,
+        depth=start.depth,
+        max_cycles=start.max_cycles,
+        tokens=start.token_budget and start.token_budget - state.usage.total_tokens,
+        milliseconds=start.time_budget_ms and start.time_budget_ms - running_ms,
+    )
+
+
+def bounds_of(state: LaneState, running_ms: int, services: Services) -> Origin:
+    """The origin of a sub-lane, with all that binds it in whichever process it runs."""
+    versions = {policy.name: policy.version for policy in services.policies}
+    return evolve(
+        origin_of(state, running_ms),
+        flags=state.definition.flags,
+        policies=tuple((dict.fromkeys(state.start.policies, "") | versions).items()),
+        middleware=tuple(each.name for each in services.middleware),
+    )
+
+
+class SubLane:
+    def __init__(
+        self,
+        runner: "Runner",
+        outer_key: str,
+        key: str,
+        intent: str,
+        node: str | None,
+        options: Any,
+    ) -> None:
+        check_options(options)
+        self._runner = runner
+        self._state = runner.state
+        self._outer_key = outer_key
+        self._key = key
+        self._intent = intent
+        self._node = str(Address(node or runner.state.start.node))
+        self._options: LaneOptions = options
+        self._id = child_id(runner.state, key)
+        self._was_asked_before = key in runner.state.open_spawns
+
+    def as_inner_call(self) -> InnerCall:
+        request = digest(str(self._intent), context_text(self._options))
+        return InnerCall(self._key, "spawn", self._node, digest=request)
+
+    async def run(self, may_suspend: bool) -> LaneView:
+        """The sub-lane, once it has ended. While it waits, so does its parent."""
+        runner = self._runner
+        if (refused := self._state.calls.get(self._key)) and refused.result:
+            raise error_of(refused.result)
+        task = asyncio.current_task()
+        assert task
+        if may_suspend:
+            runner.calls.followers.add(task)
+        try:
+            child = await self._follow(may_suspend)
+        except asyncio.CancelledError:
+            if runner.closing and may_suspend and not runner.stopped:
+                raise Suspended from None
+            raise
+        finally:
+            runner.calls.followers.discard(task)
+        if not child.status.ended:
+            if not may_suspend:  # so the wait is an error, and must leave nothing running
+                await child.cancel()
+                self._record_end(child)
+            self._wait_for(child.info.due, may_suspend)
+        self._record_end(child)
+        return child
+
+    async def _follow(self, may_suspend: bool) -> LaneView:
+        lanes = self._runner.other_lanes
+        if not await lanes.is_stored(self._id):
+            await self._start(may_suspend)
+        while True:
+            try:
+                child = await lanes.follow_child(self._runner.lane.id, self._id, self._options)
+            except OlaneError as error:
+                if not may_suspend:
+                    message = f"The sub-lane {self._id} may go on. {error}"
+                    raise UnknownOutcomeError(message) from error
+                # The host that resumes a blocked lane wakes its parent.
+                is_blocked = await lanes.is_blocked(self._id)
+                self._wait_for(None if is_blocked else world.now_ms() + _LOOK_AGAIN_MS, True)
+            kinds = {wait.kind for wait in child.state.last_status.waits}
+            if may_suspend or kinds != {"model"}:
+                return child
+            await asyncio.sleep(((child.info.due or 0) - world.now_ms()) / 1000)
+
+    async def _start(self, may_suspend: bool) -> None:
+        runner = self._runner
+        try:
+            await self._authorize(may_suspend)
+            await runner.commit(sync=True)  # no child may be stored before its parent is
+            bounds = bounds_of(self._state, runner.budgets.running_ms, runner.services)
+            bounds = evolve(bounds, path=f"{self._state.path}{self._key}/")
+            options: LaneOptions = {**self._options, "id": self._id}
+            options.pop("scope", None)
+            await runner.other_lanes.start_child(bounds, self._intent, self._node, options)
+        except OlaneError as error:
+            if isinstance(error, UnknownOutcomeError) or self._may_run_on_another_store():
+                message = f"The sub-lane {self._id} may go on. {error}"
+                raise UnknownOutcomeError(message) from error
+            if not await runner.other_lanes.is_stored(self._id):
+                if not isinstance(error, StoreError):
+                    runner.record(error_result(self._key, error))
+                    raise
+                self._wait_for(world.now_ms() + _LOOK_AGAIN_MS, may_suspend)
+
+    def _may_run_on_another_store(self) -> bool:
+        if not self._was_asked_before or self._state.waits_of(self._key, "approval"):
+            return False
+        return not self._runner.router.registry.serves(self._node)
+
+    async def _authorize(self, may_suspend: bool) -> None:
+        """A sub-lane on another node meets the policies as a call of that node's `intent`."""
+        outer = self._state.calls.get(self._outer_key)
+        made = outer and outer.attempt
+        is_that_call = made and (made.address, made.method) == (self._node, "intent")
+        if self._node == self._state.start.node or is_that_call:
+            return
+        values = {"intent": self._intent}
+        if context := context_text(self._options):
+            values["context"] = context
+        request = CallRequest(self._key, self._node, "intent", to_json(values), may_suspend)
+        approved = await self._runner.calls.authorize(request)
+        self._intent = approved.values["intent"]
+        self._options["context"] = approved.values.get("context")
+
+    def _record_end(self, child: LaneView) -> None:
+        if child.id not in self._state.children:
+            self._runner.record(Child(child.id, cid_bytes(child.cid), child.usage, self._key))
+
+    def _wait_for(self, until: int | None, may_suspend: bool) -> NoReturn:
+        wait = last_wait(self._state, "lane", self._key)
+        wait = wait or new_wait(self._state, "lane", self._key, lane=self._id)
+        self._runner.calls.suspend(replace(wait, until=until), may_suspend)

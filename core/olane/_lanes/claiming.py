@@ -1,0 +1,188 @@
+"""Becoming the owner of a stored lane, if this host can go on with it."""
+
+import asyncio
+from typing import TYPE_CHECKING, Any
+
+from olane._engine import resuming
+from olane._engine.equipment import Equipment, MissingError, is_its_model
+from olane._journal.signals import CANCEL, wake_signal
+from olane._journal.store import LaneQuery
+from olane._lanes.tracked import TrackedLane
+from olane._values import world
+from olane._values.model import Model
+from olane.records import LaneStatus, Status
+
+if TYPE_CHECKING:
+    from olane._lanes.supervisor import Supervisor
+
+_CRASH_LOOP = 2
+_STORE_TROUBLE_SECONDS = 600
+
+
+async def claim(supervisor: "Supervisor", lane: TrackedLane, **how: Any) -> bool:
+    """Start a stored lane here. False if another host has it, or it is quarantined.
+
+    Raises `MissingError`, and leaves the journal as it is, if this host lacks what the lane needs.
+    `how` is as for `Claim`.
+    """
+    return await asyncio.shield(supervisor.in_background(Claim(supervisor, lane, **how).make()))
+
+
+def is_quarantined(supervisor: "Supervisor", lane: TrackedLane) -> bool:
+    """Crash-looping lanes run one at a time, or one that kills its host would fail the others."""
+    owned = supervisor.owned
+    return (
+        lane.state.crashes >= _CRASH_LOOP
+        and lane.state.start.parent not in owned
+        and any(each.state.crashes > _CRASH_LOOP for each in owned.values())
+    )
+
+
+class Claim:
+    def __init__(
+        self,
+        supervisor: "Supervisor",
+        lane: TrackedLane,
+        *,
+        to_cancel: bool = False,
+        any_program: bool = False,
+        objects: dict[str, Any] | None = None,
+        model: Model | None = None,
+    ) -> None:
+        """`objects` are kept for the lane if it resumes. Another `model` is a recorded change."""
+        self._supervisor = supervisor
+        self._store = supervisor.store
+        self._lane = lane
+        self._to_cancel = to_cancel
+        self._any_program = any_program
+        self._objects = objects or {}
+        self._model = model
+
+    async def make(self) -> bool:
+        lane = self._lane
+        supervisor = self._supervisor
+        async with supervisor.cache.lock(lane.id):
+            if lane.run and lane.run.runner.stopped:
+                await lane.run.done.wait()
+            if lane.run or lane.state.status.ended:
+                return True
+            await supervisor.save_unsaved(lane.id)
+            if self._must_wait() or not await self._store.claim(lane.id):
+                return False
+            try:
+                await lane.journal.refresh()
+                if lane.state.status.ended or self._must_wait():
+                    await self._store.release(lane.id)
+                    return lane.state.status.ended
+                equipment = None if self._to_cancel else await self._equip()
+                await self._wake_its_ancestors()
+                crash_was_in_child = await self._crash_was_in_child()
+            except BaseException:
+                lane.journal.rewind()
+                await self._store.release(lane.id)
+                raise
+            if equipment and self._must_wait():  # another may have started meanwhile
+                lane.journal.rewind()
+                await self._store.release(lane.id)
+                return False
+            self._record_why_it_had_no_owner(crash_was_in_child)
+            supervisor.register(lane, equipment, resumed=True)
+            supervisor.start(lane)
+            return True
+
+    def _must_wait(self) -> bool:
+        return not self._to_cancel and is_quarantined(self._supervisor, self._lane)
+
+    async def _equip(self) -> Equipment | None:
+        """None for a lane that cannot run here, but has been cancelled."""
+        lane = self._lane
+        services = self._supervisor.services
+        objects = lane.objects | self._objects
+        last_time = lane.journal.times[-1]  # so that the time without a host is not running time
+        if self._model and not is_its_model(lane.state, self._model):
+            lane.journal.append(resuming.change_of_model(lane.state, self._model), last_time)
+        try:
+            equipment = await resuming.check_resumable(
+                lane.state, objects, services, any_program=self._any_program
+            )
+        except MissingError as error:
+            lane.journal.rewind()
+            if CANCEL in await self._store.signals(lane.id):
+                return None
+            await self._note_what_is_missing(error)
+            error.message = f"Lane {lane.id} cannot resume here, and is unchanged. {error}"
+            error.args = (error.message,)
+            raise
+        lane.objects.update(objects)
+        if change := resuming.upgrade(lane.state, equipment, services):
+            lane.journal.append(change, last_time)
+        return equipment
+
+    async def _note_what_is_missing(self, error: MissingError) -> None:
+        """In the index, where `olane lanes` shows it, and where it keeps the lane out of polls."""
+        journal = self._lane.journal
+        info = await self._store.info(journal.id)
+        if info and not info.held and (info.blocked or info.is_runnable(world.now_ms())):
+            journal.blocked = error.message
+            journal.reindex()
+            await journal.commit(release=True)
+
+    async def _wake_its_ancestors(self) -> None:
+        """A parent looks again when its sub-lane is answered or due. Here neither may be so."""
+        lane = self._lane
+        parent = lane.state.start.parent
+        if parent and parent not in self._supervisor.owned:
+            info = await self._store.info(lane.id)
+            if info and (info.blocked or not (info.held or info.is_runnable(world.now_ms()))):
+                await self._store.signal(lane.id, wake_signal(lane.journal.saved))
+
+    async def _crash_was_in_child(self) -> bool:
+        """Then the crash is the sub-lane's to count, and that one's progress clears it."""
+        state = self._lane.state
+        if state.status is not LaneStatus.RUNNING:
+            return False
+        query = LaneQuery(parent=state.start.id, scope=state.start.scope)
+        return any(child.updated >= state.status_since for child in await self._store.lanes(query))
+
+    def _record_why_it_had_no_owner(self, crash_was_in_child: bool) -> None:
+        journal = self._lane.journal
+        status = journal.state.status
+        failed_at = self._supervisor.store_failed_at
+        # A host whose store is failing cannot tell a crash from an owner that could not write.
+        store_is_failing = (
+            failed_at is not None
+            and self._supervisor.loop.time() - failed_at < _STORE_TROUBLE_SECONDS
+        )
+        if status is LaneStatus.WAITING:
+            journal.append(Status(LaneStatus.PENDING, "woken"))
+        elif status is LaneStatus.PENDING:
+            journal.blocked = None
+            journal.reindex()
+        elif store_is_failing or crash_was_in_child:
+            reason = "store" if store_is_failing else "orphaned"
+            # Dated from its last record, so that the time without a host is not running time.
+            journal.append(Status(LaneStatus.PENDING, reason), journal.times[-1])
+        else:
+            journal.append(Status(LaneStatus.PENDING, "crash"))
+
+
+async def change_model(supervisor: "Supervisor", lane: TrackedLane, model: Model) -> None:
+    """For a sub-lane, which then goes on with its parent. One that is running is left alone."""
+    store = supervisor.store
+    journal = lane.journal
+    async with supervisor.cache.lock(lane.id):
+        if lane.run or not await store.claim(lane.id):
+            return
+        try:
+            await journal.refresh()
+            if not journal.state.status.ended:
+                journal.append(resuming.change_of_model(journal.state, model), journal.times[-1])
+                journal.reindex()
+                await journal.commit(sync=True)
+                await store.signal(lane.id, wake_signal(journal.saved))
+                lane.objects["model"] = model
+                supervisor.cache.keep_objects(lane)
+        finally:
+            if journal.failure:
+                journal.rewind()
+            await store.release(lane.id)

@@ -1,0 +1,240 @@
+"""Making a lane, here or on a remote node. A start that is repeated finds the first one's lane."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from msgspec.structs import replace
+
+from olane._engine.equipment import node_defaults
+from olane._engine.options import OBJECT_OPTIONS, check_options
+from olane._engine.reach import Reach
+from olane._engine.resuming import options_given
+from olane._engine.rules import Plan, objects_to_keep, plan_lane
+from olane._engine.sub_lanes import bounds_of
+from olane._journal.journal import Journal
+from olane._lanes import finding
+from olane._lanes.attending import abandon, attend
+from olane._lanes.finding import ANY_SCOPE
+from olane._lanes.listeners import set_on_chunk
+from olane._lanes.slots import slot_released
+from olane._lanes.tracked import TrackedLane
+from olane._nodes.call import Origin
+from olane._nodes.node import Node
+from olane._nodes.registry import no_node
+from olane._schema.json import load_payload
+from olane._values.address import Address
+from olane._values.errors import ErrorCode, OlaneError, OwnershipError
+from olane.records import Start
+
+if TYPE_CHECKING:
+    from olane._lanes.lane import Lane
+    from olane._lanes.supervisor import Supervisor
+
+
+class NewLane:
+    """One request for a lane. `origin` is that of a parent which spawns it."""
+
+    def __init__(
+        self,
+        supervisor: "Supervisor",
+        intent: str,
+        node: Node | str,
+        options: Mapping[str, Any],
+        origin: Origin | None = None,
+    ) -> None:
+        check_options(options)
+        self._supervisor = supervisor
+        self._intent = intent
+        self._address = str(node.address if isinstance(node, Node) else Address(node))
+        self._options: Any = dict(options)
+        self._origin = origin
+        is_local = isinstance(node, Node) or supervisor.services.router.registry.serves(node)
+        self.remote = None if is_local else supervisor.remote
+
+    async def run(self) -> "Lane":
+        """Run it until it ends or waits. If the caller is cancelled, so is the lane."""
+        supervisor = self._supervisor
+        if self._options.get("id") or self.remote:
+            lane = await self.submit(partial(abandon, supervisor))
+        else:
+            # Nobody else knows its id, so its start can be stored with the records that follow.
+            plan = await self._plan()
+            tracked = self._track(plan)
+            supervisor.register(tracked, plan.equipment, resumed=False)
+            lane = supervisor.handle(tracked)
+        await attend(supervisor, lane)
+        return lane
+
+    async def submit(self, if_abandoned: "Callable[[Lane], object] | None" = None) -> "Lane":
+        """Start it, and return as soon as its start is synced."""
+        supervisor = self._supervisor
+        if self.remote and (self._origin or self._options.get("parent_lane_id")):
+            return await slot_released(self._submit_remotely())
+        making = supervisor.in_background(
+            self._submit_remotely() if self.remote else self._submit()
+        )
+
+        def go_on_alone(made: asyncio.Task["Lane"]) -> None:
+            if not (made.cancelled() or made.exception()):
+                (if_abandoned or self._start)(made.result())
+
+        try:
+            lane = await asyncio.shield(making)
+        except asyncio.CancelledError:
+            making.add_done_callback(go_on_alone)
+            if not self.remote:
+                await asyncio.wait([making])  # or the host could close first, and leave it to run
+            raise
+        self._start(lane)  # only now, so that the caller can read every delta
+        return lane
+
+    def _start(self, lane: "Lane") -> None:
+        if owned := self._supervisor.owned.get(lane.id):
+            self._supervisor.start(owned)
+
+    async def _submit(self) -> "Lane":
+        return await self._store("owned", None)
+
+    async def store(self, state: Literal["held", "queued"], nonce: str | None = None) -> "Lane":
+        """Store it without starting it: for its holder to start, or for any host."""
+        return await asyncio.shield(self._supervisor.in_background(self._store(state, nonce)))
+
+    async def _store(self, state: Literal["owned", "held", "queued"], nonce: str | None) -> "Lane":
+        supervisor = self._supervisor
+        plan = await self._plan()
+        start = plan.start if nonce is None else replace(plan.start, nonce=nonce)
+        async with supervisor.cache.lock(start.id):
+            lane = self._track(plan, start)
+            lane.journal.held = state == "held"
+            try:
+                await lane.journal.commit(sync=True, release=state == "queued")
+            except OwnershipError:
+                lane = await self._earlier_start(start)
+            else:
+                if state == "queued":
+                    lane.context = None
+                    supervisor.cache.add(lane)
+                    supervisor.cache.keep_objects(lane)
+                else:
+                    supervisor.register(lane, plan.equipment, resumed=False)
+        lane.is_enqueued = state == "queued" and not lane.run
+        return supervisor.handle(lane, self._options.get("output"))
+
+    def _track(self, plan: Plan, start: Start | None = None) -> TrackedLane:
+        journal = Journal(plan.start.id, self._supervisor.store)
+        journal.append(start or plan.start)
+        lane = TrackedLane(journal, plan.objects)
+        lane.context = contextvars.copy_context()
+        return lane
+
+    async def _earlier_start(self, start: Start) -> TrackedLane:
+        lane = await finding.load(self._supervisor, start.id)
+        if _request(lane.state.start) != _request(start):
+            raise OlaneError(
+                f"The id {start.id!r} is taken, with another node, intent, context or scope.",
+                ErrorCode.INVALID_STATE,
+            )
+        supply(self._supervisor, lane, self._options)
+        return lane
+
+    async def _plan(self) -> Plan:
+        supervisor = self._supervisor
+        services = supervisor.services
+        options = self._options
+        self._check_node()
+        parent = await self._parent()
+        origin = self._origin
+        if parent and not origin:
+            origin = bounds_of(parent.state, parent.running_ms, services)
+        if origin and not parent and supervisor.remote:
+            # To tell which of a remote parent's nodes are shared services.
+            await Reach(origin.reach, origin.node, services.router).refresh()
+        previous = await self._previous(origin)
+        receiver = options.get("stream_to") or node_defaults(self._address, services).get(
+            "stream_to"
+        )
+        if receiver:
+            await services.router.locate(receiver)
+            services.router.registry.find(receiver)
+        self._check_node()
+        return plan_lane(
+            self._intent,
+            services.router.registry.nodes[self._address],
+            options,
+            services,
+            previous=previous.as_relative() if previous else None,
+            origin=origin,
+            parent=parent.as_relative() if parent else None,
+        )
+
+    def _check_node(self) -> None:
+        self._supervisor.check_open()
+        if not self._supervisor.has_node(self._address):
+            raise no_node(self._address, self._supervisor.services.router.registry.nodes)
+
+    async def _parent(self) -> TrackedLane | None:
+        """The parent, if this host runs it or the caller named it."""
+        if self._origin:
+            parent = self._supervisor.owned.get(self._origin.lane)
+        elif parent_id := self._options.pop("parent_lane_id", None):
+            scope = self._options.get("scope", ANY_SCOPE)
+            parent = await finding.load(self._supervisor, parent_id, scope)
+        else:
+            return None
+        if parent and parent.state.status.ended:
+            raise OlaneError(f"Lane {parent.id} is {parent.state.status}.", ErrorCode.INVALID_STATE)
+        if parent and parent.run:
+            parent.run.may_have_children = True
+        return parent
+
+    async def _previous(self, origin: Origin | None) -> TrackedLane | None:
+        given = self._options.get("previous")
+        if not given:
+            return None
+        scope = load_payload(origin.scope) if origin else self._options.get("scope", ANY_SCOPE)
+        previous = await finding.load(self._supervisor, getattr(given, "id", given), scope)
+        if previous.run and previous.run.runner.stopped:
+            await previous.run.done.wait()  # its end must be stored before a lane links to it
+        if not previous.state.status.ended:
+            raise OlaneError(
+                f"Lane {previous.id} is {previous.state.status}. "
+                "Only a lane that ended can be followed.",
+                ErrorCode.INVALID_STATE,
+            )
+        return previous
+
+    async def _submit_remotely(self) -> "Lane":
+        assert self.remote
+        options = self._options
+        origin = self._origin
+        if not origin and (parent := await self._parent()):
+            origin = bounds_of(parent.state, parent.running_ms, self._supervisor.services)
+        previous_output = getattr(options.get("previous"), "output", None)
+        if previous_output is not None and options["previous"].state.start.node == self._address:
+            options.setdefault("output", previous_output)
+        on_chunk = options.pop("on_chunk", None)
+        lane = await self.remote.submit(self._intent, self._address, options, origin)
+        if on_chunk:
+            lane.on_chunk = on_chunk
+        return lane
+
+
+def supply(supervisor: "Supervisor", lane: TrackedLane, options: Mapping[str, Any]) -> None:
+    """Objects that the lane may lack here. It takes only those that it recognises."""
+    services = supervisor.services
+    recorded = {"model", "use_stream", *options_given(lane.state)}
+    given = {name: options[name] for name in OBJECT_OPTIONS & recorded if name in options}
+    defaults = node_defaults(lane.state.start.node, services)
+    for name, value in objects_to_keep(given, defaults, services).items():
+        lane.objects.setdefault(name, value)
+    if options.get("on_chunk") and not lane.state.status.ended:
+        set_on_chunk(supervisor, lane, options["on_chunk"])
+    if not lane.run:
+        supervisor.cache.keep_objects(lane)
+
+
+def _request(start: Start) -> tuple[object, ...]:
+    return start.node, start.intent, start.context, start.scope, start.parent, start.previous

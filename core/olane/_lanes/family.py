@@ -1,0 +1,86 @@
+"""What the engine may ask about lanes other than the one that it runs."""
+
+from attrs import evolve
+
+from olane._engine.options import LaneOptions
+from olane._engine.sub_lanes import child_id
+from olane._lanes import finding
+from olane._lanes.creating import NewLane, supply
+from olane._lanes.lane import Lane
+from olane._lanes.supervisor import Supervisor
+from olane._lanes.tracked import TrackedLane
+from olane._nodes.call import Origin
+
+
+class Family:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._store = supervisor.store
+
+    async def load(self, ref: str) -> Lane:
+        return self._supervisor.handle(await finding.load(self._supervisor, ref))
+
+    async def is_stored(self, lane_id: str) -> bool:
+        return lane_id in self._supervisor.owned or await self._store.info(lane_id) is not None
+
+    async def is_blocked(self, lane_id: str) -> bool:
+        info = await self._store.info(lane_id)
+        return bool(info and info.blocked)
+
+    async def has_ended(self, lane_id: str) -> bool:
+        if lane := self._supervisor.owned.get(lane_id):
+            return lane.state.status.ended
+        info = await self._store.info(lane_id)
+        return bool(info and info.status.ended)
+
+    async def start_child(
+        self, parent: Origin, intent: str, node: str, options: LaneOptions
+    ) -> None:
+        if parent.tokens is not None:
+            tokens = await self._tokens_for_child(parent.lane, node, str(options["id"]))
+            parent = evolve(parent, tokens=tokens)
+        await NewLane(self._supervisor, intent, node, options, parent).submit()
+
+    async def follow_child(self, parent_id: str, lane_id: str, options: LaneOptions) -> Lane:
+        supervisor = self._supervisor
+        child = await finding.load(supervisor, lane_id)
+        parent = supervisor.owned.get(parent_id)
+        passed_on = {**(parent.objects if parent else {}), "on_chunk": None}
+        supply(supervisor, child, {**passed_on, **options})
+        return await supervisor.handle(child, options.get("output")).wait()
+
+    async def tokens_left(self, lane_id: str) -> int:
+        left = []
+        lane = await self._find(lane_id)
+        while lane and (budget := lane.state.start.token_budget):
+            left.append(budget - await self._tokens_spent(lane))
+            parent = await self._find(lane.state.start.parent)
+            lane = parent if parent and parent.state.start.depth < lane.state.start.depth else None
+        return min(left)
+
+    async def _tokens_spent(self, lane: TrackedLane) -> int:
+        state = lane.state
+        spent = state.usage.total_tokens
+        for lane_id in [child_id(state, key) for key in state.open_spawns]:
+            if child := await self._find(lane_id):
+                spent += await self._tokens_spent(child)
+            elif lane.run:
+                spent += lane.run.lent_tokens.get(lane_id, 0)
+        return spent
+
+    async def _tokens_for_child(self, parent_id: str, node: str, lane_id: str) -> int:
+        """Sub-lanes here draw on all that is left. One in another process gets a share."""
+        parent = self._supervisor.owned[parent_id]
+        if self._supervisor.has_node(node) or not parent.run:
+            return await self.tokens_left(parent_id)
+        lent = parent.run.lent_tokens
+        open_ids = {child_id(parent.state, key) for key in parent.state.open_spawns}
+        sharing = max(1, len(open_ids - lent.keys()))
+        lent[lane_id] = await self.tokens_left(parent_id) // sharing
+        return lent[lane_id]
+
+    async def _find(self, lane_id: str | None) -> TrackedLane | None:
+        if lane_id is None or lane_id in self._supervisor.owned:
+            return self._supervisor.owned.get(lane_id or "")
+        info = await self._store.info(lane_id)
+        return await self._supervisor.cache.load(info) if info else None

@@ -1,0 +1,72 @@
+"""What a host knows of one lane. All its handles share this, and the supervisor writes it."""
+
+import asyncio
+from contextvars import Context
+from typing import TYPE_CHECKING, Any
+
+from attrs import Factory, define
+
+from olane._engine.equipment import Equipment
+from olane._engine.inheritance import Relative
+from olane._engine.runner import Runner
+from olane._journal.events import Feed
+from olane._journal.journal import Journal
+from olane._journal.state import LaneState
+from olane._lanes.slots import Slot
+from olane._values.errors import OlaneError
+
+if TYPE_CHECKING:
+    from olane._lanes.lane import Lane
+
+
+@define(eq=False)
+class Run:
+    """From the moment that this host owns a lane until its last record here is stored."""
+
+    runner: Runner
+    equipment: Equipment | None  # None for a lane that is claimed only to be cancelled
+    slot: Slot
+    resumed: bool
+    # The records that are this owner's to announce come after `first`, and end with `last`.
+    first: int
+    last: int = 0
+    may_have_children: bool = False
+    lent_tokens: dict[str, int] = Factory(dict)  # by the id of a sub-lane in another process
+    task: asyncio.Task[None] | None = None
+    done: asyncio.Event = Factory(asyncio.Event)
+
+
+class TrackedLane:
+    run: Run | None = None
+    view: "Lane | None" = None
+    """The handle that its tools and observers get."""
+    context: Context | None = None
+    """That of whoever started it, for as long as they are still being served."""
+    answered: frozenset[str] = frozenset()
+    """Waits whose answers are in the store, and perhaps not yet in the journal."""
+    cause: BaseException | None = None
+    """What made it fail, if that happened in this process."""
+    setback: OlaneError | None = None
+    """The transient error that ended its last run here. Its waiters get it until `retry_at`."""
+    retry_at = 0.0
+    is_enqueued = False
+    chunk_position = 0
+    """That of the last record which `on_chunk` got."""
+
+    def __init__(self, journal: Journal, objects: dict[str, Any]) -> None:
+        self.id = journal.id
+        self.journal = journal
+        self.objects = objects
+        self.feed = Feed(journal)
+        self.listeners: dict[asyncio.Task[None], str] = {}  # with their names
+
+    @property
+    def state(self) -> LaneState:
+        return self.journal.state
+
+    @property
+    def running_ms(self) -> int:
+        return (self.run.runner.budgets if self.run else self.state).running_ms
+
+    def as_relative(self) -> Relative:
+        return Relative(self.state, self.journal.head, self.objects)

@@ -1,0 +1,78 @@
+"""After the store fails: keeping what a lane cannot work out again, until it can be written."""
+
+import asyncio
+from contextlib import suppress
+
+from attrs import define
+
+from olane._journal.journal import Journal
+from olane._journal.signals import CANCEL, wake_signal
+from olane._values.errors import ErrorCode, OlaneError, StoreError
+from olane._values.secrets import redacted_message
+from olane.records import LaneStatus, Result, Status
+
+_RETRY_SECONDS = 0.5
+
+
+@define
+class Unsaved:
+    """The results of a lane's side effects, and whether it was cancelled.
+
+    While it has either, its host stays the owner, so that no other asks a person how they went.
+    """
+
+    journal: Journal
+    error: StoreError
+    results: list[Result]
+    was_cancelled: bool
+    retry_at: float = 0
+
+    @classmethod
+    def take_from(cls, journal: Journal, error: StoreError, own_records: int) -> "Unsaved":
+        """Rewind the journal. Records past `own_records` only closed the run."""
+        was_cancelled = journal.state.status is LaneStatus.CANCELLED
+        lost = journal.rewind()[: max(0, own_records - journal.saved)]
+        results = [each for each in lost if type(each) is Result and _is_open(journal, each)]
+        return cls(journal, error, results, was_cancelled)
+
+    async def save(self) -> None:
+        """Write it and give the lane up. Raises `StoreError` if it must be tried again."""
+        journal = self.journal
+        self.retry_at = asyncio.get_running_loop().time() + _RETRY_SECONDS
+        if not journal.saved:
+            return await journal.store.release(journal.id)
+        try:
+            if self.was_cancelled:
+                await journal.store.signal(journal.id, CANCEL)
+                self.was_cancelled = False
+            if await journal.store.claim(journal.id):
+                await self._write()
+        except StoreError as error:
+            journal.rewind()
+            if error.code is ErrorCode.NOT_FOUND:
+                return None
+            if self.results or self.was_cancelled:
+                raise
+            await journal.store.release(journal.id)
+        except OlaneError:  # it was deleted
+            with suppress(StoreError):
+                await journal.store.release(journal.id)
+        return None
+
+    async def _write(self) -> None:
+        journal = self.journal
+        await journal.refresh()
+        status = journal.state.status
+        results = [] if status.ended else [each for each in self.results if _is_open(journal, each)]
+        for result in results:
+            journal.append(result)
+        if status in (LaneStatus.PREFLIGHT, LaneStatus.RUNNING):
+            journal.append(Status(LaneStatus.PENDING, "store", redacted_message(self.error)))
+        elif results and status is LaneStatus.WAITING:  # another host has asked how they went
+            await journal.store.signal(journal.id, wake_signal(journal.saved))
+        await journal.commit(sync=True, release=True)
+
+
+def _is_open(journal: Journal, result: Result) -> bool:
+    call = journal.state.calls.get(result.call)
+    return bool(call and call.attempt and not call.attempt.read_only and not call.result)
