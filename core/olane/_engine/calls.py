@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from olane._engine import approvals, flags, recovery
 from olane._engine.call_request import CallRequest
@@ -27,6 +27,9 @@ from olane.records import Attempt, Json, Result, Wait
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
 
+# Adds how the model is shown a result. None means that it is shown as it is.
+Presenter: TypeAlias = Callable[["Runner", Result], Awaitable[Result] | None]
+
 
 class Calls:
     def __init__(self, runner: "Runner") -> None:
@@ -41,12 +44,10 @@ class Calls:
         self._running = 0
         self._idle: asyncio.Event | None = None
 
-    async def call(
-        self, request: CallRequest, present: Callable[[Result], Awaitable[Result]] | None = None
-    ) -> Result:
+    async def call(self, request: CallRequest, present: Presenter | None = None) -> Result:
         """Make a call and record its result, unless the journal already has one.
 
-        `present` may add how the model is shown the result. Raises `Suspended` to wait.
+        Raises `Suspended` to wait.
         """
         recorded = self._state.calls.get(request.key)
         if recorded and recorded.result:
@@ -60,7 +61,8 @@ class Calls:
             result = self._recover(request) if recorded and recorded.attempt else None
             result = result or await self._try(request)
             try:
-                result = await present(result) if present else result
+                if present and (shown := present(self._runner, result)):
+                    result = await shown
             finally:
                 self._runner.record(result)  # a faulty template must not lose it
             self.has_unsaved_effect |= request.key in self.effects

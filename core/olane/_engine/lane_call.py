@@ -28,7 +28,6 @@ class LaneCall(Call):
     """A call within a lane. `may_suspend` says that it, and all around it, can safely run again."""
 
     approved = True
-    inner_calls: InnerCalls | None = None  # made on first use
     _is_unwinding = False
 
     def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
@@ -36,6 +35,7 @@ class LaneCall(Call):
         self.key = key
         self.caller = runner.state.start.node
         self.may_suspend = may_suspend
+        self.inner_calls: InnerCalls | None = None  # made on first use
 
     @property
     def idempotency_key(self) -> str:

@@ -1,7 +1,7 @@
 """Asking a lane's model, and waiting out an outage."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -40,7 +40,7 @@ async def ask(
             if runner.middleware:
                 request = ModelRequest(runner.lane, runner.model, conversation, emit, runner.deps)
                 return await _through_middleware(runner, request)
-            return await _reply(runner, runner.model, conversation, emit)
+            return _checked(await _asking(runner, runner.model, conversation, emit), runner.model)
         except ModelError as error:
             if not _is_transient(error, state):
                 raise
@@ -80,7 +80,8 @@ async def _through_middleware(runner: "Runner", request: ModelRequest) -> Reply:
 
     async def ask_the_model(request: ModelRequest) -> Reply:
         nonlocal usage
-        reply = await _reply(runner, request.model, request.conversation, request.emit)
+        model = request.model
+        reply = _checked(await _asking(runner, model, request.conversation, request.emit), model)
         usage += reply.usage
         return reply
 
@@ -89,13 +90,15 @@ async def _through_middleware(runner: "Runner", request: ModelRequest) -> Reply:
     return reply if usage is NO_USAGE else replace(reply, usage=usage)
 
 
-async def _reply(
+def _asking(
     runner: "Runner", model: Model, conversation: Conversation, emit: Callable[[Delta], None]
-) -> Reply:
+) -> Awaitable[Reply]:
     asking = model.reply(conversation, emit)
-    if tracer := runner.router.tracer:
-        asking = traced(tracer.model(runner.lane, conversation), asking)
-    reply = await asking
+    tracer = runner.router.tracer
+    return traced(tracer.model(runner.lane, conversation), asking) if tracer else asking
+
+
+def _checked(reply: Reply, model: Model) -> Reply:
     if not isinstance(reply, Reply):
         raise ModelError(f"The model {model.name!r} returned {reply!r:.80}, not a Reply.")
     return reply if reply.model else replace(reply, model=str(model.name))

@@ -256,7 +256,8 @@ class Runner:
         if not self.stopped:
             self.calls.has_unsaved_effect = False
             try:
-                await self._journal.commit(sync=sync)
+                if not self._journal.try_commit(sync=sync):
+                    await self._journal.commit()
             except StoreError:
                 self.closing = True
                 raise Suspended from None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any, TypeAlias, get_args
+from typing import Any, TypeAlias, get_args, get_origin
 
 import libipld
 import msgspec
@@ -23,6 +23,11 @@ _SHARED_FIELD: dict[type, str] = {
     records.Change: "definition",
     records.Prompt: "setup",
 }
+_TUPLE_FIELDS: dict[type, list[str]] = {
+    cls: [name for name, hint in cls.__annotations__.items() if get_origin(hint) is tuple]
+    for cls in (*TAGS, records.Definition, records.Setup)
+}
+_FLAT = frozenset({records.Attempt, records.Cycle, records.InnerCall})  # no tuple, and no link
 _LINKS = (bytes,)
 _CID_PREFIX = b"\x01\x71\x12\x20"  # version 1, DAG-CBOR, SHA-256, 32 bytes
 
@@ -58,10 +63,12 @@ def encode(
     record: records.Record, previous: bytes | None, time: int, shared: dict[bytes, bytes]
 ) -> Block:
     """Blocks that the record links to go into `shared`. Raises for text that is not `storable`."""
-    if name := _SHARED_FIELD.get(type(record)):
+    kind = type(record)
+    if kind in _SHARED_FIELD:
+        name = _SHARED_FIELD[kind]
         link, shared[link] = _shared_block(getattr(record, name))
         record = msgspec.structs.replace(record, **{name: link})
-    fields = _fields(record)
+    fields = msgspec.to_builtins(record) if kind in _FLAT else _fields(record)
     fields["prev"] = previous
     fields["time"] = time
     data = libipld.encode_dag_cbor(fields)
@@ -76,11 +83,12 @@ def _shared_block(value: msgspec.Struct) -> Block:
 
 def _fields(value: msgspec.Struct) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(value, builtin_types=_LINKS)
-    for name, item in fields.items():
-        if type(item) is tuple:
-            fields[name] = list(item)  # libipld takes no tuple
-    for wait in fields.get("waits", ()):
-        wait["defaults"] = list(wait.get("defaults", ()))
+    for name in _TUPLE_FIELDS[type(value)]:
+        if name in fields:
+            fields[name] = list(fields[name])  # libipld takes no tuple
+    if "waits" in fields:
+        for wait in fields["waits"]:
+            wait["defaults"] = list(wait.get("defaults", ()))
     return fields
 
 

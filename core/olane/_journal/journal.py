@@ -76,29 +76,36 @@ class Journal:
         if self.entries:
             self.entries.append(self.state.apply(record, time))
         elif isinstance(record, Start) and record.id == self.id:
-            self.state = LaneState(record, time)
+            self.state = LaneState.at_start(record, time)
             self.entries.append(record)
         else:
             raise ValueError("it is not the start of this lane")
         self.times.append(time)
         self.head = cid
 
-    async def commit(self, *, sync: bool = False, release: bool = False) -> None:
-        """Write all that is appended. If the caller is cancelled, the write still goes through."""
+    def try_commit(self, *, sync: bool = False, release: bool = False) -> bool:
+        """Start writing all that is appended. True if that is done, as it is at once in memory."""
         self._sync |= sync  # for whichever write takes the blocks
         self._release |= release
-        while True:
-            is_due = self._blocks or self._sync or self._release or not self._indexed
-            if is_due and not (self._writing or self.failure):
-                self._write()
-            if self.failure:
-                raise self.failure
-            if not self._writing:
-                return
-            # A future of the caller's own, so that its cancellation leaves the write alone.
-            waiter = self._writing.get_loop().create_future()
-            self._waiters.append(waiter)
-            await waiter
+        is_due = self._blocks or self._sync or self._release or not self._indexed
+        if is_due and not (self._writing or self.failure):
+            self._write()
+        if self.failure:
+            raise self.failure
+        return not self._writing
+
+    async def commit(self, *, sync: bool = False, release: bool = False) -> None:
+        """Write all that is appended. If the caller is cancelled, the write still goes through."""
+        is_written = self.try_commit(sync=sync, release=release)
+        while not is_written:
+            await self._end_of_write()
+            is_written = self.try_commit()
+
+    def _end_of_write(self) -> asyncio.Future[None]:
+        """A future of the caller's own, so that its cancellation leaves the write alone."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        return waiter
 
     def flush(self) -> None:
         """Start writing what no commit has taken yet."""

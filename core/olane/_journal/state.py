@@ -1,7 +1,8 @@
 """A lane's state: the fold over its journal, and the only code that gives records a meaning."""
 
-from typing import Any, get_args
+from typing import Any, Self, get_args
 
+from attrs import Factory, define
 from msgspec.structs import astuple, replace
 
 from olane._journal import version1
@@ -51,57 +52,66 @@ _NEW = Status(LaneStatus.PENDING)
 _NO_DEFINITION = Definition()
 
 
+@define(repr=False)
 class LaneState:
     """Read it freely; only the journal changes it."""
 
-    def __init__(self, start: Start, created: int) -> None:
-        self.start = start
-        self.created = created
-        # These three are the start's, until a `Change`.
-        self.version = start.version
-        self.model = start.model
-        self.definition = start.definition or _NO_DEFINITION
-        self.model_was_changed = False
+    start: Start
+    created: int
+    # These three are the start's, until a `Change`.
+    version: int
+    model: str
+    definition: Definition
+    model_was_changed: bool = False
 
-        self.status = LaneStatus.PENDING
-        self.last_status = _NEW
-        self.status_since = 0
-        self.running_ms = 0  # up to the last change of status
-        self.crashes = 0  # since it last got anywhere
-        self.setbacks = 0  # failures of its store or its deps, since its last step
-        self.outage_since: int | None = None
+    status: LaneStatus = LaneStatus.PENDING
+    last_status: Status = _NEW
+    status_since: int = 0
+    running_ms: int = 0  # up to the last change of status
+    crashes: int = 0  # since it last got anywhere
+    setbacks: int = 0  # failures of its store or its deps, since its last step
+    outage_since: int | None = None
 
-        self.steps: list[Step] = []
-        self.next = FIRST_CAPABILITY
-        self.config: Json | None = None
-        self.usage = NO_USAGE
-        self.rerun_on_start = start.rerun_on_start
+    steps: list[Step] = Factory(list)
+    next: str = FIRST_CAPABILITY
+    config: Json | None = None
+    usage: Usage = NO_USAGE
+    rerun_on_start: bool = False
 
-        self.setup: Setup | None = None
-        self.tools: dict[str, ToolSpec] = {}
-        self.conversation: Conversation | None = None
-        self.characters = 0  # in the conversation
-        self.summarized = False  # whether the conversation starts from a summary
-        self.reply: Reply | None = None
-        self.turns = start.earlier_turns
-        self.turn: list[CallState] = []  # the calls of the last reply
-        self.unanswered = 0  # how many of those
+    setup: Setup | None = None
+    tools: dict[str, ToolSpec] = Factory(dict)
+    conversation: Conversation | None = None
+    characters: int = 0  # in the conversation
+    summarized: bool = False  # whether the conversation starts from a summary
+    reply: Reply | None = None
+    turns: int = 0
+    turn: list[CallState] = Factory(list)  # the calls of the last reply
+    unanswered: int = 0  # how many of those
 
-        self.calls: dict[str, CallState] = {}
-        self.inner_calls: dict[str, dict[str, InnerCall]] = {}  # by the outer key, then their own
-        self.open_spawns: dict[str, str] = {}  # the node of each sub-lane that has not ended
-        self.children: dict[str, bytes] = {}
-        self.waits: dict[str, Wait] = {}  # all so far, by id
-        self.waits_by_key: dict[str, dict[str, Wait]] = {}  # the same, by their call and then id
-        self.signals: dict[str, Signal] = {}
+    calls: dict[str, CallState] = Factory(dict)
+    inner_calls: dict[str, dict[str, InnerCall]] = Factory(dict)  # by outer key, then their own
+    open_spawns: dict[str, str] = Factory(dict)  # the node of each sub-lane that has not ended
+    children: dict[str, bytes] = Factory(dict)
+    waits: dict[str, Wait] = Factory(dict)  # all so far, by id
+    waits_by_key: dict[str, dict[str, Wait]] = Factory(dict)  # the same, by call and then id
+    signals: dict[str, Signal] = Factory(dict)
 
-        self._time = 0
-        self._attempts = 0
-        self._step_reply: Reply | None = None
-        self._step_calls: list[CallState] = []
+    _time: int = 0
+    _attempts: int = 0
+    _step_reply: Reply | None = None
+    _step_calls: list[CallState] = Factory(list)
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, LaneState) and vars(self) == vars(other)
+    @classmethod
+    def at_start(cls, start: Start, created: int) -> Self:
+        return cls(
+            start,
+            created,
+            start.version,
+            start.model,
+            start.definition or _NO_DEFINITION,
+            rerun_on_start=start.rerun_on_start,
+            turns=start.earlier_turns,
+        )
 
     @property
     def path(self) -> str:
@@ -313,8 +323,8 @@ _FOLDS: dict[type, Any] = {
 def _check_reply(reply: Reply) -> None:
     """It comes from a plugin, and one of the wrong types could never be read back."""
     are_texts = type(reply.text) is type(reply.model) is str
-    for optional in (reply.native, reply.cost):
-        are_texts &= optional is None or type(optional) is str
+    are_texts &= reply.native is None or type(reply.native) is str
+    are_texts &= reply.cost is None or type(reply.cost) is str
     for call in reply.calls:
         are_texts &= type(call.id) is type(call.name) is type(call.arguments) is str
     if not are_texts:

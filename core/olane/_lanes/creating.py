@@ -60,13 +60,15 @@ class NewLane:
         if self._options.get("id") or self.remote:
             lane = await self.submit(partial(abandon, supervisor))
         else:
-            # Nobody else knows its id, so its start can be stored with the records that follow.
-            plan = await self._plan()
-            tracked = self._track(plan)
-            supervisor.register(tracked, plan.equipment, resumed=False)
-            lane = supervisor.handle(tracked)
+            lane = self._register_unstored(await self._plan())
         await attend(supervisor, lane)
         return lane
+
+    def _register_unstored(self, plan: Plan) -> "Lane":
+        """Nobody else knows its id, so its start can be stored with the records that follow."""
+        tracked = self._track(plan)
+        self._supervisor.register(tracked, plan.equipment, resumed=False)
+        return self._supervisor.handle(tracked)
 
     async def submit(self, if_abandoned: "Callable[[Lane], object] | None" = None) -> "Lane":
         """Start it, and return as soon as its start is synced."""

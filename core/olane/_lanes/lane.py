@@ -39,12 +39,13 @@ class Lane(Generic[Output]):
     Each caller gets a handle of its own, which remembers the waits that it has shown them.
     """
 
+    _shown: frozenset[str] = frozenset()
+
     def __init__(self, lane: TrackedLane, supervisor: "Supervisor", output: Any = None) -> None:
         self._lane = lane
         self._journal = lane.journal
         self._supervisor = supervisor
         self._output = output
-        self._shown: frozenset[str] = frozenset()
         # Otherwise its caller may be a repeated request, to whom the next wait is a surprise.
         self._knows_every_answer = not lane.state.waits
 

@@ -59,16 +59,16 @@ class Schema:
 
     def parse(self, value: Any, name: str) -> Any:
         """Check a value and convert it. Errors speak of it as the arguments of `name`."""
-        code = ErrorCode.INVALID_PARAMETERS
+        only_missing = False
         try:
             if self.validator.is_valid(value):
                 return self.convert(value)
             errors = list(itertools.islice(self.validator.iter_errors(value), 5))
             problems = " ".join(self._explain(error) for error in errors)
-            if all(error.kind.name == "required" for error in errors):
-                code = ErrorCode.MISSING_PARAMETERS
+            only_missing = all(error.kind.name == "required" for error in errors)
         except Exception as error:  # a user's validator may raise anything
             problems = f"{str(error)[:500].removesuffix('.')}."
+        code = ErrorCode.MISSING_PARAMETERS if only_missing else ErrorCode.INVALID_PARAMETERS
         raise OlaneError(f"{name}(): {problems}", code)
 
     def _explain(self, error: Any) -> str:

@@ -2,9 +2,8 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -61,7 +60,7 @@ class Execute(Capability):
         turn = state.turn if state.unanswered or (state.steps and state.steps[-1].reply) else []
         try:
             if len(turn) == 1:
-                await _answer(runner, turn[0], 1)
+                await _answer(runner, turn[0])
             else:
                 await _answer_all(runner, turn)
         except Suspended:
@@ -97,7 +96,7 @@ async def _answer_all(runner: Runner, turn: list[CallState]) -> None:
         calls = list(found)
         groups += [calls] if side_by_side else [[call] for call in calls]
     for group in groups:
-        answers = [_answer(runner, call, len(turn)) for call in group]
+        answers = [_answer(runner, call) for call in group]
         if len(answers) == 1:
             await answers[0]
         else:
@@ -143,38 +142,36 @@ def _arguments(runner: Runner, call: CallState, hint: Any) -> Any:
         raise OlaneError(message, ErrorCode.INVALID_PARAMETERS) from error
 
 
-async def _answer(runner: Runner, call: CallState, calls: int) -> None:
+async def _answer(runner: Runner, call: CallState) -> None:
     if call.result:
         return
     try:
         request = _request(runner, call)
     except OlaneError as error:
-        runner.record(await _answer_unrouted(runner, call, calls, error))
+        runner.record(await _answer_unrouted(runner, call, error))
     else:
-        await runner.calls.call(request, partial(_as_shown, runner, call, calls))
+        await runner.calls.call(request, _present)
 
 
-async def _answer_unrouted(
-    runner: Runner, call: CallState, calls: int, error: OlaneError
-) -> Result:
+async def _answer_unrouted(runner: Runner, call: CallState, error: OlaneError) -> Result:
     """A call to one of the lane's own tools, or to none at all."""
     if isinstance(error, _NotARoutedCall):
         try:
-            return Result(call.key, to_json(await _own_tool(runner, call, calls)))
+            return Result(call.key, to_json(await _own_tool(runner, call)))
         except StoreError:
             raise
         except OlaneError as refusal:
             error = refusal
     failed = Result(call.key, error=error.message, code=int(error.code))
-    return await _as_shown(runner, call, calls, failed)
+    return await _as_shown(runner, failed)
 
 
-async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
-    state, prompts = runner.state, prompts_of(runner)
+async def _own_tool(runner: Runner, call: CallState) -> str:
+    state = runner.state
+    prompts = prompts_of(runner)
     if call.name == name_of(state, READ_RESULT):
-        return await read_page(
-            runner, _arguments(runner, call, ReadResult), await allowance(runner, calls)
-        )
+        size = await allowance(runner, len(state.turn))
+        return await read_page(runner, _arguments(runner, call, ReadResult), size)
     if call.name == name_of(state, FINAL_ANSWER):
         raise OlaneError(
             await prompts.message("unusable", problem="early", answer_tool=FINAL_ANSWER)
@@ -187,12 +184,18 @@ async def _own_tool(runner: Runner, call: CallState, calls: int) -> str:
     raise OlaneError(told, ErrorCode.NOT_FOUND)
 
 
-async def _as_shown(runner: Runner, call: CallState, calls: int, result: Result) -> Result:
-    edited = _edited_calls(runner, call) if runner.signals else ()
+def _present(runner: Runner, result: Result) -> Awaitable[Result] | None:
+    is_plain = not (result.error or runner.signals) and len(result.value or "") <= ALWAYS_SHOWN
+    return None if is_plain else _as_shown(runner, result)
+
+
+async def _as_shown(runner: Runner, result: Result) -> Result:
+    call = runner.state.calls[result.call]
+    edited = _edited_calls(runner, call)
     if not (result.error or edited or len(result.value or "") > ALWAYS_SHOWN):
         return result
     whole = text = result_text(result)
-    size = await allowance(runner, calls)
+    size = await allowance(runner, len(runner.state.turn))
     if len(text) > size or (not text.isascii() and len(text.encode(errors="replace")) > size):
         text = await excerpt(runner, text, size, call.key)
     if result.error and (count := _failures(runner, call, result)) > 1:

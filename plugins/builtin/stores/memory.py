@@ -16,8 +16,7 @@ class _Lane:
     info: LaneInfo
     number: int
     owner: "MemoryStore | None" = None
-    cids: list[bytes] = Factory(list)
-    blocks: list[bytes] = Factory(list)
+    blocks: list[Block] = Factory(list)
     shared: tuple[bytes, ...] = ()
     signals: dict[str, Signal] = Factory(dict)
     signalled: bool = False
@@ -84,25 +83,30 @@ class MemoryStore(Store):
         return lane
 
     def _write(self, lane: _Lane, batch: Batch) -> None:
-        data = self._data
-        for cid, block in batch.blocks:
-            lane.cids.append(cid)
-            lane.blocks.append(block)
-        for cid, block in batch.shared.items():
-            if cid not in lane.shared:
-                lane.shared += (cid,)
-                data.shared.setdefault(cid, block)
-                data.users[cid] += 1
-        if info := batch.info:
-            data.by_cid.pop(lane.info.cid, None)
-            lane.info = info
-            data.by_cid[info.cid] = lane
-            data.blocked.pop(info.id, None)
-            if info.blocked:
-                data.blockings += 1
-                data.blocked[info.id] = data.blockings
+        lane.blocks += batch.blocks
+        if batch.shared:
+            self._share(lane, batch.shared)
+        if batch.info:
+            self._index(lane, batch.info)
         if batch.release or lane.owner is None:
             self._free(lane)
+
+    def _share(self, lane: _Lane, blocks: Mapping[bytes, bytes]) -> None:
+        for cid, block in blocks.items():
+            if cid not in lane.shared:
+                lane.shared += (cid,)
+                self._data.shared.setdefault(cid, block)
+                self._data.users[cid] += 1
+
+    def _index(self, lane: _Lane, info: LaneInfo) -> None:
+        data = self._data
+        data.by_cid.pop(lane.info.cid, None)
+        lane.info = info
+        data.by_cid[info.cid] = lane
+        data.blocked.pop(info.id, None)
+        if info.blocked:
+            data.blockings += 1
+            data.blocked[info.id] = data.blockings
 
     def _free(self, lane: _Lane) -> None:
         lane.owner = None
@@ -118,9 +122,7 @@ class MemoryStore(Store):
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
         found = self._data.lanes.get(lane)
-        return (
-            list(zip(found.cids[position:], found.blocks[position:], strict=True)) if found else []
-        )
+        return found.blocks[position:] if found else []
 
     async def read_shared(self, cid: bytes) -> bytes | None:
         return self._data.shared.get(cid)
@@ -232,7 +234,7 @@ class MemoryStore(Store):
     async def usage(self) -> Mapping[str, int]:
         data = self._data
         values = [value for scoped in data.values.values() for value in scoped.values()]
-        blocks = (block for lane in data.lanes.values() for block in lane.blocks)
+        blocks = (block for lane in data.lanes.values() for _, block in lane.blocks)
         size = sum(map(len, itertools.chain(blocks, data.shared.values(), values)))
         return {"lanes": len(data.lanes), "values": len(values), "bytes": size}
 
