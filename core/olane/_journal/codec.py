@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from hashlib import sha256
+from inspect import get_annotations
 from typing import Any, TypeAlias, get_args, get_origin
 
 import libipld
@@ -24,7 +25,7 @@ _SHARED_FIELD: dict[type, str] = {
     records.Prompt: "setup",
 }
 _TUPLE_FIELDS: dict[type, list[str]] = {
-    cls: [name for name, hint in cls.__annotations__.items() if get_origin(hint) is tuple]
+    cls: [name for name, hint in get_annotations(cls).items() if get_origin(hint) is tuple]
     for cls in (*TAGS, records.Definition, records.Setup)
 }
 _FLAT = frozenset({records.Attempt, records.Cycle, records.InnerCall})  # no tuple, and no link
