@@ -8,6 +8,7 @@ from olane._engine.options import LaneOptions
 from olane._lanes.lane import Lane
 from olane._nodes.call import Call, Origin
 from olane._nodes.node import Node
+from olane._values.errors import ErrorCode, OlaneError
 
 if TYPE_CHECKING:
     from olane._host.host import Host
@@ -54,6 +55,7 @@ class Transport(ABC):
     ) -> Lane:
         """Start a lane on a remote node. A sub-lane is returned from this host's own store."""
 
-    @abstractmethod
     async def cancel(self, address: str, lane_id: str, *, wait: bool) -> None:
-        """Cancel a lane in the store of that node's host, if it is there."""
+        """Cancel a lane in the store of that node's host. Hosts on one store have no need of it."""
+        message = f"{type(self).__name__} cannot cancel a lane in another host's store."
+        raise OlaneError(message, ErrorCode.NOT_IMPLEMENTED)
