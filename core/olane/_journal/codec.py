@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from hashlib import sha256
-from inspect import get_annotations
-from typing import Any, TypeAlias, get_args, get_origin
+from typing import Any, TypeAlias, get_args
 
 import libipld
 import msgspec
@@ -23,10 +22,6 @@ _SHARED_FIELD: dict[type, str] = {
     records.Start: "definition",
     records.Change: "definition",
     records.Prompt: "setup",
-}
-_TUPLE_FIELDS: dict[type, list[str]] = {
-    cls: [name for name, hint in get_annotations(cls).items() if get_origin(hint) is tuple]
-    for cls in (*TAGS, records.Definition, records.Setup)
 }
 _FLAT = frozenset({records.Attempt, records.Cycle, records.InnerCall})  # no tuple, and no link
 _LINKS = (bytes,)
@@ -84,9 +79,9 @@ def _shared_block(value: msgspec.Struct) -> Block:
 
 def _fields(value: msgspec.Struct) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(value, builtin_types=_LINKS)
-    for name in _TUPLE_FIELDS[type(value)]:
-        if name in fields:
-            fields[name] = list(fields[name])  # libipld takes no tuple
+    for name, item in fields.items():
+        if type(item) is tuple:
+            fields[name] = list(item)  # libipld takes no tuple
     if "waits" in fields:
         for wait in fields["waits"]:
             wait["defaults"] = list(wait.get("defaults", ()))
