@@ -13,13 +13,14 @@ from olane import (
     CapabilityResult,
     Host,
     LaneNode,
+    Middleware,
     Node,
     Observer,
     OlaneError,
     Policy,
     hookimpl,
 )
-from olane.kit import Tracer
+from olane.kit import Default, Tracer
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.stores.memory import MemoryStore
 from olane.plugins.transports.zeromq.transport import ZeroMQTransport
@@ -298,6 +299,73 @@ async def test_an_object_can_supply_what_shapes_and_watches_a_lane():
         " ".join(seen)
         == "near:x o://agent <lane> <model> </model> <pass> </pass> <model> </model> </lane>"
     )
+
+
+async def test_a_plugins_middleware_wraps_the_calls_of_every_lane():
+    class Doubling(Middleware):
+        async def tool(self, call, proceed):
+            return 2 * await proceed()
+
+    class Plugin:
+        @hookimpl
+        def olane_middleware(self):
+            return [Doubling()]
+
+    model = ScriptedModel([[("add", {"a": 1, "b": 2})], "Done."])
+    async with Host(model=model, store="memory:", plugins=[Plugin()]) as host:
+        lane = await (await host.start(LaneNode("o://agent", tools=[add]))).run("Go.")
+        assert [each.name for each in host.middleware] == ["Doubling"]
+    assert answers(lane) == ["6"]
+
+
+@pytest.mark.parametrize("fault", ["import not_installed", ""], ids=["import", "hook"])
+async def test_a_plugin_whose_middleware_fails_stops_the_host(install, fault):
+    hook = "@hookimpl\ndef olane_middleware(): return [object()]"
+    install("scrub", f"{fault}\nfrom olane import hookimpl\n{hook}")
+    with pytest.raises(OlaneError, match="'scrub' failed to load"):
+        async with Host(store="memory:"):
+            pass
+
+
+class Proposing:
+    def __init__(self, *proposals):
+        self._proposals = proposals
+
+    @hookimpl
+    def olane_defaults(self):
+        return self._proposals
+
+    @hookimpl
+    def olane_models(self):
+        return {"says": lambda words: ScriptedModel([words])}
+
+
+async def test_a_host_takes_the_best_proposal_that_lacks_nothing_unless_it_is_told(monkeypatch):
+    async def answer(**options):
+        async with Host(plugins=[plugin], **options) as host:
+            assert isinstance(host.store, MemoryStore)
+            return (await (await host.start(LaneNode("o://agent"))).run("Go.")).result
+
+    plugin = Proposing(
+        Default("model", "says:third", rank=3),
+        Default("model", "says:first", rank=1, lacks="Set its key."),
+        Default("model", "says:second", rank=2),
+        Default("store", "memory:"),
+    )
+    assert await answer() == "second"
+    monkeypatch.setenv("OLANE_MODEL", "says:environment")
+    assert await answer() == "environment"
+    assert await answer(model="says:argument") == "argument"
+
+
+async def test_a_host_with_no_usable_proposal_says_what_each_lacks():
+    plugin = Proposing(Default("model", "says:hello", lacks="For a greeting, set its key."))
+    async with Host(store="memory:", plugins=[plugin], only=["store.memory"]) as host:
+        with pytest.raises(OlaneError, match=r"There is no model\. For a greeting, set its key\."):
+            host.model()
+    with pytest.raises(OlaneError, match=r"There is no store\. Give one as store="):
+        async with Host(only=["store.memory"]):
+            pass
 
 
 def test_a_host_in_memory_imports_nothing_heavy_and_writes_nothing(olane_home):
