@@ -42,7 +42,6 @@ async def test_a_child_has_no_more_reach_or_budget_than_its_parent(host):
         "reach": ["o://secret", "o://maths"],
         "max_cycles": 99,
         "token_budget": 10**6,
-        "scope": "other",
     }
     arguments = f'{{"intent": "child", "options": {greedy}}}'.replace("'", '"')
     asks = Reply(calls=(ToolCall("1", "delegate", arguments),), usage=Usage(30, 10))

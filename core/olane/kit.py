@@ -19,7 +19,7 @@ from olane._host.transport import Transport
 from olane._journal.codec import Block, cid_text
 from olane._journal.journal import Journal
 from olane._journal.keys import call_order, outer_keys
-from olane._journal.signals import CANCEL
+from olane._journal.signals import CANCEL, signal_record
 from olane._journal.state import LaneState
 from olane._journal.steps import CallState, result_text
 from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
@@ -89,6 +89,7 @@ __all__ = [
     "redacted_message",
     "result_text",
     "scope_text",
+    "signal_record",
     "to_json",
     "traced",
     "with_output_as_schema",

@@ -206,6 +206,7 @@ async def test_the_parent_of_a_blocked_sub_lane_rests_too_and_goes_on_with_it(
         host.store.calls.clear()
         await idle(clock, host.store)
         assert host.store.calls == {}
+        assert LACKS[lacking][0] in (await host.lanes.load("parent")).blocked
     (line,) = caplog.messages
     assert LACKS[lacking][0] in line
     async with watched(site, None) as host:

@@ -107,3 +107,16 @@ def test_the_line_that_the_cycle_limits_error_gives_goes_on_with_the_same_tools(
     failed = command("run", "job", *tools(), "--model", "looking", *store)
     line = re.findall(r"olane (run .*--previous.*)", failed.stderr)[-1]
     assert succeed(*shlex.split(line))["sequence"][1]["result"] == ["card 4242"]
+
+
+@pytest.mark.parametrize("address", ["o://support", "o://agent"])
+def test_a_tool_that_a_lane_node_has_does_not_take_the_intent_from_that_node(tools, address):
+    node = f"node = LaneNode('{address}', tools=[look], instructions='Of the node.')"
+    outcome = succeed("run", "Hello.", *tools(node), "--model", "describing")
+    assert "Of the node." in prompt_of(outcome)["system"]
+    assert prompt_of(outcome)["tools"] == ["look", "read_result"]
+
+
+def test_a_loose_tool_beside_a_node_at_the_usual_address_is_named(tools):
+    done = command("run", "Hello.", *tools("node = LaneNode('o://agent')"), "--model", "describing")
+    assert "look() is on no node. Add it to the tools of o://agent." in done.stderr

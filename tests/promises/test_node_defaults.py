@@ -348,3 +348,15 @@ async def test_the_advice_of_the_cycle_limits_error_works():
         assert (later.status, model.last.text.count("card 4242")) == ("completed", 12)
         assert (await host.lanes.run("job", "o://shop", max_cycles=60)).cycles == 25
         assert (await host.lanes.run("job", "o://roomy")).cycles == 25
+
+
+async def test_an_attribute_of_the_instance_alone_is_no_default_and_the_log_says_so(caplog):
+    class Support(LaneNode):
+        def __init__(self):
+            super().__init__("o://support")
+            self.instructions = "Be brief."
+
+    async with running(Support(), model=Watched(job=[]), store="memory:") as host:
+        lane = await host.lanes.run("job", "o://support")
+    assert "Be brief." not in lane.state.setup.system
+    assert "pass instructions= to LaneNode.__init__" in caplog.text

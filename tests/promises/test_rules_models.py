@@ -196,3 +196,20 @@ async def test_the_command_does_not_resume_a_gateways_lane_on_the_usual_endpoint
     assert done.returncode == 1
     assert ends.gateway.url in done.stderr
     assert "--model" in done.stderr
+
+
+async def test_a_lane_keeps_its_route_through_a_gateway_and_only_a_digest_is_stored(ends):
+    def routed(provider, key):
+        headers = {"X-Provider": provider, "X-Gateway-Key": key}
+        return ends.vendor.model(client=client.with_options(default_headers=headers))
+
+    shop = Shop()
+    ends.ask_for_a_refund(ends.gateway)
+    async with ends.vendor.client(ends.gateway.url) as client:
+        await leave_an_approved_refund(shop, routed("in-house", "first"))
+        async with running(shop.node(), model=routed("outside", "first")) as host:
+            message = await refusal(host.lanes.resume("job"))
+        assert "x-provider" in message
+        assert "in-house" not in message
+        async with running(shop.node(), model=routed("in-house", "second")) as host:
+            assert (await host.lanes.resume("job")).result == "From the gateway."

@@ -78,3 +78,14 @@ async def test_a_child_and_a_follow_up_have_the_scope_that_they_share_or_leave_o
     later = await lane.follow_up("whose")
     assert served == ["north's books"] * 3
     assert (child.scope, later.scope) == ("north", "north")
+
+
+async def test_a_sub_lane_that_is_given_another_scope_is_refused(host):
+    @tool(idempotent=True)
+    async def cross(call: Call) -> str:
+        return (await call.spawn("whose", "o://agent", scope="south")).result
+
+    node = await host.start(LaneNode("o://front", tools=[cross], reach=["o://agent"]))
+    lane = await node.run("cross", scope="north", model=Watched(cross=[[("cross", {})]], whose=[]))
+    assert "has its parent's scope" in answers(lane)[0]
+    assert lane.state.children == {}

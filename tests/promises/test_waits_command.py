@@ -65,7 +65,7 @@ def test_edited_arguments_are_checked_run_told_to_the_model_and_shown(shell):
 
     told = shell.resume(lane).stdout
     assert shell.effects == ["50"]
-    assert 'It ran with {"cents":50}' in told
+    assert 'changed its arguments to {"cents":50}' in told
     assert 'refund {"cents":500}, edited to {"cents":50}' in olane("show", lane["id"]).stdout
 
 

@@ -46,7 +46,7 @@ async def test_edited_arguments_are_run_told_and_recorded_across_a_restart(site)
     assert refunds == [50]
     assert both_forms(lane, "1.1") == ({"cents": 500}, {"cents": 50})
     (told,) = answers(lane)
-    assert 'changed its arguments. It ran with {"cents":50}' in told
+    assert 'changed its arguments to {"cents":50}' in told
     assert told.endswith("refunded")
 
 
@@ -236,7 +236,7 @@ async def test_an_edited_inner_call_runs_once_though_its_tool_asks_for_the_old_v
         lane = await host.lanes.resume(lane.id)
     assert refunds == [50]
     assert both_forms(lane, "1.1.1") == ({"cents": 500}, {"cents": 50})
-    assert 'refund() changed its arguments. It ran with {"cents":50}' in answers(lane)[0]
+    assert 'refund() changed its arguments to {"cents":50}' in answers(lane)[0]
 
 
 async def test_a_sub_lanes_call_can_be_edited_through_its_parent(site):

@@ -50,7 +50,7 @@ class Budgets:
             "max_cycles",
             f"reached max iterations ({used} cycles). To allow more, give the node or the run "
             f"max_cycles={used * 3} (--max-cycles {used * 3}). To go on from here: "
-            f'await lane.follow_up("Go on."), or olane run "Go on." --previous {self._start.id}',
+            'await lane.follow_up("Go on.")',
         )
 
     def _out_of_time(self) -> Status:

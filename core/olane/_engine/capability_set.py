@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from typing import Any
 
 from olane._engine import flags
 from olane._engine.capability import Capability
@@ -62,4 +63,7 @@ class CapabilitySet:
 
 
 def _has_settings(capability: Capability) -> bool:
-    return bool(vars(capability).keys() - {"tool", "is_part_of_the_loop"})
+    state = object.__getstate__(capability)  # its attributes, and its slots if it has any
+    parts: Any = state if isinstance(state, tuple) else (state,)
+    names = {name for part in parts if part for name in part}
+    return bool(names - {"tool", "is_part_of_the_loop"})

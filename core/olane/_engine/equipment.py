@@ -11,6 +11,7 @@ from typing import Any
 
 from attrs import frozen
 
+from olane._engine.capability import Capability
 from olane._engine.capability_set import CapabilitySet, class_name
 from olane._engine.middleware import Middleware
 from olane._engine.options import Instructions, output_schema
@@ -118,15 +119,11 @@ def find_capabilities(state: LaneState, supplied: Objects, services: Services) -
     """One that the lane has no need of yet is left out if it is missing."""
     start = state.start
     classes = dict(zip(start.capabilities, state.definition.capability_classes, strict=False))
-    defaults = node_defaults(start.node, services)
-    given = [*(supplied.get("capabilities") or ()), *(defaults.get("capabilities") or ())]
     offered = [spec.method for spec in state.tools.values() if spec.address == CAPABILITIES]
     needed = {FIRST_CAPABILITY, "execute", state.next, *offered, *state.definition.offer}
     found = {}
     for name in start.capabilities:
-        candidates = [each for each in given if each.type == name]
-        if name in services.capabilities.by_name and name not in state.definition.own_capabilities:
-            candidates.append(services.capabilities.by_name[name])
+        candidates = _capabilities_named(name, state, supplied, services)
         fitting = [each for each in candidates if classes.get(name, "") in ("", class_name(each))]
         if fitting:
             found[name] = fitting[0]
@@ -135,14 +132,28 @@ def find_capabilities(state: LaneState, supplied: Objects, services: Services) -
     return CapabilitySet(found)
 
 
+def _capabilities_named(
+    name: str, state: LaneState, supplied: Objects, services: Services
+) -> list[Capability]:
+    """One that has settings must come from where the lane had it: its caller, or its node."""
+    has_settings = name in state.definition.own_capabilities
+    found = list(supplied.get("capabilities") or ())
+    if not (has_settings and "capabilities" in state.definition.given):
+        found += node_defaults(state.start.node, services).get("capabilities") or ()
+    if not has_settings:
+        found += services.capabilities.by_name.values()
+    return [each for each in found if each.type == name]
+
+
 def missing_capability(state: LaneState, name: str) -> MissingError:
     classes = dict(zip(state.start.capabilities, state.definition.capability_classes, strict=False))
     kind = f" ({classes[name]})" if classes.get(name) else ""
-    is_own = name in state.definition.own_capabilities
-    way = "Give it" if is_own else "Install its plugin, or give it"
+    if name not in state.definition.own_capabilities:
+        way = "Install its plugin, or give it to the node or"
+    else:
+        way = "Give it" if "capabilities" in state.definition.given else "Give it to the node or"
     return MissingError(
-        f"The capability {name!r}{kind} is missing. "
-        f"{way} to the node or to host.lanes.resume as capabilities=."
+        f"The capability {name!r}{kind} is missing. {way} to host.lanes.resume as capabilities=."
     )
 
 

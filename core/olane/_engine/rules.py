@@ -97,7 +97,7 @@ def objects_to_keep(own: _Options, defaults: _Options, services: Services) -> di
     for name in OBJECT_OPTIONS.intersection(own):
         value = own[name]
         is_data = value is None or isinstance(value, str)
-        is_at_hand = value is defaults.get(name) and name != "middleware"
+        is_at_hand = value is defaults.get(name) and name not in ("capabilities", "middleware")
         if not (is_data or is_at_hand or (name == "model" and services.models.has(value))):
             objects[name] = value
     return objects

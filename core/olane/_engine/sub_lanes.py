@@ -1,6 +1,7 @@
 """`call.spawn`: a sub-lane as a call of its parent."""
 
 import asyncio
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 from uuid import NAMESPACE_URL, uuid5
 
@@ -8,7 +9,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from olane._engine.call_request import CallRequest
-from olane._engine.options import LaneOptions, check_options, context_text
+from olane._engine.options import LaneOptions, check_options, context_text, scope_text
 from olane._engine.recovery import error_of, error_result
 from olane._engine.services import Services
 from olane._engine.waits import last_wait, new_wait
@@ -19,13 +20,14 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import digest, to_json
 from olane._values import world
 from olane._values.address import Address
-from olane._values.errors import OlaneError, StoreError, Suspended, UnknownOutcomeError
+from olane._values.errors import ErrorCode, OlaneError, StoreError, Suspended, UnknownOutcomeError
 from olane.records import Child, InnerCall
 
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
 
 _LOOK_AGAIN_MS = 5000
+_WORDS = ("instructions", "extra_instructions", "chat_history")
 
 
 def child_id(state: LaneState, key: str) -> str:
@@ -71,6 +73,10 @@ class SubLane:
         options: Any,
     ) -> None:
         check_options(options)
+        scope = options.get("scope")
+        if scope is not None and scope_text(scope) != runner.state.start.scope:
+            message = "A sub-lane has its parent's scope, and cannot be given another."
+            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
         self._runner = runner
         self._state = runner.state
         self._outer_key = outer_key
@@ -82,7 +88,15 @@ class SubLane:
         self._was_asked_before = key in runner.state.open_spawns
 
     def as_inner_call(self) -> InnerCall:
-        request = digest(str(self._intent), context_text(self._options))
+        options: Mapping[str, Any] = self._options
+        words = [options.get(name) for name in _WORDS]
+        previous = options.get("previous")
+        request = digest(
+            str(self._intent),
+            context_text(options),
+            [text if isinstance(text, str) else "" for text in words],
+            str(getattr(previous, "id", previous or "")),
+        )
         return InnerCall(self._key, "spawn", self._node, digest=request)
 
     async def run(self, may_suspend: bool) -> LaneView:
@@ -106,7 +120,7 @@ class SubLane:
             if not may_suspend:  # so the wait is an error, and must leave nothing running
                 await child.cancel()
                 self._record_end(child)
-            self._wait_for(child.info.due, may_suspend)
+            self._wait_for(child.info.due, may_suspend, child.blocked)
         self._record_end(child)
         return child
 
@@ -122,8 +136,8 @@ class SubLane:
                     message = f"The sub-lane {self._id} may go on. {error}"
                     raise UnknownOutcomeError(message) from error
                 # The host that resumes a blocked lane wakes its parent.
-                is_blocked = await lanes.is_blocked(self._id)
-                self._wait_for(None if is_blocked else world.now_ms() + _LOOK_AGAIN_MS, True)
+                why = await lanes.why_blocked(self._id)
+                self._wait_for(None if why else world.now_ms() + _LOOK_AGAIN_MS, True, why)
             kinds = {wait.kind for wait in child.state.last_status.waits}
             if may_suspend or kinds != {"model"}:
                 return child
@@ -173,7 +187,9 @@ class SubLane:
         if child.id not in self._state.children:
             self._runner.record(Child(child.id, cid_bytes(child.cid), child.usage, self._key))
 
-    def _wait_for(self, until: int | None, may_suspend: bool) -> NoReturn:
+    def _wait_for(
+        self, until: int | None, may_suspend: bool, blocked: str | None = None
+    ) -> NoReturn:
         wait = last_wait(self._state, "lane", self._key)
         wait = wait or new_wait(self._state, "lane", self._key, lane=self._id)
-        self._runner.calls.suspend(replace(wait, until=until), may_suspend)
+        self._runner.calls.suspend(replace(wait, until=until, question=blocked or ""), may_suspend)

@@ -7,6 +7,7 @@ from olane._engine import resuming
 from olane._engine.equipment import Equipment, MissingError, is_its_model
 from olane._journal.signals import CANCEL, wake_signal
 from olane._journal.store import LaneQuery
+from olane._lanes.model_change import change_the_model_below, model_of
 from olane._lanes.tracked import TrackedLane
 from olane._values import world
 from olane._values.model import Model
@@ -99,6 +100,7 @@ class Claim:
         services = self._supervisor.services
         objects = lane.objects | self._objects
         last_time = lane.journal.times[-1]  # so that the time without a host is not running time
+        old_model = model_of(lane.state)
         if self._model and not is_its_model(lane.state, self._model):
             lane.journal.append(resuming.change_of_model(lane.state, self._model), last_time)
         try:
@@ -113,6 +115,8 @@ class Claim:
             error.message = f"Lane {lane.id} cannot resume here, and is unchanged. {error}"
             error.args = (error.message,)
             raise
+        if self._model and model_of(lane.state) != old_model:
+            await change_the_model_below(self._supervisor, lane, old_model, self._model)
         lane.objects.update(objects)
         if change := resuming.upgrade(lane.state, equipment, services):
             lane.journal.append(change, last_time)
@@ -164,25 +168,3 @@ class Claim:
             journal.append(Status(LaneStatus.PENDING, reason), journal.times[-1])
         else:
             journal.append(Status(LaneStatus.PENDING, "crash"))
-
-
-async def change_model(supervisor: "Supervisor", lane: TrackedLane, model: Model) -> None:
-    """For a sub-lane, which then goes on with its parent. One that is running is left alone."""
-    store = supervisor.store
-    journal = lane.journal
-    async with supervisor.cache.lock(lane.id):
-        if lane.run or not await store.claim(lane.id):
-            return
-        try:
-            await journal.refresh()
-            if not journal.state.status.ended:
-                journal.append(resuming.change_of_model(journal.state, model), journal.times[-1])
-                journal.reindex()
-                await journal.commit(sync=True)
-                await store.signal(lane.id, wake_signal(journal.saved))
-                lane.objects["model"] = model
-                supervisor.cache.keep_objects(lane)
-        finally:
-            if journal.failure:
-                journal.rewind()
-            await store.release(lane.id)

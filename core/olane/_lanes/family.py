@@ -23,9 +23,9 @@ class Family:
     async def is_stored(self, lane_id: str) -> bool:
         return lane_id in self._supervisor.owned or await self._store.info(lane_id) is not None
 
-    async def is_blocked(self, lane_id: str) -> bool:
+    async def why_blocked(self, lane_id: str) -> str | None:
         info = await self._store.info(lane_id)
-        return bool(info and info.blocked)
+        return info.blocked if info else None
 
     async def has_ended(self, lane_id: str) -> bool:
         if lane := self._supervisor.owned.get(lane_id):

@@ -45,7 +45,8 @@ class Lane(Generic[Output]):
         self._lane = lane
         self._journal = lane.journal
         self._supervisor = supervisor
-        self._output = output
+        # Looked up now, since its node may have stopped by the time that the result is read.
+        self._output = output if output is not None else self._find_output()
         # Otherwise its caller may be a repeated request, to whom the next wait is a surprise.
         self._knows_every_answer = not lane.state.waits
 
@@ -108,7 +109,10 @@ class Lane(Generic[Output]):
     @property
     def blocked(self) -> str | None:
         """Why the last host that tried could not go on with it, and what would help."""
-        return None if self.status.ended else self._journal.blocked or self.state.last_status.error
+        if self.status.ended:
+            return None
+        last = self.state.last_status
+        return self._journal.blocked or last.error or _blocked_by_sub_lanes(last.waits)
 
     @property
     def waiting_on(self) -> list[Wait]:
@@ -138,8 +142,9 @@ class Lane(Generic[Output]):
     @property
     def output(self) -> Any:
         """The type that `result` is given as. None if there is none, or it is not at hand here."""
-        if self._output is not None:
-            return self._output
+        return self._output if self._output is not None else self._find_output()
+
+    def _find_output(self) -> Any:
         return output_type(self.state, self._lane.objects, self._supervisor.services)
 
     @property
@@ -376,6 +381,12 @@ class Lane(Generic[Output]):
     def __repr__(self) -> str:
         intent = text.one_line(self.intent, 60)
         return f"<Lane {self.id} {self.status}, {self.cycles} cycles: {intent!r}>"
+
+
+def _blocked_by_sub_lanes(waits: tuple[Wait, ...]) -> str | None:
+    if waits and all(wait.lane and wait.question for wait in waits):
+        return f"Its sub-lane {waits[0].lane} cannot go on: {waits[0].question}"
+    return None
 
 
 def _result_json(state: LaneState) -> Any:

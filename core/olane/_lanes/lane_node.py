@@ -12,7 +12,7 @@ from olane._nodes.call import Call
 from olane._nodes.lane_view import LaneView
 from olane._nodes.node import Node
 from olane._nodes.tool import Tool, tool
-from olane._values.errors import ErrorCode, OlaneError, did_you_mean
+from olane._values.errors import ErrorCode, OlaneError, did_you_mean, logger
 from olane._values.prompt_loader import PromptLoader
 
 _DEFAULTS = NodeDefaults.__optional_keys__
@@ -35,11 +35,15 @@ class LaneNode(Node):
         _check_keywords(type(self), options)
         super().__init__(*arguments, **options)
         check_options(given)
-        self._olane_given = given
+        # None means "not given", but for `output`, where it means prose.
+        self._olane_given = {
+            name: value for name, value in given.items() if value is not None or name == "output"
+        }
 
     def olane_read_defaults(self) -> dict[str, Any]:
-        defaults = {name: getattr(self, name) for name in _DEFAULTS if _is_a_default(self, name)}
+        defaults = {name: _attribute(self, name) for name in _DEFAULTS if _is_a_default(self, name)}
         defaults |= getattr(self, "_olane_given", {})
+        _warn_of_plain_attributes(self, defaults)
         try:
             check_options(defaults)
             output_schema(defaults.get("output"))
@@ -113,6 +117,27 @@ def _is_a_default(node: LaneNode, name: str) -> bool:
     if isinstance(member, Tool) or name in node.olane_tools:
         return False
     return name in ("instructions", "on_chunk") or not inspect.isfunction(member)
+
+
+def _warn_of_plain_attributes(node: LaneNode, defaults: dict[str, Any]) -> None:
+    """A node may have a `self.model` for its own ends, so such an attribute is no default."""
+    for name in sorted(_DEFAULTS.intersection(vars(node)) - defaults.keys()):
+        if vars(node)[name] is not None and not hasattr(type(node), name):
+            logger.warning(
+                "self.%s is not a default of the lanes of %s. To make it one, pass %s= to "
+                "LaneNode.__init__, or set it in the class body.",
+                name,
+                node.address,
+                name,
+            )
+
+
+def _attribute(node: LaneNode, name: str) -> Any:
+    """A function that was assigned in the class body, and takes no `self`, stays unbound."""
+    value = getattr(node, name)
+    if inspect.ismethod(value) and len(inspect.signature(value.__func__).parameters) == 1:
+        return value.__func__
+    return value
 
 
 def _lanes_of(node: LaneNode) -> LaneManager:

@@ -10,12 +10,9 @@ from olane._engine import resuming
 from olane._engine.equipment import MissingError, is_its_model, node_defaults, output_type
 from olane._engine.options import OBJECT_OPTIONS, LaneOptions, Output, check_options, scope_text
 from olane._engine.rules import model_named, objects_to_keep
-from olane._engine.sub_lanes import child_id
 from olane._journal.journal import Journal
-from olane._journal.state import LaneState
 from olane._journal.store import LaneInfo, LaneQuery, Store
 from olane._lanes import claiming, finding
-from olane._lanes.answers import load_child
 from olane._lanes.attending import attend
 from olane._lanes.creating import NewLane, supply
 from olane._lanes.family import Family
@@ -29,7 +26,6 @@ from olane._nodes.router import Router
 from olane._schema.json import escape_surrogates
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, OwnershipError
-from olane._values.model import Model
 from olane.records import LaneStatus
 
 if TYPE_CHECKING:
@@ -144,7 +140,6 @@ class LaneManager:
         model = None
         if options.get("model") and not lane.state.status.ended:
             model = model_named(options["model"], defaults, supervisor.services)
-            await self._change_the_model_below(lane, model)
             objects["model"] = model
         if not await claiming.claim(
             supervisor, lane, any_program=True, objects=objects, model=model
@@ -161,17 +156,6 @@ class LaneManager:
         if options.get("on_chunk"):
             handle.on_chunk = options["on_chunk"]
         return handle
-
-    async def _change_the_model_below(self, lane: TrackedLane, model: Model) -> None:
-        """Sub-lanes that wait, and have their parent's model, change with it."""
-        state = lane.state
-        if lane.run or is_its_model(state, model):
-            return
-        for key in list(state.open_spawns):
-            child = await load_child(self._supervisor, lane, child_id(state, key))
-            if child and _model_of(child.state) == _model_of(state):
-                await self._change_the_model_below(child, model)
-                await claiming.change_model(self._supervisor, child, model)
 
     async def resume(self, ref: str, **options: Unpack[LaneOptions[Output]]) -> Lane[Output]:
         """As `take_over`, and then as `run`."""
@@ -255,7 +239,3 @@ class LaneManager:
         router.transport = here.services.router.transport
         services = evolve(here.services, store=store, router=router)
         return LaneManager(Supervisor(services, Family, remote=here.remote, is_view=True))
-
-
-def _model_of(state: LaneState) -> tuple[str, str]:
-    return state.model, state.definition.model_settings

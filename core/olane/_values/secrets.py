@@ -22,7 +22,7 @@ _SECRET_PARAMETER = re.compile(
 
 _URL_PASSWORD = re.compile(r"(://[^/\s:@]*):[^/\s@]+@")
 _URL_TOKEN = re.compile(r"(https?://)[^/\s:@]+@")
-_URL_PATH = re.compile(r"(?<=[^/:])/[^\s'\"<>]+")
+_URL_PATH = re.compile(r"(?<=[^/:])[/?#][^\s'\"<>]+")
 _QUERY_PARAMETER = re.compile(r"(?<=[?&#])([\w.%\[\]-]{1,64})=([^\s&#'\"<>]+)")
 _RANDOM_TEXT = re.compile(r"(?=\D*\d)[\w.~%+=-]{20,}")
 _HEADER_NAME = r"authorization|cookie|api[-_]?key|[-_](?:key|token|secret)"

@@ -22,6 +22,7 @@ from olane.kit import (
     CallRequest,
     CallState,
     LaneCall,
+    LaneState,
     Runner,
     Schema,
     Suspended,
@@ -65,7 +66,8 @@ class Execute(Capability):
                 await _answer_all(runner, turn)
         except Suspended:
             for later in turn:
-                if not (later.result or later.attempt or runner.closing):
+                has_had_its_turn = later.result or later.attempt or later.key in runner.calls.waits
+                if not (has_had_its_turn or runner.closing):
                     with suppress(OlaneError):
                         await runner.calls.request_approval_early(_request(runner, later))
             raise
@@ -210,9 +212,23 @@ async def _as_shown(runner: Runner, result: Result) -> Result:
 def _edited_calls(runner: Runner, call: CallState) -> list[tuple[str, Json]]:
     """The names and new arguments of this call, and of those inside it, that a person edited."""
     state = runner.state
-    keys = [key for key in state.waits_by_key if f"{key}.".startswith(f"{call.key}.")]
-    made = [state.calls[key].attempt for key in keys if key in state.calls]
-    return [(each.method, each.arguments) for each in made if each and each.requested]
+    edited = []
+    for key in state.waits_by_key:
+        if f"{key}.".startswith(f"{call.key}.") and (edit := _edit_of(state, key)):
+            edited.append(edit)
+    return edited
+
+
+def _edit_of(state: LaneState, key: str) -> tuple[str, Json] | None:
+    made = state.calls[key].attempt if key in state.calls else None
+    if made:
+        return (made.method, made.arguments) if made.requested else None
+    # A sub-lane has no attempt, and nor has an edit that was then denied.
+    for wait in reversed(state.waits_of(key, "approval")):
+        answer = load_payload(state.signals[wait.id].value) if wait.id in state.signals else {}
+        if "arguments" in answer:
+            return wait.method, to_json(answer["arguments"])
+    return None
 
 
 def _failures(runner: Runner, call: CallState, result: Result) -> int:

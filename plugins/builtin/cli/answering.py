@@ -48,7 +48,10 @@ def describe_wait(wait: Wait) -> str:
 async def next_steps(host: Host, lane: Lane, store: Sequence[str], tools: Sequence[str]) -> str:
     """What a lane waits for or lacks, and the commands that go on."""
     lines = [f"It cannot go on: {lane.blocked}"] if lane.blocked else []
-    lines += await _blocked_sub_lanes(host, lane.id, host.router.limits.lane_depth)
+    below = await _blocked_sub_lanes(host, lane.id, host.router.limits.lane_depth)
+    lines += [line for line in below if line not in (lane.blocked or "")]
+    if lines:
+        lines.append("For this command, what it lacks belongs in the file that --tools loads.")
     waits = await lane.open_waits()
     for owner, wait in waits:
         lines.append(describe_wait(wait))

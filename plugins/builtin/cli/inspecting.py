@@ -9,7 +9,16 @@ import click
 from attrs import asdict
 
 from olane import Host, Lane, LaneStatus, OlaneError
-from olane.kit import ANY_SCOPE, LaneInfo, load_payload, logger, one_line, redacted_message, to_json
+from olane.kit import (
+    ANY_SCOPE,
+    LaneInfo,
+    load_payload,
+    logger,
+    one_line,
+    redacted_message,
+    signal_record,
+    to_json,
+)
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
@@ -104,14 +113,16 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     """Print a lane's steps and result. With --json, nothing is shortened."""
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
-        where, waits = ["--store", redacted_message(store)] if store else [], ""
+        answers = await _answers(host, lane)
+        where = ["--store", redacted_message(store)] if store else []
+        waits = ""
         if lane.status is LaneStatus.WAITING or lane.blocked:
             waits = await next_steps(host, lane, where, ["--tools", "FILE.py"])
     start = lane.state.start
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "parent")
     }
-    data |= {"model": lane.state.model, "answers": _answers(lane)}
+    data |= {"model": lane.state.model, "answers": answers}
     console.report(
         data | {"scope": lane.scope},
         lambda: "\n\n".join(
@@ -120,7 +131,7 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
                 (
                     _heading(lane),
                     lane.get_execution_trace(),
-                    _answers_text(lane),
+                    _answers_text(answers),
                     _answer(lane),
                     waits,
                 ),
@@ -147,18 +158,21 @@ def _heading(lane: Lane) -> str:
     return table([(name, one_line(value)) for name, value in facts.items() if value])
 
 
-def _answers(lane: Lane) -> list[dict[str, Any]]:
+async def _answers(host: Host, lane: Lane) -> list[dict[str, Any]]:
+    """The store has an answer before the lane resumes and records it."""
+    stored = map(signal_record, await host.store.signals(lane.id))
+    signals = {signal.id: signal for signal in stored} | lane.state.signals
     waits = lane.state.waits
     return [
         {"call": waits[s.id].call, "answer": load_payload(s.value), "by": s.by, "at": s.at}
-        for s in lane.state.signals.values()
+        for s in signals.values()
         if s.id in waits
     ]
 
 
-def _answers_text(lane: Lane) -> str:
+def _answers_text(answers: Sequence[dict[str, Any]]) -> str:
     lines = []
-    for each in _answers(lane):
+    for each in answers:
         who = f" by {one_line(each['by'], 80)}" if each["by"] else ""
         when = f" at {local_time(each['at'])}" if each["at"] else ""
         lines.append(

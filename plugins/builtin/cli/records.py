@@ -105,8 +105,11 @@ async def rerun_command(
         question = f"Call {call.method}() at {call.address} again, with {call.arguments}?"
         return yes or (console.can_ask and await console.choose(question, "yes", "no") == "yes")
 
-    async with host_with(files, mcp=mcp, store=store) as (host, _):
-        done = await rerun(host, await find_id(host, ref), confirm=confirm)
+    async with reading_host(store) as host:
+        info = await host.lanes.info(await find_id(host, ref))
+    opening = host_with(files, mcp=mcp, address=info.node, is_exact=True, store=store)
+    async with opening as (host, _):
+        done = await rerun(host, info.id, confirm=confirm)
     data = {
         "id": done.lane.id,
         "matched": [call.call for call in done.matched],

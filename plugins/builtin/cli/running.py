@@ -133,10 +133,12 @@ async def resume_command(
     loader = JinjaPromptLoader(prompts) if prompts else None
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
+        installed = set(host.capabilities)
     async with host_with(
         files,
         mcp=mcp,
         address=lane.state.start.node,
+        is_exact=True,
         store=store,
         transport=transport,
         prompt_loader=loader,
@@ -144,7 +146,8 @@ async def resume_command(
         lane = await host.lanes.load(lane.id)
         position = lane.position
         # What the files define is given on purpose, so it counts as the lane's own.
-        await host.lanes.take_over(lane.id, model=model, capabilities=host.capabilities.values())
+        own = [each for name, each in host.capabilities.items() if name not in installed]
+        await host.lanes.take_over(lane.id, model=model, capabilities=own)
         return await _attend(console, host, lane, position, _loading(files, mcp), store)
 
 
@@ -222,6 +225,9 @@ async def _sum_up(
         return
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")
+    if lane.state.last_status.reason == "max_cycles":
+        go_on = ["run", "Go on.", "--previous", lane.id, *loading, *where]
+        console.note(f"Or with the command: olane {shlex.join(go_on)}")
     console.note(
         f"{lane.status}, {count(lane.cycles, 'cycle')}, {count(lane.usage.total_tokens, 'token')}: "
         f"olane show {shlex.join([lane.cid, *where])}",

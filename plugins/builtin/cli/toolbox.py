@@ -98,6 +98,11 @@ def _node_of(address: str, tools: list[Tool], files: Sequence[Path]) -> Node:
     return node
 
 
+def _not_on(nodes: Iterable[Node], tools: list[Tool]) -> list[Tool]:
+    taken = [each.function for node in nodes for each in node.olane_tools.values()]
+    return [each for each in tools if each.function not in taken]
+
+
 def _belongs_to_a_node(member: object, nodes: Iterable[Node]) -> bool:
     """Then it is for that node's lanes, and not for the whole host."""
     for node in nodes:
@@ -123,6 +128,7 @@ async def host_with(
     *,
     mcp: Sequence[Path] = (),
     address: str = AGENT,
+    is_exact: bool = False,
     public: bool = False,
     plugins: Iterable[object] = (),
     **options: Any,
@@ -130,18 +136,24 @@ async def host_with(
     """An open host with the files' nodes, and the node that takes the intent.
 
     That is the node at `address`. If the files have none, it is their one lane node, or else a
-    new one with their loose tools.
+    new one with their loose tools. With `is_exact`, it is for a lane that has run at `address`.
     """
     modules = [_load(path) for path in dict.fromkeys(files)]
-    tools, nodes = _members(modules, Tool), _members(modules, Node)
-    if not any(node.address == address for node in nodes):
-        takers = [node for node in nodes if isinstance(node, LaneNode)]
-        if not tools and (len(takers) == 1 or (public and nodes)):
-            address = (takers or nodes)[0].address
-        else:
-            nodes.append(_node_of(address, tools, files))
-    elif tools:
-        nodes.append(_node_of(AGENT, tools, files))
+    tools = _members(modules, Tool)
+    nodes = _members(modules, Node)
+    addresses = {node.address for node in nodes}
+    takers = [node for node in nodes if isinstance(node, LaneNode)]
+    loose = tools if is_exact or public else _not_on(takers, tools)
+    if address in addresses:
+        if loose and AGENT not in addresses:
+            nodes.append(_node_of(AGENT, tools, files))
+        elif stray := _not_on(nodes, tools):
+            message = f"{stray[0].name}() is on no node. Add it to the tools of {AGENT}."
+            raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
+    elif not loose and (len(takers) == 1 or (public and nodes)):
+        address = (takers or nodes)[0].address
+    else:
+        nodes.append(_node_of(address, tools, files))
     own = [
         *filter(_has_hooks, modules),
         *_members(modules, (Capability, Middleware, Policy, Observer)),

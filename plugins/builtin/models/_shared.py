@@ -5,6 +5,8 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cached_property
+from hashlib import sha256
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ from olane.kit import escape_surrogates, from_json
 from olane.records import Notice, Reply, ToolCall
 
 _LEGAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+_MAY_BE_A_KEY = re.compile(r"key|token|secret|auth|cookie|pass|sig", re.IGNORECASE)
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -37,6 +40,21 @@ class SdkModel(Model, Generic[Client]):
 
     @abstractmethod
     def _new_client(self) -> Client: ...
+
+    @cached_property
+    def _route(self) -> dict[str, Any]:
+        """A gateway may choose the provider by a header or a query. Only digests are recorded."""
+        client: Any = self._given
+        if client is None:
+            return {}
+        usual = client.with_options(set_default_headers={}).default_headers
+        headers = {name: v for name, v in client.default_headers.items() if name not in usual}
+        route = {
+            name.lower(): sha256(str(value).encode()).hexdigest()[:8]
+            for name, value in (headers | dict(client.default_query)).items()
+            if not _MAY_BE_A_KEY.search(name)
+        }
+        return {"route": route} if route else {}
 
     async def _client(self) -> Client:
         if self._given:

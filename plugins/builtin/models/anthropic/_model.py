@@ -56,7 +56,8 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
 
     def identity(self) -> Mapping[str, Any]:
         endpoint = without_credentials(self._url or _ANTHROPIC)
-        return {"endpoint": endpoint, "context_tokens": self.context_tokens, **self._settings}
+        where = {"endpoint": endpoint, **self._route}
+        return {**where, "context_tokens": self.context_tokens, **self._settings}
 
     def _new_client(self) -> "anthropic.AsyncAnthropic":
         import anthropic

@@ -63,7 +63,8 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         self.context_tokens = context_tokens
 
     def identity(self) -> Mapping[str, Any]:
-        return {"endpoint": self._server, "context_tokens": self.context_tokens, **self._settings}
+        where = {"endpoint": self._server, **self._route}
+        return {**where, "context_tokens": self.context_tokens, **self._settings}
 
     def _new_client(self) -> "openai.AsyncOpenAI":
         import openai
