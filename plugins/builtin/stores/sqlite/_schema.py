@@ -42,13 +42,21 @@ CREATE TABLE signals (lane INTEGER, id TEXT, value TEXT NOT NULL, UNIQUE (lane, 
 CREATE TABLE named_values (scope TEXT, key TEXT, value TEXT NOT NULL, UNIQUE (scope, key))
 """
 # Each takes a file to the next version, in the same transaction. A new file goes through them all.
+#
+# A host of format 1 may still have the store open. It would misread today's answers, and run a call
+# whose approver edited it with the first arguments. So once a lane is signalled or claimed under
+# format 2, its `claims` is not null, and only a claim that counts itself there is taken.
 _MIGRATIONS = {
     1: """
 ALTER TABLE lanes ADD COLUMN blocked TEXT;
 ALTER TABLE lanes ADD COLUMN blocking INTEGER;
+ALTER TABLE lanes ADD COLUMN claims INTEGER;
 DROP INDEX lanes_by_wake;
 CREATE INDEX lanes_by_wake ON lanes (node, wake) WHERE wake IS NOT NULL AND blocked IS NULL;
 CREATE INDEX lanes_by_blocking ON lanes (blocking) WHERE blocked IS NOT NULL;
+CREATE TRIGGER refuse_older_hosts BEFORE UPDATE OF owner ON lanes
+    WHEN NEW.owner IS NOT NULL AND NEW.claims = OLD.claims
+    BEGIN SELECT RAISE(ABORT, 'A newer Olane has this lane. Upgrade this host.'); END;
 CREATE TABLE blockings AS SELECT 0 AS count
 """,
 }
@@ -87,7 +95,7 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
     if version < VERSION:
         db.execute("BEGIN IMMEDIATE")
         for older in range(_version(db, path), VERSION):  # another process may have got here first
-            for statement in (_MIGRATIONS[older] if older else _TABLES).split(";"):
+            for statement in (_MIGRATIONS[older] if older else _TABLES).split(";\n"):
                 db.execute(statement)
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {VERSION}")

@@ -112,7 +112,8 @@ class SqliteStore(Store):
 
         def take(db: Db) -> bool:
             if free := is_free(db):
-                db.execute("UPDATE lanes SET owner = ? WHERE id = ?", (self._liveness.join(), lane))
+                sql = "UPDATE lanes SET owner = ?, claims = coalesce(claims, 0) + 1 WHERE id = ?"
+                db.execute(sql, (self._liveness.join(), lane))
             return free
 
         return await self._read(is_free) and await self._write(take, Mode.WRITE)
@@ -164,7 +165,7 @@ class SqliteStore(Store):
             db.execute(
                 "WITH RECURSIVE line (id) AS"
                 " (VALUES (?) UNION SELECT parent FROM lanes JOIN line USING (id))"
-                " UPDATE lanes SET signalled = 1 WHERE id IN line",
+                " UPDATE lanes SET signalled = 1, claims = coalesce(claims, 0) WHERE id IN line",
                 (lane,),
             )
             return signal

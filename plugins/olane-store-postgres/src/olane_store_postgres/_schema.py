@@ -45,12 +45,22 @@ CREATE TABLE named_values (scope bytea NOT NULL, key bytea NOT NULL, value bytea
 CREATE UNIQUE INDEX ON named_values (sha256(scope), sha256(key))
 """
 # Each takes the tables to the next version, in the same transaction. New ones go through them all.
+#
+# A host of format 1 may still have the store open. It would misread today's answers, and run a call
+# whose approver edited it with the first arguments. So once a lane is signalled or claimed under
+# format 2, its `claims` is not null, and only a claim that counts itself there is taken.
 _MIGRATIONS = {
     1: """
-ALTER TABLE lanes ADD COLUMN blocked bytea, ADD COLUMN blocking bigint;
+ALTER TABLE lanes ADD COLUMN blocked bytea, ADD COLUMN blocking bigint, ADD COLUMN claims bigint;
 DROP INDEX lanes_node_wake_number_idx;
 CREATE INDEX ON lanes (node, wake, number) WHERE wake IS NOT NULL AND blocked IS NULL;
 CREATE INDEX ON lanes (blocking) WHERE blocked IS NOT NULL;
+CREATE FUNCTION refuse_older_host() RETURNS trigger LANGUAGE plpgsql
+    AS $$ BEGIN RAISE 'A newer Olane has this lane. Upgrade this host.'; END $$;
+CREATE TRIGGER refuse_older_hosts BEFORE UPDATE OF owner ON lanes FOR EACH ROW
+    WHEN (NEW.owner IS NOT NULL AND NEW.owner IS DISTINCT FROM OLD.owner
+        AND NEW.claims = OLD.claims)
+    EXECUTE FUNCTION refuse_older_host();
 CREATE TABLE blockings AS SELECT 0::bigint AS count
 """,
 }

@@ -48,7 +48,8 @@ WITH RECURSIVE kept AS (
     SELECT lanes.id FROM kept JOIN lanes ON number = lane
     UNION SELECT parent FROM lanes JOIN line USING (id)
 ), marked AS (
-    UPDATE lanes SET signalled = true, blocked = CASE WHEN id != %(lane)s THEN blocked END
+    UPDATE lanes SET signalled = true, claims = coalesce(claims, 0),
+        blocked = CASE WHEN id != %(lane)s THEN blocked END
     WHERE id = ANY (ARRAY (SELECT id FROM line)))
 SELECT {SYNC}
 """
@@ -166,7 +167,10 @@ class PostgresStore(Store):
         return infos
 
     async def claim(self, lane: str) -> bool:
-        sql = f"UPDATE lanes SET owner = {ME} WHERE id = %(lane)s AND {_FREE} RETURNING true"
+        sql = (
+            f"UPDATE lanes SET owner = {ME}, claims = coalesce(claims, 0) + 1"
+            f" WHERE id = %(lane)s AND {_FREE} RETURNING true"
+        )
         return bool(await self._open.owner.query(sql, lane=name_of(lane)))
 
     async def release(self, lane: str) -> None:
