@@ -10,7 +10,16 @@ from typing import Any, TypeAlias
 import pytest
 import pytest_asyncio
 
-from olane import ErrorCode, Host, LaneNode, LaneStatus, OwnershipError, StoreError, tool
+from olane import (
+    ErrorCode,
+    Host,
+    LaneNode,
+    LaneStatus,
+    OlaneError,
+    OwnershipError,
+    StoreError,
+    tool,
+)
 from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
 from olane.records import Signal
 from olane.testing._models import ScriptedModel
@@ -68,6 +77,16 @@ async def _marked(store: Store) -> set[str]:
     return {info.id for info in await store.lanes(LaneQuery()) if info.signalled}
 
 
+async def _reindex(store: Store, lane: str, **fields: Any) -> None:
+    """Change only its line of the index, as a host does that cannot go on with it."""
+    assert await store.claim(lane)
+    await _append(store, Batch(lane, 2, [], {}, _info(lane, **fields), release=True))
+
+
+async def _blocked(store: Store, number: int = 0, limit: int = 100) -> list[str]:
+    return [info.id for _, info in await store.blocked_since(number, limit)]
+
+
 def _noise(length: int) -> str:
     """Text of four-byte characters that no database can compress."""
     return "".join(map(chr, random.Random(length).choices(range(0x20000, 0x2A6D0), k=length)))
@@ -112,7 +131,8 @@ class StoreConformance:
     """Inherit from this in a class named `Test...`, and give it a fixture `connect`.
 
     `connect()` returns a new, unopened store each time, all on the same data. That data is empty
-    when each test starts. It needs pytest and pytest-asyncio.
+    when each test starts. It needs pytest and pytest-asyncio. The tests of `LaneInfo.blocked` are
+    skipped for a store that has no `blocked_since` of its own.
     """
 
     @pytest_asyncio.fixture
@@ -134,6 +154,12 @@ class StoreConformance:
     @pytest_asyncio.fixture
     async def other(self, open_store: Open) -> Store:
         return await open_store()
+
+    @pytest.fixture
+    def blocking(self, store: Store) -> Store:
+        if type(store).blocked_since is Store.blocked_since:
+            pytest.skip("This store has no blocked_since, which is optional.")
+        return store
 
     # Opening and closing
 
@@ -455,6 +481,79 @@ class StoreConformance:
         await store.release("a")
         assert list(await store.owned_with("x")) == []
 
+    # Blocked lanes
+
+    async def test_why_a_lane_is_blocked_reads_back_until_a_batch_clears_it(
+        self, blocking: Store, other: Store
+    ) -> None:
+        why = f"é \0 ' {_noise(3000)}"
+        await _add(blocking, "a")
+        await _reindex(blocking, "a", blocked=why)
+        assert await other.info("a") == _info("a", blocked=why)
+        assert list(await other.lanes(LaneQuery())) == [_info("a", blocked=why)]
+        assert [info for _, info in await other.blocked_since(0, 9)] == [_info("a", blocked=why)]
+        await _reindex(other, "a")
+        assert await blocking.info("a") == _info("a")
+        assert (await _blocked(blocking), await _ready(blocking)) == ([], ["a"])
+
+    async def test_a_blocked_lane_is_not_claimable_and_hides_none_that_is(
+        self, blocking: Store, other: Store
+    ) -> None:
+        for lane in ("running", "due", "signalled", "free"):
+            await _add(blocking, lane)
+        await blocking.signal("signalled", Signal("s", "1"))
+        await _reindex(blocking, "running", blocked="why")
+        await _reindex(blocking, "due", blocked="why", status=_WAITING, due=1)
+        await _reindex(blocking, "signalled", blocked="why", status=_WAITING)
+        assert await _ready(other, 1) == ["free"]
+        assert await other.claim("running")
+        await other.release("running")
+        assert await _ready(other) == ["free"]
+
+    async def test_each_blocking_has_a_higher_number_than_any_before(
+        self, blocking: Store, other: Store
+    ) -> None:
+        for lane in "abc":
+            await _add(blocking, lane)
+        for writer, lane in ((blocking, "c"), (other, "a"), (blocking, "b")):
+            await _reindex(writer, lane, blocked="why")
+        first, second, last = [number for number, _ in await other.blocked_since(0, 9)]
+        assert 0 < first < second < last
+        assert await _blocked(other) == list("cab")
+        assert await _blocked(other, first, 1) == ["a"]
+        assert await _blocked(other, last) == []
+        await other.delete(["b"])
+        await _reindex(other, "c", blocked="why")
+        assert await _blocked(blocking, last) == ["c"]
+        assert await _blocked(blocking) == list("ac")
+
+    async def test_lanes_that_are_blocked_together_are_each_found_once(
+        self, blocking: Store
+    ) -> None:
+        await asyncio.gather(*(_add(blocking, lane) for lane in "abc"))
+        await asyncio.gather(*(_reindex(blocking, lane, blocked="why") for lane in "abc"))
+        await blocking.restore([_whole(lane, blocked="why") for lane in "de"])
+        found = []
+        number = 0
+        while page := await blocking.blocked_since(number, 1):
+            ((number, info),) = page
+            found.append(info.id)
+        assert sorted(found) == list("abcde")
+
+    async def test_a_new_signal_unblocks_its_own_lane_and_no_other(
+        self, blocking: Store, other: Store
+    ) -> None:
+        await _add(blocking, "a")
+        await _add(blocking, "b", parent="a")
+        await blocking.signal("b", Signal("earlier", "1"))
+        await _reindex(blocking, "a", blocked="why", status=_WAITING)
+        await _reindex(blocking, "b", blocked="why", status=_WAITING, parent="a")
+        await other.signal("b", Signal("earlier", "1"))
+        assert await _blocked(blocking) == list("ab")
+        await other.signal("b", Signal("s", "1"))
+        assert await blocking.info("b") == _info("b", status=_WAITING, parent="a", signalled=True)
+        assert (await _blocked(blocking), await _ready(blocking)) == (["a"], ["b"])
+
     # Deleting
 
     async def test_a_deleted_lane_leaves_nothing_to_a_new_one_of_its_id(self, store: Store) -> None:
@@ -560,6 +659,26 @@ class StoreConformance:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await lane.wait()
         assert (lane.result, effects) == ("Done.", ["mail", "refund"])
+
+    async def test_a_lane_that_one_host_cannot_resume_is_taken_up_by_one_that_can(
+        self, connect: Connect
+    ) -> None:
+        """With `blocked_since` or without."""
+        effects: list[str] = []
+        async with _host(connect, "refund") as host:
+            lane = await (await host.start(_shop(effects))).run("Refund it.")
+            await lane.approve()
+        async with _host(connect, "refund") as lacking:
+            await lacking.start(LaneNode(_NODE))
+            with pytest.raises(OlaneError, match="cannot resume here"):
+                await lacking.lanes.resume(lane.id)
+            assert (await lacking.lanes.load(lane.id)).cid == lane.cid
+        async with _host(connect, "refund", adopt=True) as worker:
+            await worker.start(_shop(effects))
+            await _until(lambda: effects)
+            lane = await (await worker.lanes.load(lane.id)).wait()
+            assert (await worker.lanes.info(lane.id)).blocked is None
+        assert (lane.result, effects) == ("Done.", ["refund"])
 
     async def test_hosts_that_start_one_id_get_one_lane(self, connect: Connect) -> None:
         effects: list[str] = []

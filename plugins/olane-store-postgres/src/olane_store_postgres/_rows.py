@@ -77,9 +77,10 @@ def _sql(
 ) -> str:
     owner = "NULL" if release else ME
     if new:
+        blocking = "(SELECT count FROM counted)" if blocks_it else "NULL"
         lane = (
-            f"INSERT INTO lanes (owner, {', '.join(_WRITTEN)})"
-            f" VALUES ({owner}, {', '.join(f'%({name})s' for name in _WRITTEN)})"
+            f"INSERT INTO lanes (owner, blocking, {', '.join(_WRITTEN)})"
+            f" VALUES ({owner}, {blocking}, {', '.join(f'%({name})s' for name in _WRITTEN)})"
             " ON CONFLICT (id) DO NOTHING RETURNING number"
         )
     elif few and not (indexed or release):
