@@ -33,6 +33,7 @@ from olane.kit import (
     to_json,
 )
 from olane_temporal._activities import SCHEDULES, Activities
+from olane_temporal._blocked import BlockedLanes
 from olane_temporal._sweep import Sweep
 from olane_temporal._workflow import HEARTBEAT, PREFIX, LaneWorkflow
 
@@ -121,11 +122,25 @@ class Pool:
             max_concurrent_activities=self._host.lanes.max_lanes,
             max_heartbeat_throttle_interval=HEARTBEAT / 5,
         ):
-            sweeping = asyncio.create_task(Sweep(self._host, self._hand_over).run())
+            tasks = [
+                asyncio.create_task(Sweep(self._host, self._hand_over_if_ours).run()),
+                asyncio.create_task(BlockedLanes(self._host, self._is_ours).run()),
+            ]
             try:
                 yield
             finally:
-                sweeping.cancel()
+                for task in tasks:
+                    task.cancel()
+
+    async def _is_ours(self, info: LaneInfo) -> bool:
+        """On the default store, another program may have a node at the same address."""
+        lanes = self._host.lanes
+        if not lanes.program_of(info.node):
+            return info.node in self._host.nodes
+        return lanes.is_own(info.node, (await lanes.load(info.id)).state.definition.program)
+
+    async def _hand_over_if_ours(self, info: LaneInfo) -> bool:
+        return not await self._is_ours(info) or await self._hand_over(info)
 
     async def _hand_over(self, lane: LaneInfo) -> bool:
         """See that a lane which can go on has a workflow. False if it had one already."""
