@@ -15,7 +15,7 @@ PASSWORD = "pw 4e1c"
 @pytest.fixture(autouse=True)
 def olane_home(tmp_path, monkeypatch):
     """No test sees the settings or the state of the person who runs it."""
-    for name in [name for name in os.environ if name.startswith("OLANE_")]:
+    for name in [name for name in os.environ if name.startswith(("OLANE_", "CLAUDE", "CODEX_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("OLANE_HOME", str(tmp_path / "home"))
     return tmp_path / "home"

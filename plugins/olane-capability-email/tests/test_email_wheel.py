@@ -66,6 +66,6 @@ def test_a_kill_just_after_sending_sends_no_second_mail(command, olane, serve):
     mailbox.on_mail = lambda server: None
     (wait,) = olane(*resume, status=3)["waiting_on"]
     assert (wait["kind"], wait["method"]) == ("outcome", "send_email")
-    olane("resolve", resume[1], "--result", '"sent"')
+    olane("resolve", resume[1], wait["call"], "--result", '"sent"')
     assert olane(*resume)["result"] == "Sent."
     assert len(mailbox.envelopes) == 1

@@ -76,8 +76,7 @@ async def test_a_host_that_lost_its_connection_starts_no_call_and_another_makes_
             await other.start(shop("other"))
             lane = await other.lanes.resume(stale.id)
             answer.set()
-            with pytest.raises(OwnershipError):
-                await stale.wait()
+            assert (await stale.wait()).cid == lane.cid
             assert (await verify(other, lane.id)).cid == lane.cid
     assert (lane.result, paid) == ("Paid.", ["other"])
 
@@ -243,7 +242,7 @@ async def test_a_password_is_in_no_error_or_log(server, url, caplog, form):
 
 async def test_a_newer_format_and_a_stranger_s_schema_are_refused(url, store):
     for change, words, code in (
-        ("UPDATE olane.format SET version = 2", "format 2", ErrorCode.NOT_IMPLEMENTED),
+        ("UPDATE olane.format SET version = 3", "format 3", ErrorCode.NOT_IMPLEMENTED),
         ("DROP TABLE olane.format", "another program's", ErrorCode.NOT_CONFIGURED),
     ):
         sql(url, change)
