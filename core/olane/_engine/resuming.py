@@ -73,7 +73,7 @@ async def check_resumable(
             f"It belongs to the program {program}. Run that, or resume the lane by its id with "
             "olane resume or host.lanes.resume. Programs that name a store share its lanes."
         )
-    if start.workflow or start.files or start.previous_step is not None or start.cost_budget:
+    if _uses_reserved_fields(state):
         raise MissingError("It uses a feature that this Olane does not have. Upgrade Olane.")
     if start.has_deps and services.deps is None:
         raise MissingError("It needs the factory that it had. Give that as Host(deps=...).")
@@ -84,6 +84,15 @@ async def check_resumable(
     await _check_nodes(state, services.router)
     _check_pending_calls(state, equipment, services.router)
     return equipment
+
+
+def _uses_reserved_fields(state: LaneState) -> bool:
+    start = state.start
+    if start.workflow or start.thread or start.cost_budget or start.previous_step is not None:
+        return True
+    messages = state.conversation.messages if state.conversation else []
+    results = (call.result for call in state.calls.values())
+    return any(getattr(each, "files", None) for each in (start, *messages, *results))
 
 
 async def _check_nodes(state: LaneState, router: Router) -> None:

@@ -38,7 +38,7 @@ class LaneInfo:
     blocked: str | None = None
     signalled: bool = False
 
-    def is_runnable(self, now: int) -> bool:
+    def can_go_on(self, now: int) -> bool:
         """Whether a host should resume this lane, if it has no owner."""
         if self.held or self.status.ended:
             return False
@@ -127,7 +127,7 @@ class Store(ABC):
 
     @abstractmethod
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
-        """The oldest lanes of these nodes that have no living owner and `is_runnable`.
+        """The oldest lanes of these nodes that have no living owner and `can_go_on`.
 
         A store that has `blocked_since` leaves out those that are `blocked`.
         """

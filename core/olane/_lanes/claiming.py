@@ -126,7 +126,7 @@ class Claim:
         """In the index, where `olane lanes` shows it, and where it keeps the lane out of polls."""
         journal = self._lane.journal
         info = await self._store.info(journal.id)
-        if info and not info.held and (info.blocked or info.is_runnable(world.now_ms())):
+        if info and not info.held and (info.blocked or info.can_go_on(world.now_ms())):
             journal.blocked = error.message
             journal.reindex()
             await journal.commit(release=True)
@@ -137,7 +137,7 @@ class Claim:
         parent = lane.state.start.parent
         if parent and parent not in self._supervisor.owned:
             info = await self._store.info(lane.id)
-            if info and (info.blocked or not (info.held or info.is_runnable(world.now_ms()))):
+            if info and (info.blocked or not (info.held or info.can_go_on(world.now_ms()))):
                 await self._store.signal(lane.id, wake_signal(lane.journal.saved))
 
     async def _crash_was_in_child(self) -> bool:

@@ -57,7 +57,7 @@ class Follower:
     async def _wait_for_an_owner(self, info: LaneInfo) -> bool:
         now = world.now_ms()
         outage_since = self._lane.state.outage_since
-        if info.is_runnable(now):
+        if info.can_go_on(now):
             if await self._resume_here(info):
                 return True
         elif outage_since and info.due and info.due < outage_since + _OUTAGE_MS and not info.held:

@@ -162,7 +162,7 @@ class MemoryStore(Store):
         found = (
             lane_id
             for lane_id, lane in self._data.unfinished.items()
-            if lane.owner is None and lane.info.node in nodes and lane.current().is_runnable(now)
+            if lane.owner is None and lane.info.node in nodes and lane.current().can_go_on(now)
         )
         return list(itertools.islice(found, limit))
 

@@ -24,7 +24,7 @@ class Activities:
         async with _reporting(lane_id):
             if schedule and not await self._host.store.info(lane_id):
                 await self._enqueue(lane_id, schedule)
-            while (info := await self._info(lane_id)).is_runnable(now_ms()):
+            while (info := await self._info(lane_id)).can_go_on(now_ms()):
                 lane = await self._host.lanes.load(lane_id)
                 try:
                     await self._host.lanes.take_over(lane_id)

@@ -145,7 +145,7 @@ class Pool:
     async def _hand_over(self, lane: LaneInfo) -> bool:
         """See that a lane which can go on has a workflow. False if it had one already."""
         try:
-            if lane.is_runnable(now_ms()):
+            if lane.can_go_on(now_ms()):
                 await self._client.start_workflow(
                     LaneWorkflow.run,
                     None,
