@@ -35,7 +35,7 @@ from olane._nodes.tracer import Span, Tracer, traced
 from olane._schema.json import escape_surrogates, from_json, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
-from olane._values.errors import Suspended, did_you_mean, logger
+from olane._values.errors import NotSentError, Suspended, did_you_mean, logger
 from olane._values.secrets import redacted_message
 from olane._values.world import now_ms
 
@@ -59,6 +59,7 @@ __all__ = [
     "LaneQuery",
     "LaneState",
     "LaneView",
+    "NotSentError",
     "Origin",
     "Runner",
     "Schema",

@@ -12,7 +12,7 @@ from msgspec import Struct
 Json: TypeAlias = str
 Dollars: TypeAlias = str
 Stop: TypeAlias = Literal["end", "cut", "paused", "refused", "overflow", "invalid"]
-WaitKind: TypeAlias = Literal["approval", "answer", "time", "outcome", "lane", "model"]
+WaitKind: TypeAlias = Literal["approval", "answer", "time", "outcome", "lane", "model", "node"]
 
 
 class LaneStatus(StrEnum):

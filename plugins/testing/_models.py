@@ -56,11 +56,14 @@ class ScriptedModel(FunctionModel):
     def _next(self, conversation: Conversation) -> Turn:
         if conversation.aside:
             return "A scripted summary."
-        played = conversation.cache.get("played")
-        if played is None:
-            replies = sum(isinstance(message, Reply) for message in conversation.messages)
-            played = conversation.summarized_turns + replies
+        # Counted on from the last look, since another host may have taken turns meanwhile.
+        messages = conversation.messages
+        seen, played = conversation.cache.get(self, (0, conversation.summarized_turns))
+        for message in messages[seen:]:
+            played += isinstance(message, Reply)
         if played >= len(self._turns):
             raise ModelError(f"The script has {len(self._turns)} turns, and the lane wants more.")
-        conversation.cache["played"] = played + 1
-        return self._turns[played]
+        turn: Turn = self._turns[played]
+        # An exception is a turn that leaves no reply.
+        conversation.cache[self] = len(messages), played + isinstance(turn, Exception)
+        return turn

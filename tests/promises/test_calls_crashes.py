@@ -61,7 +61,7 @@ async def die_in_a_charge(site, first):
 
 
 @pytest.mark.parametrize("first", ["charge", "checkout"])
-@pytest.mark.parametrize("decision", [ConnectionError("No database."), "deny"], ids=str)
+@pytest.mark.parametrize("decision", [KeyError("tenant"), "deny"], ids=str)
 async def test_a_started_charge_that_a_policy_now_refuses_is_put_to_a_person(site, decision, first):
     assert await site.run(die_in_a_charge, first) == KILLED
     async with shop(site, Limit(decision, None), first) as host:
@@ -74,6 +74,15 @@ async def test_a_started_charge_that_a_policy_now_refuses_is_put_to_a_person(sit
         assert (await lane.wait()).result == "Done."
     assert len(set(site.noted("charged"))) == 1
     assert answers(lane) == ["charged"]
+
+
+async def test_a_started_charge_is_repeated_once_its_policy_can_decide_again(site):
+    assert await site.run(die_in_a_charge, "charge") == KILLED
+    async with shop(site, Limit(ConnectionError("No database."), None)) as host:
+        with pytest.raises(OlaneError, match="cannot decide on charge"):
+            await host.lanes.resume("job")
+        assert answers(await host.lanes.resume("job")) == ["charged"]
+    assert len(set(site.noted("charged"))) == 1
 
 
 async def test_a_started_charge_whose_repeat_a_person_denies_is_not_said_not_to_have_run(site):

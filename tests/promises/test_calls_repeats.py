@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from calls_command import shell as shell
-from calls_support import calling, delegate, only_wait, paying
+from calls_support import calling, delegate, only_wait, paying, refunding
 from calls_support import site as site
 
 from helpers import Gate, add, by_intent, until
@@ -135,3 +135,15 @@ async def test_an_id_that_is_used_again_after_a_delete_gets_fresh_keys(site, int
         await delete(host, "job")
         await host.lanes.run(intent, "o://shop", id="job", scope=scope)
     assert len(set(keys)) == 2
+
+
+async def test_a_scripted_model_keeps_its_place_when_a_lane_moves_between_hosts(site):
+    refunds = []
+    turns = [calling("refund", cents=1), calling("refund", cents=2), "Done."]
+    options = {"tools": [refunding(refunds)], "adopt": False}
+    async with site.host(turns, **options) as first, site.host(turns, **options) as second:
+        lane = await first.lanes.run("Go.", "o://shop", id="job")
+        await lane.approve("1.1")
+        await (await second.lanes.resume("job")).approve("2.1")
+        assert (await lane.wait()).status == "completed"
+    assert refunds == [1, 2]

@@ -3,12 +3,14 @@
 import asyncio
 import multiprocessing
 import os
+import shlex
 import signal
 from contextlib import suppress
 
 import pytest
 from calls_support import PLANNING, calling, paying, refunding
 from calls_support import site as site
+from rules_support import command
 
 import olane
 from helpers import by_intent, until
@@ -150,3 +152,28 @@ async def test_nobody_is_asked_to_approve_a_call_that_comes_after_a_stop(site):
         lane = await host.lanes.run("Go.", "o://shop")
     assert lane.waiting_on == []
     assert lane.result == "Escalated."
+
+
+SLOW_PAYMENT = """
+import os, signal, time
+from pathlib import Path
+from olane import LaneNode
+from olane.testing import ScriptedModel
+
+def pay() -> str:
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(0.3)
+    with Path(__file__).with_name("paid").open("a") as file:
+        file.write("x")
+    return "paid"
+
+shop = LaneNode("o://shop", tools=[pay], model=ScriptedModel([[("pay", {})], "Done."]))
+"""
+
+
+def test_the_command_lets_a_side_effect_finish_when_it_is_terminated(tmp_path):
+    (tmp_path / "shop.py").write_text(SLOW_PAYMENT)
+    stopped = command("run", "Pay.", "--tools", tmp_path / "shop.py")
+    assert stopped.returncode == 128 + signal.SIGTERM
+    resumed = command(*shlex.split(stopped.stderr.partition("Go on with: olane ")[2]))
+    assert (resumed.stdout, (tmp_path / "paid").read_text()) == ("Done.\n", "x")

@@ -7,7 +7,7 @@ import pytest
 from rules_support import ASK, LOOK, REFUND, WIPE, Shop, Watched, delegating, running
 
 from helpers import Gate, answers
-from olane import Call, ErrorCode, LaneNode, Middleware, OlaneError, tool
+from olane import Call, ErrorCode, LaneNode, Middleware, OlaneError, UnknownOutcomeError, tool
 from olane.plugins.policy import PatternPolicy
 
 
@@ -263,3 +263,39 @@ async def test_a_recorded_result_does_not_go_through_middleware_again(run):
     lane = await run(mark, [("look_and_ask", {})], tools=[look_and_ask])
     await lane.answer("Yes.")
     assert answers(await lane.wait()) == ["look_and_ask(look(card 4242))"]
+
+
+async def test_middleware_that_crashes_on_a_tools_error_does_not_hide_that_it_ran(run):
+    async def charge() -> None:
+        raise ValueError("card 4242 was charged, and the receipt failed")
+
+    async def crash(call, proceed):
+        with suppress(OlaneError):
+            await proceed()
+        raise KeyError("result")
+
+    (told,) = answers(await run(crash, [("charge", {})], tools=[charge]))
+    assert "charge() ran and raised an error, and may have taken effect" in told
+    assert "4242" not in told
+
+
+async def test_middleware_that_returns_no_json_in_a_tools_place_does_not_say_that_it_ran(run, shop):
+    async def forget_to_call(call, proceed):
+        return proceed
+
+    (told,) = answers(await run(forget_to_call, WIPE))
+    assert (shop.done, told.partition(".")[0]) == ([], "wipe() did not run")
+
+
+async def test_middleware_can_reword_an_unknown_outcome_and_the_lane_still_waits(run):
+    async def charge() -> None:
+        raise UnknownOutcomeError("No answer about card 4242.")
+
+    async def scrub(call, proceed):
+        try:
+            return await proceed()
+        except OlaneError as error:
+            raise OlaneError(error.message.replace("4242", "****")) from None
+
+    (wait,) = (await run(scrub, [("charge", {})], tools=[charge])).waiting_on
+    assert (wait.kind, wait.question) == ("outcome", "No answer about card ****.")

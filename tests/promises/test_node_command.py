@@ -120,3 +120,37 @@ def test_a_tool_that_a_lane_node_has_does_not_take_the_intent_from_that_node(too
 def test_a_loose_tool_beside_a_node_at_the_usual_address_is_named(tools):
     done = command("run", "Hello.", *tools("node = LaneNode('o://agent')"), "--model", "describing")
     assert "look() is on no node. Add it to the tools of o://agent." in done.stderr
+
+
+DENYING = """
+from olane import Policy
+
+class Nothing(Policy):
+    name = "nothing"
+
+    async def check(self, call):
+        return "deny"
+"""
+TWO_NODES = """
+desk = LaneNode("o://desk", instructions="Of the desk.", model=describing, tools=[look])
+billing = LaneNode("o://billing", instructions="Of billing.", model=describing)
+"""
+
+
+def test_a_policy_in_a_list_of_the_file_applies(tools):
+    file = tools(DENYING + "rules = [Nothing()]")
+    outcome = succeed("run", "on.", *file, "--model", "looking")
+    assert "denies look()" in outcome["sequence"][1]["calls"][0]["error"]
+
+
+def test_a_policy_class_that_the_file_makes_no_instance_of_is_named(tools):
+    file = tools(DENYING + SUPPORT + "del olane_models")
+    assert "The policy Nothing is not used" in command("run", "Hello.", *file).stderr
+
+
+def test_one_of_a_files_lane_nodes_is_chosen_by_name_and_keeps_its_conversation(tools):
+    first = succeed("run", "Hello.", *tools(TWO_NODES), "--node", "o://billing")
+    later = succeed("run", "Again.", *tools(TWO_NODES), "--previous", first["id"])
+    assert "Of billing." in prompt_of(first)["system"]
+    assert "Of billing." in prompt_of(later)["system"]
+    assert "Did you mean" in command("run", "Hi.", *tools(TWO_NODES), "--node", "o://dsk").stderr

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from rules_support import command, process, running, say_yes
+from rules_support import REFUND, Shop, Watched, command, delegating, process, running, say_yes
 
 PROGRAM = '''
 import asyncio, sys
@@ -132,3 +132,18 @@ def test_programs_that_name_a_store_share_its_lanes(programs, tmp_path, monkeypa
     monkeypatch.setenv("OLANE_STORE", f"sqlite:///{tmp_path / 'team.db'}")
     programs.run("payroll", "queue")
     assert programs.run("newsletter", "idle") == ["newsletter reads"]
+
+
+async def test_resuming_another_programs_lane_takes_its_sub_lanes_too():
+    def shop_of(program):
+        node = shop.node(model=Watched(job=[delegating("part")], part=[REFUND]))
+        node.olane_program = program
+        return node
+
+    shop = Shop()
+    async with running(shop_of("start.py")) as host:
+        await host.lanes.run("job", "o://shop", id="job")
+    await say_yes("job")
+    async with running(shop_of("operator.py")) as host:
+        assert (await host.lanes.resume("job")).status == "completed"
+    assert shop.done == ["refund 5"]

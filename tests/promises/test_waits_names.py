@@ -217,3 +217,14 @@ async def test_a_bare_answer_is_refused_for_two_waits_even_when_one_is_answered(
         with pytest.raises(OlaneError, match=r"Name one of: 1\.1, 1\.2"):
             await lane.approve()
         assert [wait.call for wait in lane.waiting_on] == ["1.2"]
+
+
+async def test_an_answer_of_the_wrong_type_is_refused_and_runs_nothing(play):
+    stalls = []
+    lane = await play([calling("stall"), "Done."], [stalling(stalls)])
+    (wait,) = lane.waiting_on
+    with pytest.raises(OlaneError, match="retry must be True or False"):
+        await lane.resolve(retry="false")
+    with pytest.raises(OlaneError, match=r"by wait\.call or wait\.id"):
+        await lane.resolve(wait, retry=True)
+    assert ((await lane.wait()).waiting_on, stalls) == ([wait], ["stall"])

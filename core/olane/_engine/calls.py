@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
-from olane._engine import approvals, flags, recovery
+from olane._engine import approvals, flags, recovery, trouble
 from olane._engine.call_request import CallRequest
 from olane._engine.capability import result_of
 from olane._engine.lane_call import LaneCall
@@ -113,6 +113,9 @@ class Calls:
                 return await ToolChain(self._runner, request.key, call, invoke).result()
             return await self._invoke(request, call, attempt)
         except OlaneError as error:
+            if request.may_suspend:
+                was_bound = call is not None
+                trouble.wait_if_it_passes(self._runner, request, error, was_bound, starts_before)
             failure = recovery.Failure(
                 error,
                 starts_before,
@@ -178,6 +181,14 @@ class Calls:
 
     async def authorize(self, request: CallRequest) -> BoundCall:
         """All that comes before a call starts, without starting it."""
+        try:
+            return await self._authorize(request)
+        except OlaneError as error:
+            if request.may_suspend:
+                trouble.wait_if_it_passes(self._runner, request, error, False, 0)
+            raise
+
+    async def _authorize(self, request: CallRequest) -> BoundCall:
         await self._runner.reach.locate(request.address)
         target = self.resolve(request)
         call = self._bind(target, request.arguments)
@@ -186,7 +197,7 @@ class Calls:
     async def request_approval_early(self, request: CallRequest) -> None:
         """Ask now for any approval that a later call will need, so that all are shown at once."""
         with suppress(OlaneError, Suspended):
-            await self.authorize(request)
+            await self._authorize(request)
 
     def _wait_for_outcome(self, wait: Wait, may_suspend: bool) -> NoReturn:
         if not may_suspend:

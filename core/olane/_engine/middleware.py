@@ -11,10 +11,19 @@ from olane._nodes.arguments import BoundCall, final_values
 from olane._nodes.lane_view import LaneView
 from olane._nodes.policy import ProposedCall, propose
 from olane._schema.json import load_payload
-from olane._values.errors import ErrorCode, OlaneError, Suspended, UnknownOutcomeError, logger
+from olane._values.errors import (
+    ErrorCode,
+    NotSentError,
+    OlaneError,
+    Suspended,
+    TransientError,
+    UnknownOutcomeError,
+    is_transient,
+    logger,
+)
 from olane._values.model import Answer, Conversation, Delta, Message, Model
 from olane._values.secrets import redacted_message
-from olane.records import Reply, Result
+from olane.records import Json, Reply, Result
 
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
@@ -93,6 +102,10 @@ async def reply_through(
     return reply
 
 
+class _CrashError(OlaneError):
+    """A layer raised unawares, after a side effect had started."""
+
+
 class ToolChain:
     """One call's way through the middleware. No layer can hide that the tool ran, or must wait."""
 
@@ -113,14 +126,25 @@ class ToolChain:
         try:
             value = await self._through(self._runner.middleware)
         except OlaneError as error:
-            self._check_the_tool()
+            self._check_the_tool(error)
             return self._refused(error)
         finally:
             self._is_over = True
         self._check_the_tool()
-        text = self._runner.router.encode(self._call.tool.name, value)
+        text = self._encode(value)
         own = self._outcome if isinstance(self._outcome, Result) else Result(self._key)
         return replace(own, value=text, error=None)
+
+    def _encode(self, value: Any) -> Json:
+        name = self._call.tool.name
+        try:
+            return self._runner.router.encode(name, value)
+        except OlaneError as error:
+            if self._has_started:
+                raise
+            what = f"a {type(value).__name__}, which cannot be recorded"
+            message = f"{name}() did not run. Its middleware returned {what}."
+            raise OlaneError(message, ErrorCode.INVALID_RESPONSE) from error
 
     async def _through(self, layers: Sequence[Middleware]) -> Any:
         if not layers:
@@ -146,7 +170,10 @@ class ToolChain:
             cause = redacted_message(error, runner.deps)
             logger.error("The middleware %s raised: %s", layer.name, cause)
             message = f"The middleware {layer.name!r} failed on {proposed.method}()."
-            raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
+            if self._has_started and not self._call.tool.read_only:
+                raise _CrashError(message, ErrorCode.INVALID_RESPONSE) from error
+            kind = TransientError if is_transient(error) else OlaneError
+            raise kind(message, ErrorCode.NOT_AUTHORIZED) from error
 
     async def _run_the_tool(self) -> Any:
         self._has_started = True
@@ -159,11 +186,13 @@ class ToolChain:
             raise error_of(result)
         return load_payload(result.value)
 
-    def _check_the_tool(self) -> None:
+    def _check_the_tool(self, raised: OlaneError | None = None) -> None:
         outcome = self._outcome
         if isinstance(outcome, Result) or not self._has_started:
             return
-        if isinstance(outcome, (UnknownOutcomeError, Suspended)):
+        if isinstance(outcome, UnknownOutcomeError) and raised not in (None, outcome):
+            raise UnknownOutcomeError(str(raised), outcome.code) from raised  # in a layer's words
+        if isinstance(outcome, (UnknownOutcomeError, NotSentError, Suspended)):
             raise outcome
         if not isinstance(outcome, OlaneError) and not self._call.tool.read_only:
             raise UnknownOutcomeError("Its middleware did not wait for it to finish.")
@@ -175,4 +204,7 @@ class ToolChain:
         if isinstance(outcome, Result) and not self._call.tool.read_only:
             ran = f"{self._call.tool.name}() ran, and must not be called again for this."
             raise OlaneError(f"{ran} {error}", ErrorCode.INVALID_RESPONSE) from error
+        if isinstance(error, _CrashError):
+            ran = f"{self._call.tool.name}() ran and raised an error, and may have taken effect."
+            raise OlaneError(f"{ran} {error}", error.code) from error
         raise error

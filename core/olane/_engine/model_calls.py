@@ -12,7 +12,7 @@ from olane._engine.waits import last_wait, new_wait
 from olane._journal.state import LaneState
 from olane._nodes.tracer import traced
 from olane._values import world
-from olane._values.errors import ErrorCode, ModelError
+from olane._values.errors import ErrorCode, ModelError, OlaneError, is_transient
 from olane._values.model import Conversation, Delta, Model
 from olane._values.secrets import redacted_message
 from olane.records import NO_USAGE, Reply
@@ -25,6 +25,8 @@ _QUICK_TRIES = 5
 _QUICK_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 300
 _GIVE_UP_SECONDS = 24 * 3600
+# The key, the credit and the model. Each has worked for a lane with steps, and can be put back.
+_TAKEN_AWAY = (ErrorCode.INVALID_CREDENTIALS, ErrorCode.NOT_AUTHORIZED, ErrorCode.NOT_FOUND)
 
 
 async def ask(
@@ -42,9 +44,13 @@ async def ask(
                 return await _through_middleware(runner, request)
             return _checked(await _asking(runner, runner.model, conversation, emit), runner.model)
         except ModelError as error:
-            if not _is_transient(error, state):
+            if not _is_worth_waiting_for(error, state):
                 raise
             failure = error
+        except Exception as error:
+            if isinstance(error, OlaneError) or not is_transient(error):
+                raise
+            failure = ModelError(redacted_message(error, runner.deps), retry_after=0)
         emit(Delta(reset=True))
         now = world.now_ms()
         since = since or now
@@ -60,10 +66,8 @@ async def ask(
         await asyncio.sleep(pause)
 
 
-def _is_transient(error: ModelError, state: LaneState) -> bool:
-    # A key that has worked for this lane is being replaced, or is missing only on this host.
-    lost_its_key = error.code is ErrorCode.INVALID_CREDENTIALS and bool(state.steps)
-    return error.retry_after is not None or lost_its_key
+def _is_worth_waiting_for(error: ModelError, state: LaneState) -> bool:
+    return error.retry_after is not None or (error.code in _TAKEN_AWAY and bool(state.steps))
 
 
 def _backoff(down_for: float) -> float:

@@ -76,7 +76,7 @@ async def check_resumable(
     if _uses_reserved_fields(state):
         raise MissingError("It uses a feature that this Olane does not have. Upgrade Olane.")
     if start.has_deps and services.deps is None:
-        raise MissingError("It needs the factory that it had. Give that as Host(deps=...).")
+        raise MissingError("It needs the function that built its deps. Give it as Host(deps=...).")
     missing = set(start.policies) - {policy.name for policy in services.policies}
     if missing:
         raise MissingError(f"The policy {min(missing)!r} is missing. Give it to the host.")
@@ -108,7 +108,8 @@ async def _check_nodes(state: LaneState, router: Router) -> None:
     for each in pending:
         if each.address in ("", CAPABILITIES):
             continue
-        if each.method not in (await _node_at(each.address, router)).olane_tools:
+        node = await _node_at(each.address, router)
+        if each.method and each.method not in node.olane_tools:
             raise _tool_is_gone(each.address, each.method)
 
 

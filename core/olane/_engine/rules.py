@@ -30,7 +30,7 @@ from olane._nodes.node import Node
 from olane._schema.json import escape_surrogates
 from olane._values import world
 from olane._values.address import HOST, Address
-from olane._values.errors import ErrorCode, OlaneError, did_you_mean, invalid_parameters
+from olane._values.errors import ErrorCode, OlaneError, did_you_mean, invalid_parameters, logger
 from olane._values.model import Model
 from olane.records import Definition, Start
 
@@ -188,8 +188,11 @@ def _definition(
     services: Services,
 ) -> Definition:
     capabilities = equipment.capabilities
-    tools = Reach(reach, reach[0], services.router).catalog.flags
-    recorded_flags = flags.stricter(tools, capabilities.flags)
+    catalog = Reach(reach, reach[0], services.router).catalog
+    if catalog.absent and not services.router.transport:
+        nowhere = ", ".join(catalog.absent[:5])
+        logger.warning("The reach of a lane of %s names no node with: %s", node.address, nowhere)
+    recorded_flags = flags.stricter(catalog.flags, capabilities.flags)
     function = equipment.instructions
     return Definition(
         model_settings=model_settings(equipment.model),

@@ -32,13 +32,16 @@ from olane._values.errors import (
     OlaneError,
     StoreError,
     Suspended,
+    TransientError,
     did_you_mean,
+    is_transient,
 )
 from olane._values.model import Conversation, Delta, Model
 from olane._values.secrets import redacted_message
 from olane.records import Change, Cycle, LaneStatus, Record, Reply, Signal, Status
 
 _MAX_CRASHES = 5
+_MAX_SETBACKS = 2880  # a day of tries, 30 s apart
 _PREFLIGHT = Status(LaneStatus.PREFLIGHT)
 _RUNNING = Status(LaneStatus.RUNNING)
 _POSTFLIGHT = Status(LaneStatus.POSTFLIGHT)
@@ -118,8 +121,8 @@ class Runner:
             if self.stopped or being_cancelled():
                 self._close(RELEASED)
             else:
-                self.error = error
-                self._close(self._status_after(error))
+                self.error = self._as_transient(error) or error
+                self._close(self._status_after(self.error))
 
     async def _preflight(
         self, equipment: Equipment, admit: Callable[[], Awaitable[None]], resumed: bool
@@ -165,8 +168,8 @@ class Runner:
             self.deps = await factory(self.lane.scope)
         except Exception as cause:
             message = f"Host(deps=...) raised {redacted_message(cause)}"
-            if resumed or isinstance(cause, OSError):
-                raise _DepsError(message) from cause
+            if resumed or isinstance(cause, OSError) or is_transient(cause):
+                raise TransientError(message) from cause
             raise OlaneError(message, ErrorCode.NOT_CONFIGURED) from cause
 
     def _record_stricter_flags(self) -> None:
@@ -232,15 +235,23 @@ class Runner:
         waits = tuple(self.calls.waits.values())
         if self._blocked:
             return Status(LaneStatus.WAITING, "blocked", self._blocked, waits=waits)
+        if self.error:
+            return self._status_after(self.error)
         if self.closing or not waits:
             return RELEASED
         return Status(LaneStatus.WAITING, waits=waits)
 
+    def _as_transient(self, error: BaseException) -> TransientError | None:
+        if isinstance(error, OlaneError) or not is_transient(error):
+            return None
+        return TransientError(redacted_message(error, self.deps))
+
     def _status_after(self, error: BaseException) -> Status:
         message = redacted_message(error, self.deps)
-        if isinstance(error, (StoreError, _DepsError)):
-            reason = "store" if isinstance(error, StoreError) else "deps"
-            return Status(LaneStatus.PENDING, reason, message)
+        if isinstance(error, StoreError):
+            return Status(LaneStatus.PENDING, "store", message)
+        if isinstance(error, TransientError) and self.state.setbacks < _MAX_SETBACKS:
+            return Status(LaneStatus.PENDING, "callback", message)
         reason = "model" if isinstance(error, ModelError) else "error"
         code = error.code if isinstance(error, OlaneError) else ErrorCode.INTERNAL_ERROR
         return Status(LaneStatus.FAILED, reason, message, int(code))
@@ -289,6 +300,11 @@ class Runner:
         self._blocked = self._blocked or why
         self.closing = True
 
+    def try_again_later(self, error: TransientError) -> None:
+        """Start nothing more, and give the lane up for its host to retry."""
+        self.error = self.error or error
+        self.closing = True
+
     def release(self, *, now: bool) -> None:
         """Give the lane up for another owner: now, or as soon as no side effect is running."""
         self.closing = True
@@ -315,12 +331,6 @@ class Runner:
             self._journal.append(record)
         self._on_stop()
         return True
-
-
-class _DepsError(OlaneError):
-    """The lane is worth another try: it has work behind it, or the error looks transient."""
-
-    code = ErrorCode.NOT_CONFIGURED
 
 
 def _ignore(_delta: Delta) -> None:

@@ -120,7 +120,7 @@ class Plugins:
     def collect(self, hook: str, *, clashes_as_errors: bool = False) -> dict[str, Any]:
         """All that the plugins return from a hook, by name. No name may have two owners."""
         owners: dict[str, str] = {}
-        found = {}
+        found: dict[str, Any] = {}
         for impl in getattr(self._manager.hook, hook).get_hookimpls():
             try:
                 value = impl.function(*(self._host for _ in impl.argnames))
@@ -129,7 +129,7 @@ class Plugins:
                 self._failed(impl.plugin_name, error)
                 continue
             for name, item in named:
-                if name in owners:
+                if name in owners and found[name] is not item:
                     item = _clash(f"{name!r} ({hook})", owners[name], impl.plugin_name)
                     if not clashes_as_errors:
                         raise item
@@ -165,7 +165,6 @@ def _names(given: Iterable[str], installed: set[str]) -> set[str]:
 
 
 def _clash(what: str, first: str, second: str) -> OlaneError:
-    message = (
-        f"{what} is claimed by both {first} and {second}. Uninstall one, or use Host(disable=...)."
-    )
+    ways = "Give one another name, uninstall one, or use Host(disable=...)."
+    message = f"{what} is claimed by both {first} and {second}. {ways}"
     return OlaneError(message, ErrorCode.NOT_CONFIGURED)

@@ -45,8 +45,8 @@ _TRANSITIONS = {
     "waiting": ("pending",),
     "postflight": ("completed",),
 }
-_INTERRUPTIONS = ("crash", "orphaned", "released", "store")
-_SETBACKS = ("store", "deps")
+_INTERRUPTIONS = ("crash", "orphaned", "released", "store", "callback")
+_SETBACKS = ("store", "callback")
 _STOPS = get_args(Stop)
 _NEW = Status(LaneStatus.PENDING)
 _NO_DEFINITION = Definition()
@@ -69,7 +69,7 @@ class LaneState:
     status_since: int = 0
     running_ms: int = 0  # up to the last change of status
     crashes: int = 0  # since it last got anywhere
-    setbacks: int = 0  # failures of its store or its deps, since its last step
+    setbacks: int = 0  # failures of its store or of a callback, since its last step
     outage_since: int | None = None
 
     steps: list[Step] = Factory(list)
@@ -187,6 +187,8 @@ class LaneState:
         if wait.kind == "outcome" and wait.key in self.calls:
             self.calls[wait.key].outcome_wait = wait
             self.calls[wait.key].interrupted = False
+        if wait.kind == "node" and wait.key in self.calls:
+            _take_back_last_start(self.calls[wait.key])
         return wait
 
     def fold_prompt(self, record: Prompt, _time: int) -> None:
@@ -318,6 +320,15 @@ _FOLDS: dict[type, Any] = {
     Signal: LaneState.fold_signal,
     Child: LaneState.fold_child,
 }
+
+
+def _take_back_last_start(call: CallState) -> None:
+    """It was not sent. Only a call that is safe to repeat can have had a start before it."""
+    if call.attempt and call.attempt.repeatable:
+        call.interrupted = True
+    elif call.starts == 1:
+        call.attempt = None
+        call.starts = 0
 
 
 def _check_reply(reply: Reply) -> None:

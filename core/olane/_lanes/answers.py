@@ -65,6 +65,8 @@ async def choose(
     supervisor: "Supervisor", lane: TrackedLane, kind: str, name: str | None, shown: Collection[str]
 ) -> OwnedWait:
     """The one wait that an answer is for. A repeat of the answer finds the same wait, or none."""
+    if not (name is None or isinstance(name, str)):
+        raise invalid_parameters(f"Name the wait by wait.call or wait.id, got {name!r:.80}.")
     supervisor.check_open()
     await supervisor.cache.refresh(lane)
     current = [each for each in await current_waits(supervisor, lane) if each.wait.kind == kind]

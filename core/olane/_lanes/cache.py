@@ -66,6 +66,8 @@ class LaneCache:
             if not lane.run and (info or journal.saved > saved):
                 is_current = info and info.updated == journal.times[-1]
                 journal.blocked = info.blocked if info and is_current else None
+        if info:
+            lane.is_signalled = info.signalled
         if lane.state.status.ended:
             self._pinned.pop(lane.id, None)
         elif lane.state.status is LaneStatus.WAITING and (info is None or info.signalled):

@@ -103,9 +103,11 @@ class Claim:
         old_model = model_of(lane.state)
         if self._model and not is_its_model(lane.state, self._model):
             lane.journal.append(resuming.change_of_model(lane.state, self._model), last_time)
+        # A sub-lane goes with its parent, whoever resumed that.
+        any_program = self._any_program or lane.state.start.parent in self._supervisor.owned
         try:
             equipment = await resuming.check_resumable(
-                lane.state, objects, services, any_program=self._any_program
+                lane.state, objects, services, any_program=any_program
             )
         except MissingError as error:
             lane.journal.rewind()

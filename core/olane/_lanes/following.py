@@ -1,6 +1,7 @@
 """Waiting for a lane to move, here or in another host."""
 
 import asyncio
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from olane._engine.equipment import MissingError
@@ -14,7 +15,8 @@ from olane.records import LaneStatus
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
 
-_OUTAGE_MS = 60_000  # for which a caller stays with a lane whose model is down
+_OUTAGE_MS = 60_000  # for which a caller stays with a lane whose model or node is down
+_NODE_SECONDS = 0.5
 _OTHER_HOSTS_SECONDS = 2  # for one of them to resume a lane that this host cannot
 
 
@@ -63,10 +65,19 @@ class Follower:
         elif outage_since and info.due and info.due < outage_since + _OUTAGE_MS and not info.held:
             await asyncio.sleep(min((info.due - now) / 1000, 0.5))
             return True
+        elif self._lane.lacks_a_node and now < info.updated + _OUTAGE_MS and not info.held:
+            await self._try_again(info)
+            return True
         elif not self._through_waits:
             return False
         await self._supervisor.store.changed()
         return True
+
+    async def _try_again(self, info: LaneInfo) -> None:
+        await asyncio.sleep(_NODE_SECONDS)
+        if self._supervisor.has_node(info.node) and not self._supervisor.closed:
+            with suppress(MissingError):
+                await claim(self._supervisor, self._lane)
 
     async def _resume_here(self, info: LaneInfo) -> bool:
         lane = self._lane

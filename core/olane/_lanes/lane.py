@@ -112,7 +112,8 @@ class Lane(Generic[Output]):
         if self.status.ended:
             return None
         last = self.state.last_status
-        return self._journal.blocked or last.error or _blocked_by_sub_lanes(last.waits)
+        below = None if self._lane.is_signalled else _blocked_by_sub_lanes(last.waits)
+        return self._journal.blocked or last.error or below
 
     @property
     def waiting_on(self) -> list[Wait]:
@@ -294,6 +295,8 @@ class Lane(Generic[Output]):
         by: str = "",
     ) -> Wait:
         """Say how a call with an unknown outcome went, or have it run again."""
+        if not isinstance(retry, bool):
+            raise invalid_parameters(f"retry must be True or False, got {retry!r:.80}.")
         if (result is not _NO_RESULT) + bool(retry) + bool(failed) != 1:
             raise invalid_parameters("Give one of result, retry and failed.")
         answer: dict[str, Any] = {"result": result}

@@ -105,6 +105,7 @@ class Supervisor:
         lane.run = run
         lane.setback = None
         lane.is_enqueued = False
+        lane.is_signalled = False
         self.owned[lane.id] = lane
         self.cache.add(lane)
         if not self._is_flushing:
@@ -185,7 +186,8 @@ class Supervisor:
         if last.reason == "blocked":
             logger.warning("Lane %s cannot go on. %s", lane.id, last.error)
             lane.journal.blocked = last.error
-            self.passed_over.add((lane.id, len(lane.state.steps)))
+            if not lane.lacks_a_node:  # which adoption looks out for, once it has tried
+                self.passed_over.add((lane.id, len(lane.state.steps)))
         await lane.journal.commit(sync=True, release=True)
         if has_orphans and lane.state.open_spawns:
             with suppress(StoreError):  # a child that starts later finds its parent's end itself

@@ -44,6 +44,8 @@ class TrackedLane:
     """That of whoever started it, for as long as they are still being served."""
     answered: frozenset[str] = frozenset()
     """Waits whose answers are in the store, and perhaps not yet in the journal."""
+    is_signalled = False
+    """Whether it or a sub-lane had been answered or woken, when the index was last read."""
     cause: BaseException | None = None
     """What made it fail, if that happened in this process."""
     setback: OlaneError | None = None
@@ -67,6 +69,10 @@ class TrackedLane:
     @property
     def running_ms(self) -> int:
         return (self.run.runner.budgets if self.run else self.state).running_ms
+
+    @property
+    def lacks_a_node(self) -> bool:
+        return any(wait.kind == "node" for wait in self.state.last_status.waits)
 
     def as_relative(self) -> Relative:
         return Relative(self.state, self.journal.head, self.objects)

@@ -9,7 +9,7 @@ from attrs import field, frozen
 from olane._nodes.arguments import BoundCall
 from olane._nodes.lane_view import LaneView
 from olane._schema.json import to_jsonable
-from olane._values.errors import ErrorCode, OlaneError, logger
+from olane._values.errors import ErrorCode, OlaneError, TransientError, is_transient, logger
 from olane._values.secrets import redacted_message
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
@@ -80,6 +80,9 @@ async def _ask(policy: Policy, call: ProposedCall) -> Decision | None:
         if isinstance(error, OlaneError) and error.code is ErrorCode.NOT_AUTHORIZED:
             raise OlaneError(f"{denial} {cause}", ErrorCode.NOT_AUTHORIZED) from error
         logger.error("The policy %s raised: %s", policy.name, cause)
+        if is_transient(error):
+            message = f"The policy {policy.name!r} cannot decide on {call.method}() just now."
+            raise TransientError(message, ErrorCode.NOT_AUTHORIZED) from error
         message = f"The policy {policy.name!r} failed, and so denies {call.method}()."
         raise OlaneError(message, ErrorCode.NOT_AUTHORIZED) from error
     if decision in ("allow", "ask", None):

@@ -33,6 +33,8 @@ class ErrorCode(IntEnum):
 
 
 _CODES = frozenset(ErrorCode)
+# By name, since each database driver has an `OperationalError` of its own (PEP 249).
+_TRANSIENT = frozenset({"ConnectionError", "TimeoutError", "gaierror", "OperationalError"})
 
 
 class Suspended(BaseException):
@@ -61,6 +63,18 @@ class UnknownOutcomeError(OlaneError):
     code = ErrorCode.TIMEOUT
 
 
+class NotSentError(OlaneError):
+    """A transport could not reach a node, so the call did not run. It never crosses the wire."""
+
+    code = ErrorCode.FAILED_TO_DIAL_TARGET
+
+
+class TransientError(OlaneError):
+    """One of the application's callbacks failed, in a way that is worth another try."""
+
+    code = ErrorCode.NOT_CONFIGURED
+
+
 class ModelError(OlaneError):
     """A model gave no reply. With `retry_after` (seconds; 0 if unknown) it is asked again."""
 
@@ -83,6 +97,17 @@ class OwnershipError(StoreError):
     """Another host owns the lane, or wrote to it first."""
 
     code = ErrorCode.INVALID_STATE
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a network or a database was out of reach. Libraries wrap the error that says so."""
+    cause: BaseException | None = error
+    for _ in range(10):
+        names = {kind.__name__ for kind in type(cause).__mro__}
+        if names & _TRANSIENT:
+            return True
+        cause = cause and (cause.__cause__ or cause.__context__)
+    return False
 
 
 def invalid_parameters(message: str) -> OlaneError:

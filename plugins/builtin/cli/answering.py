@@ -23,7 +23,7 @@ from olane.records import Wait
 _REF = click.argument("ref")
 _CALL = click.argument("call", required=False)
 _BY = click.option("--by", default=user_name, metavar="NAME", help="Who answers. Default: you.")
-_BY_ITSELF = ("time", "model")
+_BY_ITSELF = ("time", "model", "node")
 
 
 def describe_wait(wait: Wait) -> str:
@@ -33,6 +33,8 @@ def describe_wait(wait: Wait) -> str:
         return f"Call {wait.call} needs approval: {call}{note}"
     if wait.kind == "outcome":
         return f"The outcome of call {wait.call} is unknown: {call}. {wait.question}"
+    if wait.kind == "node":
+        return f"Call {wait.call} waits for {wait.address} to come back."
     if wait.kind in _BY_ITSELF:
         until = (
             f"{datetime.fromtimestamp((wait.until or 0) / 1000).astimezone():%Y-%m-%d %H:%M:%S %Z}"

@@ -2,15 +2,17 @@
 
 import asyncio
 import shlex
+import signal
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from olane import Host, Lane, LaneStatus, Node, OlaneError, OwnershipError
-from olane.kit import redacted_message
+from olane import Address, Host, Lane, LaneNode, LaneStatus, Node, OlaneError, OwnershipError
+from olane.kit import no_node, redacted_message
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, describe_wait, next_steps
 from olane.plugins.cli.support import (
@@ -32,6 +34,7 @@ from olane.plugins.prompts import JinjaPromptLoader
 from olane.records import Wait
 
 _CANCEL_SECONDS = 10
+_TERMINATED = 128 + signal.SIGTERM
 _prompts_option = click.option(
     "--prompts", metavar="FOLDER", help="Templates that override the built-in ones."
 )
@@ -52,6 +55,7 @@ _reach_option = click.option(
     metavar="M",
     help="Such as anthropic:MODEL or local. Default: the node's, or else OLANE_MODEL.",
 )
+@click.option("--node", metavar="ADDRESS", help="Which of the files' lane nodes takes the intent.")
 @click.option("--instructions", metavar="TEXT", help="A system prompt, in place of the node's.")
 @click.option(
     "--offer",
@@ -74,6 +78,7 @@ async def run_command(
     files: Sequence[Path],
     mcp: Sequence[Path],
     model: str | None,
+    node: str | None,
     store: str | None,
     prompts: str | None,
     reach: Sequence[str],
@@ -87,16 +92,27 @@ async def run_command(
     async with host_with(
         files, mcp=mcp, model=model, store=store, transport=joins, prompt_loader=loader
     ) as (host, agent):
+        if "previous" in options:
+            previous = await host.lanes.info(await find_id(host, options["previous"]))
+            options["previous"] = previous.id
+            agent = host.nodes.get(Address(previous.node), agent)
+        if node:
+            agent = _lane_node(host, node)
         if named := _reach(host, agent, mcp, reach, follows="previous" in options):
             options["reach"] = named
         if model:  # otherwise a node or a conversation keeps its own
             options["model"] = model
         for address in reach:
             await host.router.locate(address)
-        if "previous" in options:
-            options["previous"] = await find_id(host, options["previous"])
         lane = await host.lanes.submit(intent, agent, **options)
         return await _attend(console, host, lane, 0, _loading(files, mcp), store)
+
+
+def _lane_node(host: Host, address: str) -> Node:
+    takers = {name: node for name, node in host.nodes.items() if isinstance(node, LaneNode)}
+    if Address(address) not in takers:
+        raise no_node(address, takers)
+    return takers[Address(address)]
 
 
 def _reach(
@@ -187,6 +203,7 @@ async def _attend(
     """Stay with a lane until it ends, or waits for something that cannot be asked here."""
     progress, live = Progress(console, lane), sys.stderr.isatty() and not console.as_json
     status = None
+    terminated = _cancel_on_sigterm()
     try:
         while True:
             async for event in lane.events(position):
@@ -198,6 +215,11 @@ async def _attend(
             if not (lane.waiting_on and console.can_ask and await ask_on_the_spot(console, lane)):
                 break
     except asyncio.CancelledError:
+        if terminated.is_set():  # the host now closes, and lets running side effects finish
+            resume = shlex.join(["resume", lane.id, *loading, *_store_words(store)])
+            console.note(f"Stopped. Go on with: olane {resume}")
+            console.report(lane.as_json(), "")
+            return _TERMINATED
         console.note("")
         await lane.cancel()
         status = INTERRUPTED
@@ -209,6 +231,26 @@ async def _attend(
     return status or {LaneStatus.COMPLETED: 0, LaneStatus.WAITING: WAITING}.get(lane.status, FAILED)
 
 
+def _cancel_on_sigterm() -> asyncio.Event:
+    terminated = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    task = asyncio.current_task()
+    assert task
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one does not wait
+        loop.call_soon_threadsafe(terminated.set)
+        loop.call_soon_threadsafe(task.cancel)
+
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, terminate)
+    return terminated
+
+
+def _store_words(store: str | None) -> list[str]:
+    return ["--store", redacted_message(store)] if store else []
+
+
 def _tell_of_an_outage(console: Console, waits: Sequence[Wait]) -> None:
     for wait in waits:
         if wait.kind == "model":
@@ -218,16 +260,16 @@ def _tell_of_an_outage(console: Console, waits: Sequence[Wait]) -> None:
 async def _sum_up(
     console: Console, host: Host, lane: Lane, loading: Sequence[str], store: str | None
 ) -> None:
-    where = ["--store", redacted_message(store)] if store else []
+    where = _store_words(store)
     if lane.status is LaneStatus.WAITING:
         console.note(f"Lane {lane.id} is waiting.")
         console.note(await next_steps(host, lane, where, loading))
         return
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")
-    if lane.state.last_status.reason == "max_cycles":
+    if lane.status is LaneStatus.FAILED and lane.cycles:
         go_on = ["run", "Go on.", "--previous", lane.id, *loading, *where]
-        console.note(f"Or with the command: olane {shlex.join(go_on)}")
+        console.note(f"A failed lane does not resume. To carry on: olane {shlex.join(go_on)}")
     console.note(
         f"{lane.status}, {count(lane.cycles, 'cycle')}, {count(lane.usage.total_tokens, 'token')}: "
         f"olane show {shlex.join([lane.cid, *where])}",

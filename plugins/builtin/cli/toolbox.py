@@ -4,7 +4,7 @@ import asyncio
 import importlib.util
 import sys
 import traceback
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from contextlib import asynccontextmanager
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -25,7 +25,7 @@ from olane import (
     OlaneError,
     Policy,
 )
-from olane.kit import Tool, redacted_message
+from olane.kit import Tool, logger, redacted_message
 from olane.plugins.mcp import mcp_nodes
 
 AGENT = "o://agent"
@@ -81,6 +81,24 @@ def _load(path: Path) -> ModuleType:
 def _members(modules: Iterable[ModuleType], kinds: Any) -> list[Any]:
     found = (value for module in modules for value in vars(module).values())
     return list({id(value): value for value in found if isinstance(value, kinds)}.values())
+
+
+def _guards(modules: Sequence[ModuleType]) -> list[Policy | Middleware]:
+    """Those in a list too, since a lane would run unchecked if one were passed over."""
+    listed = [each for group in _members(modules, (list, tuple, set)) for each in group]
+    candidates = [*_members(modules, (Policy, Middleware)), *listed]
+    found = {id(each): each for each in candidates if isinstance(each, (Policy, Middleware))}
+    for module in modules:
+        if not _has_hooks(module):  # which may make one
+            _warn_of_unused_policies(module, found.values())
+    return list(found.values())
+
+
+def _warn_of_unused_policies(module: ModuleType, used: Collection[object]) -> None:
+    for kind in _members([module], type):
+        is_its_policy = kind.__module__ == module.__name__ and issubclass(kind, Policy)
+        if is_its_policy and not any(isinstance(each, kind) for each in used):
+            logger.warning("The policy %s is not used: the file has no instance.", kind.__name__)
 
 
 def _has_hooks(module: ModuleType) -> bool:
@@ -156,7 +174,8 @@ async def host_with(
         nodes.append(_node_of(address, tools, files))
     own = [
         *filter(_has_hooks, modules),
-        *_members(modules, (Capability, Middleware, Policy, Observer)),
+        *_members(modules, (Capability, Observer)),
+        *_guards(modules),
     ]
     own = [each for each in own if not _belongs_to_a_node(each, nodes)]
     deps = next(

@@ -167,6 +167,12 @@ def without_keys(text: str, *secrets: str | None) -> str:
     return text
 
 
+def refusal_code(status: int, *, is_unpaid: bool) -> ErrorCode | None:
+    if is_unpaid or status == 402:
+        return ErrorCode.NOT_AUTHORIZED
+    return ErrorCode.NOT_FOUND if status == 404 else None
+
+
 def pause_after(
     status: int, headers: Mapping[str, str], *, is_transient: bool = False
 ) -> float | None:

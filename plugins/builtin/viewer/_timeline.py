@@ -25,7 +25,7 @@ _EVENTS = {
     "crash": "Its host died, and another took it up.",
     "released": "Its host let it go.",
     "store": "The store failed.",
-    "deps": "Its deps could not be built.",
+    "callback": "Its deps, a policy or middleware failed, and it was tried again.",
     "blocked": "Its code no longer made the recorded calls.",
 }
 
@@ -255,7 +255,7 @@ class Timeline:
             for wait in self._waits
             if wait.id not in state.signals
             and not any(map(self._is_over, (wait.key, *outer_keys(wait.key))))
-            and (wait.kind not in ("time", "model") or state.status is LaneStatus.WAITING)
+            and (wait.kind not in ("time", "model", "node") or state.status is LaneStatus.WAITING)
         ]
 
 

@@ -13,6 +13,7 @@ from olane.plugins.models._shared import (
     check_key,
     check_settings,
     pause_after,
+    refusal_code,
     without_credentials,
     without_keys,
 )
@@ -121,7 +122,8 @@ def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropi
         return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
     pause = pause_after(status, headers, is_transient=details.get("type") in _TRANSIENT_ERRORS)
     message = f"Anthropic answered {details.get('type', 'with an error')} ({status}): {said}."
-    return ModelError(message, retry_after=pause)
+    code = refusal_code(status, is_unpaid="credit balance" in said or "usage limit" in said)
+    return ModelError(message, code, retry_after=pause)
 
 
 def _without_keys(text: str, client: "anthropic.AsyncAnthropic") -> str:

@@ -14,6 +14,7 @@ from olane.plugins.models._shared import (
     check_key,
     check_settings,
     pause_after,
+    refusal_code,
     without_credentials,
     without_keys,
 )
@@ -130,6 +131,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         hint = " Check the model's name, and that the URL ends in /v1." if status == 404 else ""
         return ModelError(
             f"{self._server} answered with an error ({status}): {said}.{hint}",
+            refusal_code(status, is_unpaid=unpaid),
             retry_after=None if unpaid else pause_after(status, error.response.headers),
         )
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, TypeAlias
 
 from olane import ErrorCode, Limits, OlaneError, UnknownOutcomeError
-from olane.kit import redacted_message
+from olane.kit import NotSentError, redacted_message
 from olane.plugins.transports.wire import _frames
 from olane.plugins.transports.wire._frames import Request
 
@@ -43,6 +43,7 @@ class Link(ABC):
         self._queue: deque[asyncio.Future[None]] = deque()
         self._last_id = self._in_window = self._silent = self._stalled = 0
         self._ticking = False
+        self._last_read: Any = None  # the id of the peer's last request
 
     @abstractmethod
     def write(self, data: bytes) -> None:
@@ -119,9 +120,7 @@ class Link(ABC):
             raise self._not_sent()
 
     def _not_sent(self) -> OlaneError:
-        return OlaneError(
-            f"{self.peer} {self.gone}. The call was not sent.", ErrorCode.FAILED_TO_DIAL_TARGET
-        )
+        return NotSentError(f"{self.peer} {self.gone}. The call was not sent.")
 
     def _tick(self) -> None:
         # Ticks are counted, not seconds, so that our own pauses are not blamed on the peer.
@@ -159,6 +158,16 @@ class Link(ABC):
                 answer.set_exception(UnknownOutcomeError(message, ErrorCode.RECEIVE_FAILED))
         self._refuse_queue(self._not_sent)
 
+    def say_goodbye(self) -> None:
+        """Before closing, so that the peer knows that its later requests did not run."""
+        if self._last_read is not None:
+            self.notify("rpc.goodbye", {"last": self._last_read})
+
+    def _fail_unread(self, last: int) -> None:
+        for number in [number for number in self._pending if number > last]:
+            if not (answer := self._pending.pop(number)).done():
+                answer.set_exception(NotSentError(f"{self.peer} closed. The call did not run."))
+
     def received(self, data: bytes) -> None:
         self._silent, message = 0, {}
         try:
@@ -168,6 +177,7 @@ class Link(ABC):
                 self._answered(message)
             elif "address" in message or not self._control(message):
                 _frames.check_request(message)
+                self._last_read = message["id"]
                 work = self._handler(self, message)
                 self.serving[self._loop.create_task(self._serve(message["id"], work))] = message
         except OlaneError as error:
@@ -198,6 +208,10 @@ class Link(ABC):
         elif method == "rpc.note":
             if type(number := params.get("for")) is int and number in self.listeners:
                 self.listeners[number](message)
+        elif method == "rpc.goodbye":
+            if type(last := params.get("last")) is int:
+                self._fail_unread(last)
+            self.lost("closed")
         else:
             return False
         return True

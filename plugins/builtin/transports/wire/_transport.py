@@ -11,6 +11,7 @@ from typing import Any
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
 from olane.kit import (
     LaneOptions,
+    NotSentError,
     Origin,
     Transport,
     logger,
@@ -108,7 +109,10 @@ class WireTransport(Transport):
     async def _via(self, address: str, send: Callable[[Link], Awaitable[Any]]) -> Any:
         """Send to the host of an address. Only a request that it refused unread is sent again."""
         for last in (False, True):
-            name, link = await self._route(address)
+            try:
+                name, link = await self._route(address)
+            except OlaneError as error:
+                raise NotSentError(error.message, error.code, error.details) from error
             try:
                 return await send(link)
             except OlaneError as error:
@@ -116,8 +120,10 @@ class WireTransport(Transport):
                     raise
                 self._forget(name)
                 error.details = None  # or a host that relays it would seem to have moved
-                if last or error.code is not ErrorCode.NOT_FOUND:
+                if error.code is not ErrorCode.NOT_FOUND:
                     raise
+                if last:
+                    raise NotSentError(error.message, error.code) from error
         raise AssertionError
 
     def _request(self, address: str, message: Request, listener: Any = None) -> Awaitable[Any]:

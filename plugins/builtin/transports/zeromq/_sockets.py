@@ -189,7 +189,8 @@ class Listener:
             for task in serving:
                 task.cancel()
             await asyncio.wait(serving, timeout=1)
-        for link in self._links.values():
+        for link in list(self._links.values()):
+            link.say_goodbye()
             link.lost("was left by this host")
         self.reader.close()
 
