@@ -4,12 +4,13 @@ import asyncio
 import json
 import time
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from helpers import Gate, answers, until
-from olane import Host, LaneNode, OlaneError
+from olane import Host, LaneNode, OlaneError, StoreError
 from olane.plugins.policy import PatternPolicy
 from olane.plugins.schedules import schedule, schedules, unschedule
 from olane.plugins.stores.memory import MemoryStore
@@ -193,3 +194,33 @@ def test_the_command_adds_lists_and_removes():
     assert "0:05:00" in olane("schedules", "list").stdout
     olane("schedules", "remove", "health")
     assert json.loads(olane("schedules", "list", "--json").stdout) == []
+
+
+async def test_an_occurrence_starts_after_a_store_error_and_a_result_that_is_no_longer_valid():
+    class Failing(MemoryStore):
+        failures = 1
+
+        async def get(self, scope, key):
+            if scope == "olane.schedules.last" and self.failures:
+                self.failures -= 1
+                raise StoreError("The database is restarting.")
+            return await super().get(scope, key)
+
+    @dataclass
+    class Slot:
+        def __post_init__(self):
+            if is_past:
+                raise ValueError("it must be in the future")
+
+    is_past = False
+    store = Failing()
+    async with Host(store=store, model=ScriptedModel([[("final_answer", {})]])) as host:
+        await host.start(LaneNode("o://diary", output=Slot))
+        await schedule(host, "daily", "Find a slot.", "o://diary", every=timedelta(days=1))
+        await until(lambda: host.lanes.stale_lanes)
+        assert store.failures == 0
+        is_past = True
+        await unschedule(host, "daily")
+        await asyncio.sleep(1.1)  # until the host has read the schedules again
+        await schedule(host, "daily", "Find a slot.", "o://diary", every=SECOND)
+        await until(lambda: host.lanes.get_lane("daily:2"))

@@ -7,6 +7,7 @@ from typing import Any
 from attrs import Factory, define, frozen
 
 from olane import (
+    Address,
     Call,
     Capability,
     CapabilityResult,
@@ -30,6 +31,7 @@ from olane.kit import (
     CAPABILITIES,
     LaneInfo,
     LaneQuery,
+    LaneState,
     Suspended,
     load_payload,
     logger,
@@ -91,6 +93,21 @@ class _NoModel(Model):
 class _Recorded:
     call: Attempt
     outcome: dict[str, Any]
+    lane: LaneState
+
+
+class _AsRecorded(Middleware):
+    """A lane's or a specialist's middleware, around only the calls that it wrapped before."""
+
+    def __init__(self, inner: Middleware, repeat: "_Repeat") -> None:
+        self.name = inner.name
+        self._inner = inner
+        self._repeat = repeat
+
+    async def tool(self, call: ProposedCall, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        if self.name in self._repeat.current.lane.definition.middleware:
+            return await self._inner.tool(call, proceed)
+        return await proceed()
 
 
 class _Confirmations(Middleware):
@@ -146,14 +163,18 @@ class _Repeat(Capability):
     ) -> None:
         self.report = Rerun()
         self.confirmations = _Confirmations(confirm)
-        self._calls = calls
+        self.calls = calls
         self._stop_early = stop_early
         self._done = 0
 
+    @property
+    def current(self) -> _Recorded:
+        return self.calls[self._done]
+
     async def run(self, call: Call) -> CapabilityResult:
         report = self.report
-        while self._done < len(self._calls) and not (report.difference and self._stop_early):
-            recorded = self._calls[self._done]
+        while self._done < len(self.calls) and not (report.difference and self._stop_early):
+            recorded = self.current
             self.confirmations.start(recorded.call)
             now = await self._again(call, recorded.call)
             if self.confirmations.was_refused:
@@ -195,35 +216,69 @@ async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
             continue
         repeated.add(made.call)
         if (result := calls[made.call].result) and result.error is not None:
-            yield _Recorded(made, {"error": result.error})
+            yield _Recorded(made, {"error": result.error}, lane.state)
         elif result:
-            yield _Recorded(made, {"result": load_payload(result.value)})
+            yield _Recorded(made, {"result": load_payload(result.value)}, lane.state)
 
 
 async def rerun(
-    host: Host, ref: str, *, confirm: Confirm | None = None, scope: Any = ANY_SCOPE
+    host: Host,
+    ref: str,
+    *,
+    confirm: Confirm | None = None,
+    scope: Any = ANY_SCOPE,
+    middleware: Sequence[Middleware] = (),
 ) -> Rerun:
     """Make a finished lane's calls again, and compare their results with the recorded ones.
 
     A call that is not `read_only`, or needs an approval, is skipped unless `confirm` says True.
+    `middleware` is any that the lane had beyond its host's and its nodes'.
     """
     lane = await host.lanes.load(ref, scope=scope)
     if not lane.status.ended:
         message = f"Lane {lane.id} is {lane.status}. Only a lane that ended can be rerun."
         raise OlaneError(message, ErrorCode.INVALID_STATE)
     calls = [each async for each in _recorded(host, lane)]
-    return await _repeat(host, lane, _Repeat(calls, confirm, stop_early=True))
+    return await _repeat(host, lane, _Repeat(calls, confirm, stop_early=True), middleware)
 
 
-async def _repeat(host: Host, original: Lane, repeat: _Repeat) -> Rerun:
+def _other_middleware(
+    host: Host, original: Lane, repeat: _Repeat, given: Sequence[Middleware]
+) -> list[Middleware]:
+    """What wrapped the recorded calls, and would not wrap the rerun's by itself."""
+
+    def of_node(address: str) -> Sequence[Middleware]:
+        node = host.nodes.get(Address(address))
+        return node.olane_defaults.get("middleware", ()) if node else ()
+
+    present = {each.name for each in (*host.middleware, *of_node(original.state.start.node))}
+    found: list[Middleware] = []
+    for lane in (each.lane for each in repeat.calls):
+        at_hand = {each.name: each for each in (*of_node(lane.start.node), *given)}
+        for name in lane.definition.middleware:
+            if name in present or name == _Confirmations.name:
+                continue
+            if name not in at_hand:
+                message = f"The middleware {name!r} is missing. Give it to the host, or to rerun."
+                raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
+            found.append(_AsRecorded(at_hand[name], repeat))
+            present.add(name)
+    return found
+
+
+async def _repeat(
+    host: Host, original: Lane, repeat: _Repeat, middleware: Sequence[Middleware] = ()
+) -> Rerun:
+    lanes = [original.state, *(each.lane for each in repeat.calls)]
+    reach = dict.fromkeys(entry for lane in lanes for entry in lane.start.reach)
     others = [each for each in host.capabilities.values() if each.description]
-    # As a follow-up it has the original's reach and scope, and is deleted with it.
+    # As a follow-up it has the original's scope, and is deleted with it.
     lane = repeat.report.lane = await original.follow_up(
         f"Rerun {original.cid}",
         model=_NoModel(),
         capabilities=[repeat, *others],
-        middleware=[repeat.confirmations],
-        reach=original.state.start.reach,
+        middleware=[repeat.confirmations, *_other_middleware(host, original, repeat, middleware)],
+        reach=list(reach),
         offer=(),
         instructions="",
         prompt_loader=JinjaPromptLoader(),

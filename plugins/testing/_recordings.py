@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from itertools import zip_longest
 from types import SimpleNamespace
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from msgspec.structs import replace
 
@@ -15,8 +16,10 @@ from olane import (
     Lane,
     LaneNode,
     LaneStatus,
+    Middleware,
     Model,
     ModelError,
+    ModelRequest,
     Node,
     OlaneError,
     Step,
@@ -25,6 +28,20 @@ from olane import (
 from olane.kit import CAPABILITIES, CallState, LaneOptions, cid_text, load_payload
 from olane.records import Reply, Signal, Wait
 from olane.testing._models import FunctionModel
+
+_asking: ContextVar[Lane] = ContextVar("asking")
+
+
+class _NoteTheLane(Middleware):
+    """A model is given only a conversation, which other middleware may have copied."""
+
+    name = "recording"
+
+    async def model(
+        self, request: ModelRequest, proceed: Callable[[ModelRequest], Awaitable[Reply]]
+    ) -> Reply:
+        _asking.set(cast("Lane", request.lane))
+        return await proceed(request)
 
 
 async def check_recording(
@@ -62,7 +79,7 @@ async def check_recording(
         store="memory:",
         model=playback.model,
         deps=deps,
-        plugins=[*plugins, SimpleNamespace(olane_models=models)],
+        plugins=[*plugins, SimpleNamespace(olane_models=models), _NoteTheLane()],
         disable=real_models,
         adopt=False,
     ) as playback.host:
@@ -148,11 +165,7 @@ class _Playback:
     def _next_turn(self, conversation: Conversation) -> Reply:
         if conversation.aside:
             return Reply("-")  # a summary, which only this model would read
-        lane = next(
-            lane
-            for lane in self.host.lanes.active_lanes
-            if (own := lane.state.conversation) and own.messages[-1] is conversation.messages[-1]
-        )
+        lane = _asking.get()
         self._compare(lane)
         played = lane.state.turns - lane.state.start.earlier_turns
         if self.difference or played >= len(self._replies[lane.id]):

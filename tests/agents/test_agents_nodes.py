@@ -191,6 +191,25 @@ async def test_a_lane_waits_for_a_reply_and_gets_it_quoted(broker):
     assert broker.inbox("lane.shop") == []
 
 
+async def test_a_reply_that_came_while_its_host_was_closing_reaches_the_lane(broker):
+    started = asyncio.Event()
+
+    async def outlast_the_reply() -> None:
+        started.set()
+        await asyncio.sleep(0.1)
+        broker.reply("bob", broker.inbox("bob")[0].id, "8042")
+        await asyncio.sleep(0.6)  # the host looks for replies four times a second
+
+    async with Host(model=asking()) as host:
+        shop = await host.start(LaneNode("o://shop", tools=[outlast_the_reply]))
+        lane_id = (await shop.run("Find the port", reach=["o://agents/ask"])).id
+        await shop.submit("Work.", model=ScriptedModel([[("outlast_the_reply", {})], "Done."]))
+        await started.wait()
+    async with Host(model=asking(), adopt=False) as host:
+        await host.start(LaneNode("o://shop", tools=[outlast_the_reply]))
+        assert (await host.lanes.resume(lane_id)).status == "completed"
+
+
 async def test_a_reply_that_came_while_no_host_ran_reaches_the_lane(broker):
     async with Host(model=asking()) as host:
         shop = await host.start(LaneNode("o://shop"))

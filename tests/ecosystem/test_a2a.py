@@ -12,9 +12,21 @@ from pathlib import Path
 import pytest
 
 from helpers import Gate, until
-from olane import Call, ErrorCode, Host, LaneNode, LaneStatus, Node, OlaneError, Policy, tool
+from olane import (
+    Call,
+    ErrorCode,
+    Host,
+    LaneNode,
+    LaneStatus,
+    Middleware,
+    Node,
+    OlaneError,
+    Policy,
+    tool,
+)
 from olane.plugins import a2a as bridge
 from olane.plugins.agents import Broker, InboxMessage
+from olane.plugins.capabilities.configure import Configurable, Setting
 from olane.plugins.viewer.serving import listening, running
 from olane.records import Notice
 from olane.testing import FunctionModel, ScriptedModel
@@ -199,6 +211,42 @@ async def test_questions_are_input_required_and_an_answer_sent_twice_counts_once
         await send(client, "more", task_id=task.id)
     with pytest.raises(errors.TaskNotCancelableError):
         await client.cancel_task(types.CancelTaskRequest(id=task.id))
+
+
+async def test_an_answer_sent_again_after_a_restart_counts_once_and_middleware_holds(
+    connect,
+):
+    @asynccontextmanager
+    async def server():
+        async with Host(model=FunctionModel(think)) as host:
+            await host.start(Shop("o://shop"))
+            options = {"tokens": TOKENS, "middleware": [Middleware()]}
+            async with bridge.serve(host, "o://shop", **options) as url:
+                yield await connect(url, streaming=False)
+
+    async with server() as client:
+        task = await send(client, "Ask.")
+        await send(client, "blue", task_id=task.id, message_id="colour")
+    async with server() as client:
+        task = await send(client, "blue", task_id=task.id, message_id="colour")
+        assert task.status.message.parts[0].text == "Which size?"
+        assert answer(await send(client, "large", task_id=task.id)) == "Got blue large"
+
+
+async def test_a_client_is_not_asked_for_a_setting_that_a_person_must_supply(connect):
+    class Mail(Configurable):
+        settings = {"server": Setting("Where mail goes.", ask=True)}
+
+    model = ScriptedModel([[("configure", {"address": "o://mail"})], "Done."])
+    async with Host(model=model) as host:
+        await host.start(Mail("o://mail"))
+        await host.start(LaneNode("o://shop"))
+        async with bridge.serve(host, "o://shop", tokens=TOKENS) as url:
+            client = await connect(url, streaming=False)
+            task = await send(client, "Send it.")
+            assert state(task) == "auth_required"
+            with pytest.raises(errors.UnsupportedOperationError):
+                await send(client, "mail.example", task_id=task.id)
 
 
 async def test_a_client_cannot_approve_and_its_stream_goes_on_once_the_owner_has(

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from helpers import Gate, add
-from olane import Call, Host, LaneFailedError, LaneNode, ModelError, tool
+from olane import Call, Host, LaneFailedError, LaneNode, Middleware, ModelError, tool
 from olane.plugins.otel import Telemetry
 from olane.plugins.transports.zeromq.leader import Leader
 from olane.records import Reply, Usage
@@ -208,3 +208,15 @@ async def test_the_usual_variable_asks_for_content(provider, spans, monkeypatch)
         await host.start(LaneNode("o://maths", tools=[add]))
         await host.use("o://maths", "add", {"a": 1, "b": 2})
     assert spans()[0].attributes["gen_ai.tool.call.arguments"] == '{"a":1,"b":2}'
+
+
+async def test_a_tools_span_has_its_result_as_the_middleware_left_it(shop, spans):
+    class Redact(Middleware):
+        async def tool(self, call, proceed):
+            return (await proceed()).replace(SECRET, "[taken out]")
+
+    async with shop([[("look_up", {"name": "A17"})], "Done."], look_up, content=True) as node:
+        await node.run("Look it up.", middleware=[Redact()])
+    (span,) = [each for each in spans() if each.name == "execute_tool look_up"]
+    assert "[taken out]" in span.attributes["gen_ai.tool.call.result"]
+    assert not any(SECRET in str(dict(each.attributes)) for each in spans())

@@ -360,3 +360,18 @@ async def test_an_attribute_of_the_instance_alone_is_no_default_and_the_log_says
         lane = await host.lanes.run("job", "o://support")
     assert "Be brief." not in lane.state.setup.system
     assert "pass instructions= to LaneNode.__init__" in caplog.text
+
+
+async def test_a_specialist_streams_to_its_own_receiver_outside_its_parents_reach():
+    steps = []
+
+    async def receive_stream(data: dict) -> None:
+        steps.append(data["type"])
+
+    audit = Node("o://audit", tools=[receive_stream])
+    billing = LaneNode("o://billing", stream_to="o://audit")
+    desk = LaneNode("o://desk", reach=["o://billing/intent"])
+    model = Watched(job=[[("intent", {"intent": "part"})]])
+    async with running(audit, billing, desk, model=model, store="memory:"):
+        await desk.run("job")
+    assert steps == ["stop"]

@@ -147,3 +147,35 @@ async def test_resuming_another_programs_lane_takes_its_sub_lanes_too():
     async with running(shop_of("operator.py")) as host:
         assert (await host.lanes.resume("job")).status == "completed"
     assert shop.done == ["refund 5"]
+
+
+def test_a_program_does_not_replace_anothers_schedule_of_the_same_name(programs):
+    programs.run("payroll", "schedule")
+    programs.run("payroll", "schedule")
+    newsletter = programs.path("newsletter")
+    newsletter.write_text(f"import sys; sys.tracebacklimit = 0\n{PROGRAM}")
+    done = process(sys.executable, newsletter, "schedule")
+    assert "is taken by a schedule of the program" in done.stderr
+
+
+SETTINGS = """
+import sys
+import olane
+from olane.plugins.capabilities.configure import Configurable, Setting
+from olane.testing import ScriptedModel
+
+class Reports(Configurable):
+    settings = {"region": Setting("The region.")}
+
+supply = ("configure", {"address": "o://reports", "values": {"region": "north"}})
+lane = olane.run("Go.", tools=[Reports("o://reports")], model=ScriptedModel([[supply], "Done."]))
+print("configure" in lane.state.tools)
+"""
+
+
+def test_a_program_is_not_given_the_settings_of_anothers_node(tmp_path):
+    for name in ("payroll.py", "newsletter.py"):
+        (tmp_path / name).write_text(SETTINGS)
+    runs = ("payroll.py", "payroll.py", "newsletter.py")
+    was_asked = [process(sys.executable, tmp_path / name).stdout.strip() for name in runs]
+    assert was_asked == ["True", "False", "True"]

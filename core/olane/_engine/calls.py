@@ -10,10 +10,10 @@ from olane._engine import approvals, flags, recovery, trouble
 from olane._engine.call_request import CallRequest
 from olane._engine.capability import result_of
 from olane._engine.lane_call import LaneCall
-from olane._engine.middleware import ToolChain
+from olane._engine.middleware import ToolChain, check_is_let_through
 from olane._nodes.arguments import BoundCall, bind
 from olane._nodes.registry import Target
-from olane._schema.json import from_json, to_json
+from olane._schema.json import from_json, load_payload, to_json
 from olane._values.address import CAPABILITIES
 from olane._values.errors import (
     ErrorCode,
@@ -109,8 +109,9 @@ class Calls:
                 attempt = approvals.as_approved(attempt, call, approved, self._runner)
                 call = approved
             if self._runner.middleware:
-                invoke = partial(self._invoke, request, call, attempt)
-                return await ToolChain(self._runner, request.key, call, invoke).result()
+                return await self._through_middleware(
+                    request, call, attempt, starts_before, was_interrupted
+                )
             return await self._invoke(request, call, attempt)
         except OlaneError as error:
             if request.may_suspend:
@@ -127,6 +128,31 @@ class Calls:
             self._wait_for_outcome(verdict, request.may_suspend)
         # Left to the model, a second try would be a new call with a new idempotency key.
         return verdict or await self._try(request, is_repeat=True)
+
+    async def _through_middleware(
+        self,
+        request: CallRequest,
+        call: BoundCall,
+        attempt: Attempt,
+        starts_before: int,
+        was_interrupted: bool,
+    ) -> Result:
+        def leaves_doubt(error: OlaneError) -> bool:
+            has_own_effects = call.tool.has_own_effects
+            failure = recovery.Failure(error, starts_before, was_interrupted, has_own_effects)
+            return recovery.outcome_is_unknown(self._state, request.key, failure)
+
+        invoke = partial(self._invoke, request, call, attempt)
+        chain = ToolChain(self._runner, request.key, call, invoke, leaves_doubt)
+        tracer = self._router.tracer
+        if tracer is None:
+            return await chain.result()
+        # Around the middleware, so that a trace holds nothing that the journal does not.
+        lane_call = LaneCall(self._runner, request.key, may_suspend=False)
+        with tracer.call(call.address, call.tool, call.keywords, lane_call) as finish:
+            result = await chain.result()
+            finish(load_payload(result.value))
+            return result
 
     def resolve(self, request: CallRequest) -> Target:
         """The tool, with the stricter of its flags of today and those that the lane recorded."""
@@ -169,7 +195,7 @@ class Calls:
                 self.effects.add(request.key)
             if not tool.read_only:
                 await runner.commit(sync=True)
-            value = await self._router.invoke(call, lane_call)
+            value = await self._router.invoke(call, lane_call, trace=not runner.middleware)
         finally:
             if not tool.is_async:
                 self._router.threads.release()
@@ -182,7 +208,10 @@ class Calls:
     async def authorize(self, request: CallRequest) -> BoundCall:
         """All that comes before a call starts, without starting it."""
         try:
-            return await self._authorize(request)
+            call = await self._authorize(request)
+            if self._runner.middleware:
+                await check_is_let_through(self._runner, request.key, call)
+            return call
         except OlaneError as error:
             if request.may_suspend:
                 trouble.wait_if_it_passes(self._runner, request, error, False, 0)

@@ -45,6 +45,11 @@ class MissingError(OlaneError):
 
     code = ErrorCode.NOT_CONFIGURED
 
+    def __init__(self, message: str, *, address: str | None = None) -> None:
+        """`address` is of a node that is gone or changed. Another process may bring it back."""
+        super().__init__(message)
+        self.address = address
+
 
 def model_settings(model: Model) -> Json:
     identity = model.identity()

@@ -12,6 +12,7 @@ from olane._engine.resuming import options_given
 from olane._engine.services import Services
 from olane._journal.state import LaneState
 from olane._nodes.call import Origin
+from olane._nodes.node import Node
 from olane._schema.json import load_payload
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError
@@ -121,9 +122,19 @@ def child_defaults(
         ]
     if is_own_node or "model" not in defaults:
         names.append("model")
-    return inherited | {
-        name: _option(name, parent, services) for name in names if name not in given
-    }
+    names = [name for name in names if name == "middleware" or name not in given]
+    return inherited | {name: _option(name, parent, services) for name in names}
+
+
+def added_up(origin: Origin, node: Node, inherited: Objects, given: Objects) -> dict[str, Any]:
+    """What a parent gives here adds to the sub-lane's own rules, and cannot take their place."""
+    added: dict[str, Any] = {}
+    if "middleware" in inherited and "middleware" in given:
+        added["middleware"] = [*inherited["middleware"], *given["middleware"]]
+    of_node = node.olane_defaults.get("extra_instructions")
+    if of_node and "extra_instructions" in given and node.address != origin.node:
+        added["extra_instructions"] = f"{of_node}\n\n{given['extra_instructions']}".rstrip()
+    return added
 
 
 def _is_shared_service(entry: str, origin: Origin, services: Services) -> bool:

@@ -1,6 +1,7 @@
 """The two places where a lane's work can be wrapped: a model's turn, and a tool's call."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Self
 
 from attrs import evolve, field, frozen
@@ -110,8 +111,15 @@ class ToolChain:
     """One call's way through the middleware. No layer can hide that the tool ran, or must wait."""
 
     def __init__(
-        self, runner: "Runner", key: str, call: BoundCall, invoke: Callable[[], Awaitable[Result]]
+        self,
+        runner: "Runner",
+        key: str,
+        call: BoundCall,
+        invoke: Callable[[], Awaitable[Result]],
+        leaves_doubt: Callable[[OlaneError], bool],
     ) -> None:
+        """`leaves_doubt` says whether the call's outcome would be unknown after an error."""
+        self._leaves_doubt = leaves_doubt
         self._runner = runner
         self._key = key
         self._call = call
@@ -187,14 +195,21 @@ class ToolChain:
         return load_payload(result.value)
 
     def _check_the_tool(self, raised: OlaneError | None = None) -> None:
+        """Raises if what the layers made of the call would hide a wait or an unknown outcome."""
         outcome = self._outcome
-        if isinstance(outcome, Result) or not self._has_started:
-            return
-        if isinstance(outcome, UnknownOutcomeError) and raised not in (None, outcome):
-            raise UnknownOutcomeError(str(raised), outcome.code) from raised  # in a layer's words
-        if isinstance(outcome, (UnknownOutcomeError, NotSentError, Suspended)):
+        if not self._has_started:
+            skipped = OlaneError("Its middleware gave a result in its place.")
+            if raised is None and self._leaves_doubt(skipped):  # it started in an earlier run
+                raise skipped
+        elif isinstance(outcome, (NotSentError, Suspended)):
             raise outcome
-        if not isinstance(outcome, OlaneError) and not self._call.tool.read_only:
+        elif isinstance(outcome, OlaneError):
+            if self._leaves_doubt(outcome):
+                # In a layer's words, since the tool's own may be what it was there to hide.
+                words = str(raised or "It failed, and its middleware gave a result in its place.")
+                is_lost = isinstance(outcome, UnknownOutcomeError)
+                raise (UnknownOutcomeError if is_lost else OlaneError)(words, outcome.code)
+        elif not (isinstance(outcome, Result) or self._call.tool.read_only):
             raise UnknownOutcomeError("Its middleware did not wait for it to finish.")
 
     def _refused(self, error: OlaneError) -> Result:
@@ -208,3 +223,15 @@ class ToolChain:
             ran = f"{self._call.tool.name}() ran and raised an error, and may have taken effect."
             raise OlaneError(f"{ran} {error}", error.code) from error
         raise error
+
+
+async def check_is_let_through(runner: "Runner", key: str, call: BoundCall) -> None:
+    """For the start of a sub-lane, which has no result to wrap. `proceed` unwinds as for a wait."""
+
+    async def unwind() -> Result:
+        raise Suspended
+
+    with suppress(Suspended):
+        await ToolChain(runner, key, call, unwind, lambda _: False).result()
+        message = f"Its middleware did not let a sub-lane start at {call.address}."
+        raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)

@@ -77,9 +77,10 @@ def _is_inside_a_retry(state: LaneState, key: str) -> bool:
 
 def after_failure(state: LaneState, key: str, failure: Failure, deps: Any) -> Verdict:
     message = redacted_message(failure.error, deps) or failure.error.code.name
-    call = state.calls.get(key)
-    if not (call and call.attempt and _outcome_is_unknown(state, call, failure)):
+    if not outcome_is_unknown(state, key, failure):
         return error_result(key, failure.error, deps)
+    call = state.calls[key]
+    assert call.attempt
     if call.starts == failure.starts_before:
         return _outcome_wait(state, call, f"It had started, and cannot run again. {message}")
     if call.attempt.repeatable and not failure.was_interrupted:
@@ -87,10 +88,12 @@ def after_failure(state: LaneState, key: str, failure: Failure, deps: Any) -> Ve
     return _outcome_wait(state, call, message)
 
 
-def _outcome_is_unknown(state: LaneState, call: CallState, failure: Failure) -> bool:
+def outcome_is_unknown(state: LaneState, key: str, failure: Failure) -> bool:
     """Whether a failed call may have had an effect that its error does not own up to."""
-    assert call.attempt
-    if any(is_inside(key, call.key) for key in state.open_spawns):
+    call = state.calls.get(key)
+    if not (call and call.attempt):
+        return False
+    if any(is_inside(spawn, key) for spawn in state.open_spawns):
         return True
     inner_effects = list(_effects_inside(state, call.key))
     if not all(each.result for each in inner_effects):

@@ -26,15 +26,6 @@ from olane.records import Attempt, Change, Wait
 _OLD_CODE = "Start a host with the code that it had, or cancel the lane."
 
 
-class MissingNodeError(MissingError):
-    """It may be in another process, and so come back without this host's doing."""
-
-    def __init__(self, address: str, cause: OlaneError) -> None:
-        way = "Start that node, or give olane resume the --tools and --mcp that the lane ran with."
-        super().__init__(f"It needs {address}. {cause} {way}")
-        self.address = address
-
-
 class OtherProgramError(MissingError):
     pass
 
@@ -66,7 +57,7 @@ async def check_resumable(
     try:
         node = services.router.registry.find(start.node)[0]
     except OlaneError as error:
-        raise MissingNodeError(start.node, error) from error
+        raise _node_is_gone(start.node, error) from error
     program = state.definition.program
     if not (any_program or is_own_program(program, node, services)):
         raise OtherProgramError(
@@ -100,7 +91,8 @@ async def _check_nodes(state: LaneState, router: Router) -> None:
     for address in sorted({spec.address for spec in specs}):
         tools = (await _node_at(address, router)).olane_tools
         if not any(spec.address == address and spec.method in tools for spec in specs):
-            raise MissingError(f"{address} has none of the tools that it had. {_OLD_CODE}")
+            message = f"{address} has none of the tools that it had. {_OLD_CODE}"
+            raise MissingError(message, address=address)
     # A call through `use`, or from inside a tool, is in no list.
     started = [call.attempt for call in state.calls.values() if call.attempt and not call.result]
     waits = [wait for wait in state.waits.values() if not _is_over(state, wait.key)]
@@ -124,7 +116,7 @@ async def _node_at(address: str, router: Router) -> Node:
         await router.locate(address)
         return router.registry.find(address)[0]
     except OlaneError as error:
-        raise MissingNodeError(address, error) from error
+        raise _node_is_gone(address, error) from error
 
 
 def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router) -> None:
@@ -141,14 +133,19 @@ def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router)
         if not tool.signature.parameters.checks_the_same_as(spec.schema):
             raise MissingError(
                 f"The parameters of {spec.method}() at {spec.address} changed while a call to it "
-                f"was pending. {_OLD_CODE}"
+                f"was pending. {_OLD_CODE}",
+                address=spec.address,
             )
 
 
+def _node_is_gone(address: str, cause: OlaneError) -> MissingError:
+    way = "Start that node, or give olane resume the --tools and --mcp that the lane ran with."
+    return MissingError(f"It needs {address}. {cause} {way}", address=address)
+
+
 def _tool_is_gone(address: str, method: str) -> MissingError:
-    return MissingError(
-        f"{address} has no tool {method!r}, and a call to it is pending. {_OLD_CODE}"
-    )
+    message = f"{address} has no tool {method!r}, and a call to it is pending. {_OLD_CODE}"
+    return MissingError(message, address=address)
 
 
 def change_of_model(state: LaneState, model: Model) -> Change:

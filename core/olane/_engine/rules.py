@@ -71,6 +71,7 @@ def plan_lane(
         named, inherited = inheritance.follow_up_options(previous, address, named, services)
     if origin:
         inherited = inheritance.child_defaults(origin, parent, address, named, services) | inherited
+        named |= inheritance.added_up(origin, node, inherited, named)
     own = inherited | named
     chosen = {**node.olane_defaults, **own}
     if "enabled_capability_types" in own and "capabilities" not in own:
@@ -87,7 +88,8 @@ def plan_lane(
     if previous:
         start = replace(start, previous=previous.head, earlier_turns=previous.state.turns)
     if origin:
-        inheritance.check_child(origin, address, start.stream_to, services)
+        receiver = start.stream_to if "stream_to" in own else None  # its node's own is no leak
+        inheritance.check_child(origin, address, receiver, services)
         start = _restrict_to_parent(start, origin)
     return Plan(start, equipment, objects_to_keep(own, node.olane_defaults, services))
 

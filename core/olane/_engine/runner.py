@@ -86,6 +86,7 @@ class Runner:
         self.locals: dict[Any, Any] = {}
         # From the store, and not the journal: an imported journal cannot vouch for an approval.
         self.signals: dict[str, Signal] = {}
+        self.new_signals: set[str] = set()  # the ids of those that no earlier run had
         self.closing = False
         self.stopped = False
         self.own_records = 0  # the journal's length before the records that close this run
@@ -158,8 +159,9 @@ class Runner:
         await store.unmark(self.lane.id)  # first, or a signal could go unnoticed
         for stored in await store.signals(self.lane.id):
             self.signals[stored.id] = signal = signal_record(stored)
-            if signal.id not in self.state.signals and not signal.id.startswith(WAKE):
+            if signal != self.state.signals.get(signal.id) and not signal.id.startswith(WAKE):
                 self.record(signal)
+                self.new_signals.add(signal.id)
         if CANCEL.id in self.state.signals:
             self.stop(CANCELLED)
 
@@ -300,7 +302,7 @@ class Runner:
         self._blocked = self._blocked or why
         self.closing = True
 
-    def try_again_later(self, error: TransientError) -> None:
+    def try_again_later(self, error: TransientError | StoreError) -> None:
         """Start nothing more, and give the lane up for its host to retry."""
         self.error = self.error or error
         self.closing = True

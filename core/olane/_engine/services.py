@@ -57,5 +57,10 @@ class OtherLanes(Protocol):
     ) -> None:
         """Returns once the sub-lane is in the parent's store."""
 
-    async def follow_child(self, parent_id: str, lane_id: str, options: LaneOptions) -> LaneView:
-        """Returns once it has ended or waits. `options` supply again the objects that it needs."""
+    async def follow_child(
+        self, parent_id: str, lane_id: str, options: LaneOptions, *, parent_can_wait: bool
+    ) -> LaneView:
+        """Returns once it has ended or waits. `options` supply again the objects that it needs.
+
+        A parent that cannot wait stays with it through a model's outage.
+        """

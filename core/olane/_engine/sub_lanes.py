@@ -9,6 +9,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from olane._engine.call_request import CallRequest
+from olane._engine.equipment import MissingError
 from olane._engine.options import LaneOptions, check_options, context_text, scope_text
 from olane._engine.recovery import error_of, error_result
 from olane._engine.services import Services
@@ -110,6 +111,11 @@ class SubLane:
             runner.calls.followers.add(task)
         try:
             child = await self._follow(may_suspend)
+        except StoreError as error:  # which says nothing of the sub-lane
+            if not may_suspend:
+                raise self._may_go_on(error) from error
+            runner.try_again_later(error)
+            raise Suspended from None
         except asyncio.CancelledError:
             if runner.closing and may_suspend and not runner.stopped:
                 raise Suspended from None
@@ -128,20 +134,20 @@ class SubLane:
         lanes = self._runner.other_lanes
         if not await lanes.is_stored(self._id):
             await self._start(may_suspend)
-        while True:
-            try:
-                child = await lanes.follow_child(self._runner.lane.id, self._id, self._options)
-            except OlaneError as error:
-                if not may_suspend:
-                    message = f"The sub-lane {self._id} may go on. {error}"
-                    raise UnknownOutcomeError(message) from error
-                # The host that resumes a blocked lane wakes its parent.
-                why = await lanes.why_blocked(self._id)
-                self._wait_for(None if why else world.now_ms() + _LOOK_AGAIN_MS, True, why)
-            kinds = {wait.kind for wait in child.state.last_status.waits}
-            if may_suspend or kinds != {"model"}:
-                return child
-            await asyncio.sleep(((child.info.due or 0) - world.now_ms()) / 1000)
+        try:
+            child = await lanes.follow_child(
+                self._runner.lane.id, self._id, self._options, parent_can_wait=may_suspend
+            )
+        except OlaneError as error:
+            if not may_suspend:
+                raise self._may_go_on(error) from error
+            # The host that resumes a blocked lane wakes its parent.
+            why = await lanes.why_blocked(self._id)
+            self._wait_for(None if why else world.now_ms() + _LOOK_AGAIN_MS, True, why)
+        return child
+
+    def _may_go_on(self, error: OlaneError) -> UnknownOutcomeError:
+        return UnknownOutcomeError(f"The sub-lane {self._id} may go on. {error}")
 
     async def _start(self, may_suspend: bool) -> None:
         runner = self._runner
@@ -154,9 +160,12 @@ class SubLane:
             options.pop("scope", None)
             await runner.other_lanes.start_child(bounds, self._intent, self._node, options)
         except OlaneError as error:
+            if may_suspend and isinstance(error, MissingError):
+                runner.block(f"It cannot start a sub-lane. {error}")
+            if may_suspend and runner.closing and not isinstance(error, UnknownOutcomeError):
+                raise Suspended from None
             if isinstance(error, UnknownOutcomeError) or self._may_run_on_another_store():
-                message = f"The sub-lane {self._id} may go on. {error}"
-                raise UnknownOutcomeError(message) from error
+                raise self._may_go_on(error) from error
             if not await runner.other_lanes.is_stored(self._id):
                 if not isinstance(error, StoreError):
                     runner.record(error_result(self._key, error))
@@ -164,7 +173,9 @@ class SubLane:
                 self._wait_for(world.now_ms() + _LOOK_AGAIN_MS, may_suspend)
 
     def _may_run_on_another_store(self) -> bool:
-        if not self._was_asked_before or self._state.waits_of(self._key, "approval"):
+        approval = last_wait(self._state, "approval", self._key)
+        was_held_until_now = approval and approval.id in self._runner.new_signals
+        if was_held_until_now or not self._was_asked_before:
             return False
         return not self._runner.router.registry.serves(self._node)
 

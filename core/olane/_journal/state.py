@@ -298,7 +298,7 @@ class LaneState:
         return step
 
     def fold_signal(self, record: Signal, _time: int) -> None:
-        self.signals.setdefault(record.id, record)
+        self.signals[record.id] = record  # an imported lane is asked, and answered, again
 
     def fold_child(self, record: Child, _time: int) -> None:
         self._add_usage(record.usage)

@@ -5,12 +5,13 @@ import logging
 from contextlib import suppress
 
 from olane._engine.equipment import MissingError
-from olane._engine.resuming import MissingNodeError, OtherProgramError
+from olane._engine.resuming import OtherProgramError
 from olane._engine.runner import CANCELLED
 from olane._journal.signals import CANCEL
 from olane._journal.store import LaneInfo, Store
 from olane._lanes.claiming import claim, is_quarantined
 from olane._lanes.supervisor import Supervisor
+from olane._nodes.node import Node
 from olane._values.errors import OlaneError, logger
 from olane._values.secrets import redacted_message
 
@@ -28,7 +29,7 @@ class Adopter:
         self._must_try_everything = False
         self._last_blocked = 0  # the number of the last blocked lane that it has looked at
         self._blocked_due = 0.0
-        self._missing_nodes: set[str] = set()
+        self._missing_nodes: dict[str, Node | None] = {}  # each as it was when a lane lacked it
 
     async def watch(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -105,10 +106,10 @@ class Adopter:
         router = self._supervisor.services.router
         while True:
             await asyncio.sleep(_NODE_SECONDS)
-            for address in list(self._missing_nodes):
+            for address, known in list(self._missing_nodes.items()):
                 with suppress(OlaneError):
                     await router.locate(address)
-                    self._must_try_everything = True
+                    self._must_try_everything |= router.registry.find(address)[0] is not known
 
     async def _adopt_one(self, lane_id: str) -> bool:
         """False if it is worth another look soon."""
@@ -138,8 +139,9 @@ class Adopter:
             supervisor.passed_over.add((info.id, info.cycles))
             level = logging.INFO if isinstance(error, OtherProgramError) else logging.WARNING
             logger.log(level, "%s", error)
-        if isinstance(error, MissingNodeError) and supervisor.remote:
-            self._missing_nodes.add(error.address)
+        if error.address and supervisor.remote:
+            known = supervisor.services.router.registry.get(error.address)
+            self._missing_nodes.setdefault(error.address, known)
         if type(self._store).blocked_since is Store.blocked_since:  # so it stays claimable
             self._rest(info.id, _RETRY_SECONDS)
 

@@ -1,6 +1,7 @@
 """Answers to a waiting lane. Each is a durable signal for one wait, and the first one wins."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Set
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olane._engine.sub_lanes import child_id
@@ -10,6 +11,7 @@ from olane._nodes.arguments import bind
 from olane._schema.json import canonical, load_payload
 from olane._schema.schema import Schema
 from olane._values.errors import ErrorCode, OlaneError, invalid_parameters
+from olane._values.secrets import is_masked
 from olane.records import Wait
 
 if TYPE_CHECKING:
@@ -47,6 +49,20 @@ async def _all_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[OwnedW
         if child := await load_child(supervisor, lane, lane_id):
             found += await _all_waits(supervisor, child)
     return found
+
+
+async def expected_waits(
+    supervisor: "Supervisor", lane: TrackedLane, shown: Set[str], *, has_answered: bool
+) -> set[str]:
+    """The ids of the current waits, unless a caller has missed an earlier one.
+
+    Such a caller may be a repeated request, to whom these are a surprise.
+    """
+    current = {each.wait.id for each in await current_waits(supervisor, lane)}
+    if has_answered:
+        return current
+    earlier = {each.wait.id for each in await _all_waits(supervisor, lane)} - current
+    return current if earlier <= shown else set()
 
 
 async def load_child(
@@ -132,6 +148,7 @@ def edited_arguments(supervisor: "Supervisor", waiting: OwnedWait, arguments: An
     for name in wait.defaults:
         if name in values and values[name] == shown[name]:
             del values[name]
+    values = _without_masks(values, shown)
     if wait.schema:
         Schema.of(load_payload(wait.schema)).parse(values, wait.method)
     node = router.registry.nodes.get(wait.address)
@@ -139,6 +156,19 @@ def edited_arguments(supervisor: "Supervisor", waiting: OwnedWait, arguments: An
     if tool and (not wait.schema or tool.signature.parameters.checks_the_same_as(wait.schema)):
         bind(router.registry.resolve(wait.address, wait.method), values)
     return values
+
+
+def _without_masks(typed: Any, shown: Any) -> Any:
+    """A secret default inside an argument, copied as it was shown, stays a default too."""
+    if isinstance(typed, list) and isinstance(shown, list):
+        return [_without_masks(*pair) for pair in zip_longest(typed, shown[: len(typed)])]
+    if not (isinstance(typed, dict) and isinstance(shown, dict)):
+        return typed
+    return {
+        name: _without_masks(value, shown.get(name))
+        for name, value in typed.items()
+        if not (isinstance(value, str) and value == shown.get(name) and is_masked(value))
+    }
 
 
 async def give(supervisor: "Supervisor", waiting: OwnedWait, answer: Any, by: str) -> bool:

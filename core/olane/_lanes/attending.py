@@ -32,8 +32,7 @@ def abandon(supervisor: "Supervisor", lane: "Lane") -> None:
         lane.cancel()
         return
     is_being_released = supervisor.closed or not supervisor.has_node(lane.state.start.node)
-    sits_out_trouble = tracked.state.outage_since is not None or tracked.lacks_a_node
-    if (tracked.run or sits_out_trouble) and not is_being_released:
+    if (tracked.run or tracked.may_be_in_trouble) and not is_being_released:
         cancelling.cancel_unawaited(supervisor, tracked)
 
 

@@ -104,7 +104,8 @@ class Claim:
         if self._model and not is_its_model(lane.state, self._model):
             lane.journal.append(resuming.change_of_model(lane.state, self._model), last_time)
         # A sub-lane goes with its parent, whoever resumed that.
-        any_program = self._any_program or lane.state.start.parent in self._supervisor.owned
+        is_with_its_parent = lane.state.start.parent in self._supervisor.owned
+        any_program = self._any_program or lane.was_taken_over or is_with_its_parent
         try:
             equipment = await resuming.check_resumable(
                 lane.state, objects, services, any_program=any_program
@@ -120,6 +121,7 @@ class Claim:
         if self._model and model_of(lane.state) != old_model:
             await change_the_model_below(self._supervisor, lane, old_model, self._model)
         lane.objects.update(objects)
+        lane.was_taken_over |= self._any_program
         if change := resuming.upgrade(lane.state, equipment, services):
             lane.journal.append(change, last_time)
         return equipment

@@ -1,15 +1,21 @@
 """What the engine may ask about lanes other than the one that it runs."""
 
+from typing import Any
+
 from attrs import evolve
 
 from olane._engine.options import LaneOptions
 from olane._engine.sub_lanes import child_id
 from olane._lanes import finding
 from olane._lanes.creating import NewLane, supply
+from olane._lanes.following import Follower
 from olane._lanes.lane import Lane
+from olane._lanes.slots import slot_released
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
+
+_FOR_EVER = 2**53
 
 
 class Family:
@@ -41,13 +47,23 @@ class Family:
             parent = evolve(parent, tokens=tokens)
         await NewLane(self._supervisor, intent, node, options, parent).submit()
 
-    async def follow_child(self, parent_id: str, lane_id: str, options: LaneOptions) -> Lane:
+    async def follow_child(
+        self, parent_id: str, lane_id: str, options: LaneOptions, *, parent_can_wait: bool
+    ) -> Lane:
         supervisor = self._supervisor
         child = await finding.load(supervisor, lane_id)
         parent = supervisor.owned.get(parent_id)
-        passed_on = {**(parent.objects if parent else {}), "on_chunk": None}
-        supply(supervisor, child, {**passed_on, **options})
-        return await supervisor.handle(child, options.get("output")).wait()
+        passed_on = parent.objects if parent else {}
+        objects: dict[str, Any] = {**passed_on, "on_chunk": None, **options}
+        is_same_node = parent and parent.state.start.node == child.state.start.node
+        if is_same_node and options.get("middleware"):
+            objects["middleware"] = [*passed_on.get("middleware", ()), *objects["middleware"]]
+        supply(supervisor, child, objects)
+        follower = Follower(supervisor, child, patience_ms=0 if parent_can_wait else _FOR_EVER)
+        while await slot_released(follower.wait()):
+            pass
+        handle = supervisor.handle(child, options.get("output"))
+        return await handle.wait() if child.state.status.ended else handle
 
     async def tokens_left(self, lane_id: str) -> int:
         left = []

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from olane._engine.equipment import MissingError
 from olane._journal.store import LaneInfo
+from olane._lanes.answers import current_waits
 from olane._lanes.claiming import claim
 from olane._lanes.tracked import TrackedLane
 from olane._values import world
@@ -15,8 +16,7 @@ from olane.records import LaneStatus
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
 
-_OUTAGE_MS = 60_000  # for which a caller stays with a lane whose model or node is down
-_NODE_SECONDS = 0.5
+_LOOK_SECONDS = 0.5
 _OTHER_HOSTS_SECONDS = 2  # for one of them to resume a lane that this host cannot
 
 
@@ -25,8 +25,15 @@ class Follower:
     _missing_since = 0.0
 
     def __init__(
-        self, supervisor: "Supervisor", lane: TrackedLane, *, through_waits: bool = False
+        self,
+        supervisor: "Supervisor",
+        lane: TrackedLane,
+        *,
+        through_waits: bool = False,
+        patience_ms: int = 60_000,
     ) -> None:
+        """For `patience_ms` it stays with a lane whose model or node is down, or a sub-lane's."""
+        self._patience_ms = patience_ms
         self._supervisor = supervisor
         self._lane = lane
         self._through_waits = through_waits
@@ -57,27 +64,35 @@ class Follower:
         return await self._wait_for_an_owner(info)
 
     async def _wait_for_an_owner(self, info: LaneInfo) -> bool:
-        now = world.now_ms()
-        outage_since = self._lane.state.outage_since
-        if info.can_go_on(now):
+        if info.can_go_on(world.now_ms()):
             if await self._resume_here(info):
                 return True
-        elif outage_since and info.due and info.due < outage_since + _OUTAGE_MS and not info.held:
-            await asyncio.sleep(min((info.due - now) / 1000, 0.5))
-            return True
-        elif self._lane.lacks_a_node and now < info.updated + _OUTAGE_MS and not info.held:
-            await self._try_again(info)
+        elif await self._sit_out_trouble(info):
             return True
         elif not self._through_waits:
             return False
         await self._supervisor.store.changed()
         return True
 
-    async def _try_again(self, info: LaneInfo) -> None:
-        await asyncio.sleep(_NODE_SECONDS)
-        if self._supervisor.has_node(info.node) and not self._supervisor.closed:
-            with suppress(MissingError):
-                await claim(self._supervisor, self._lane)
+    async def _sit_out_trouble(self, info: LaneInfo) -> bool:
+        """Wait a moment for a model or a node. False if there is none to stay for."""
+        supervisor = self._supervisor
+        if info.held or not (self._patience_ms and self._lane.may_be_in_trouble):
+            return False
+        now = world.now_ms()
+        for owner, wait in await current_waits(supervisor, self._lane):
+            since = owner.state.outage_since or owner.state.status_since
+            if wait.kind == "model" and (wait.until or 0) < since + self._patience_ms:
+                left = (info.due - now) / 1000 if info.due else _LOOK_SECONDS
+                await asyncio.sleep(min(left, _LOOK_SECONDS))
+                return True
+            if wait.kind == "node" and now < owner.state.status_since + self._patience_ms:
+                await asyncio.sleep(_LOOK_SECONDS)
+                if supervisor.has_node(owner.state.start.node) and not supervisor.closed:
+                    with suppress(MissingError):
+                        await claim(supervisor, owner, any_program=self._lane.was_taken_over)
+                return True
+        return False
 
     async def _resume_here(self, info: LaneInfo) -> bool:
         lane = self._lane

@@ -40,6 +40,7 @@ class Lane(Generic[Output]):
     """
 
     _shown: frozenset[str] = frozenset()
+    _has_answered = False  # whether it was the first to answer a wait
 
     def __init__(self, lane: TrackedLane, supervisor: "Supervisor", output: Any = None) -> None:
         self._lane = lane
@@ -47,8 +48,6 @@ class Lane(Generic[Output]):
         self._supervisor = supervisor
         # Looked up now, since its node may have stopped by the time that the result is read.
         self._output = output if output is not None else self._find_output()
-        # Otherwise its caller may be a repeated request, to whom the next wait is a surprise.
-        self._knows_every_answer = not lane.state.waits
 
     @property
     def state(self) -> LaneState:
@@ -197,13 +196,10 @@ class Lane(Generic[Output]):
             await asyncio.wait(lane.listeners, timeout=1)
 
     async def _note_waits_as_shown(self) -> None:
-        if (
-            self._knows_every_answer
-            and self.state.last_status.waits
-            and not self._supervisor.closed
-        ):
-            waits = await answers.current_waits(self._supervisor, self._lane)
-            self._shown |= {each.wait.id for each in waits}
+        if self.state.last_status.waits and not self._supervisor.closed:
+            self._shown |= await answers.expected_waits(
+                self._supervisor, self._lane, self._shown, has_answered=self._has_answered
+            )
 
     def events(self, after: int = 0, *, through_waits: bool = False) -> AsyncGenerator[Event, None]:
         """The events after a position, until the lane ends or (by default) needs an answer."""
@@ -324,7 +320,7 @@ class Lane(Generic[Output]):
 
     async def _give(self, waiting: answers.OwnedWait, answer: Any, by: str) -> Wait:
         if await answers.give(self._supervisor, waiting, answer, by):
-            self._knows_every_answer = True
+            self._has_answered = True
         return waiting.wait
 
     # The rest

@@ -166,7 +166,7 @@ class Supervisor:
             run.slot.close()
             del self.owned[lane.id]
             lane.run = None
-            if lane.state.outage_since is None:
+            if not lane.may_be_in_trouble:
                 lane.context = None
             self.cache.recent.append(lane)
             self.cache.keep_objects(lane)

@@ -52,6 +52,8 @@ class TrackedLane:
     """The transient error that ended its last run here. Its waiters get it until `retry_at`."""
     retry_at = 0.0
     is_enqueued = False
+    was_taken_over = False
+    """Whether it was resumed here by its id, and so goes on here whatever its program."""
     chunk_position = 0
     """That of the last record which `on_chunk` got."""
 
@@ -73,6 +75,14 @@ class TrackedLane:
     @property
     def lacks_a_node(self) -> bool:
         return any(wait.kind == "node" for wait in self.state.last_status.waits)
+
+    @property
+    def may_be_in_trouble(self) -> bool:
+        """Whether it waits for a model or a node, or for a sub-lane that may."""
+        return any(
+            wait.kind in ("model", "node") or (wait.lane and (wait.until or wait.question))
+            for wait in self.state.last_status.waits
+        )
 
     def as_relative(self) -> Relative:
         return Relative(self.state, self.journal.head, self.objects)

@@ -135,13 +135,13 @@ class Router:
             ) from error
         return text
 
-    def invoke(self, bound: BoundCall, call: Call) -> Awaitable[Any]:
+    def invoke(self, bound: BoundCall, call: Call, *, trace: bool = True) -> Awaitable[Any]:
         """Run the tool. Whatever it raises leaves as an `OlaneError`.
 
         For a synchronous tool, the caller has reserved one of the `threads`.
         """
         work = self._invoke(bound.tool, bound.keywords, call)
-        if self.tracer:
+        if self.tracer and trace:
             return traced(self.tracer.call(bound.address, bound.tool, bound.keywords, call), work)
         return work
 

@@ -70,6 +70,10 @@ def without_secrets(value: Any, name: str = "", deps: Any = None) -> Any:
     return value
 
 
+def is_masked(text: str) -> bool:
+    return HIDDEN in text or ":[password]@" in text
+
+
 def _is_secret(name: str, value: str) -> bool:
     if _SECRET_NAME.search(name):
         return True

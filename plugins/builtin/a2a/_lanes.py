@@ -1,16 +1,15 @@
 """A task is a lane, and a context is a chain of follow-ups."""
 
-from collections import deque
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any
 
 from a2a.types import Message, Role, Task, TaskState
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from attrs import evolve
 
-from olane import Call, Host, Lane, LaneNode, LaneStatus
-from olane.kit import LaneOptions, load_payload
+from olane import Call, Host, Lane, LaneNode, LaneStatus, OlaneError
+from olane.kit import CAPABILITIES, LaneOptions, load_payload, outer_keys, to_json
 from olane.plugins.a2a._parts import text_of
 from olane.plugins.a2a._tasks import (
     ENDS_A_STREAM,
@@ -32,6 +31,8 @@ _STATES = {
 }
 _WORKING = TaskState.TASK_STATE_WORKING
 _NEEDS_APPROVAL = "A call waits for the approval of whoever runs this agent."
+# It is not JSON, so it is no lane's scope.
+_REPLIES = "olane.a2a.replies"
 
 
 class LaneTasks(Tasks):
@@ -41,7 +42,7 @@ class LaneTasks(Tasks):
         self._scope = (options.get("scope") or {}) | {"a2a": caller}
         self._caller = f"o://a2a/{caller}"
         self._options = options | {"scope": self._scope, "caller": self._caller}
-        self._replies: deque[str] = deque(maxlen=1000)
+        self._store = host.store
 
     async def _load(self, task_id: str) -> Lane:
         return await self._lanes.load(task_id, scope=self._scope)
@@ -70,22 +71,43 @@ class LaneTasks(Tasks):
         await self._router.dispatch(target, {"intent": intent}, call)
 
     async def reply(self, task: Task, message: Message) -> None:
-        # Sent twice, an answer must not land on the next question.
-        if (sent := digest(task.id, message.message_id)) in self._replies:
-            return
-        if not (question := _question(await (await self._load(task.id)).open_waits())):
-            raise UnsupportedOperationError(
-                "This task asks for no input. A client cannot approve a call."
-            )
-        owner, wait = question
-        await owner.answer(text_of(message.parts), wait.id, by=self._caller)
-        self._replies.append(sent)
+        lane = await self._load(task.id)
+        # Sent twice, an answer must not land on the next question, even after a restart.
+        sent = digest(task.id, str(lane.state.created), message.message_id)
+        waits = await lane.open_waits()  # first, in case the repeat races with the original
+        wait_id = load_payload(await self._store.get(_REPLIES, sent))
+        if wait_id is None:
+            if not (question := _question(waits)):
+                raise UnsupportedOperationError(
+                    "This task asks for no input. A client cannot approve a call."
+                )
+            wait_id = question[1].id
+            await self._store.put(_REPLIES, sent, to_json(wait_id))
+        for owner, wait in waits:
+            if wait.id == wait_id:
+                await owner.answer(text_of(message.parts), wait.id, by=self._caller)
+                await self._resume_with_own_objects(lane)
+
+    async def _resume_with_own_objects(self, lane: Lane) -> None:
+        """After a restart, only this server has the objects that it gives its lanes."""
+        given: Any = self._options
+        objects = {
+            name: given[name]
+            for name in ("capabilities", "instructions", "middleware", "output", "prompt_loader")
+            if given.get(name) and not isinstance(given[name], str)
+        }
+        if objects:
+            with suppress(OlaneError):  # another host has it, or it stays blocked and says why
+                await self._lanes.take_over(lane.id, **objects)
 
     async def cancel(self, task: Task) -> None:
         await (await self._load(task.id)).cancel()
 
     async def get(self, task_id: str) -> Task:
-        return await self._task(await self._load(task_id))
+        lane = await self._load(task_id)
+        if lane.info.blocked and not lane.state.last_status.error:
+            await self._resume_with_own_objects(lane)
+        return await self._task(lane)
 
     async def _task(self, lane: Lane) -> Task:
         if lane.status.ended:
@@ -108,7 +130,7 @@ class LaneTasks(Tasks):
         waits = await lane.open_waits()
         if question := _question(waits):
             return TaskState.TASK_STATE_INPUT_REQUIRED, question[1].question
-        if any(wait.kind == "approval" for _, wait in waits):
+        if any(_is_the_operators(owner, wait) for owner, wait in waits):
             return TaskState.TASK_STATE_AUTH_REQUIRED, _NEEDS_APPROVAL
         return _WORKING, None
 
@@ -158,8 +180,17 @@ def _result(lane: Lane) -> Any:
 def _question(waits: Sequence[tuple[Lane, Wait]]) -> tuple[Lane, Wait] | None:
     """The first that is the client's to answer. One put to a session through the broker is not."""
     for owner, wait in waits:
-        asker = owner.state.calls.get(wait.key.rpartition(".")[0])
-        by_mail = asker and asker.attempt and asker.attempt.address == "o://agents"
-        if wait.kind == "answer" and not by_mail:
+        by_mail = _asker(owner, wait)[0] == "o://agents"
+        if wait.kind == "answer" and not (by_mail or _is_the_operators(owner, wait)):
             return owner, wait
     return None
+
+
+def _is_the_operators(owner: Lane, wait: Wait) -> bool:
+    """A client may be a model, which must not choose a setting such as where a secret goes."""
+    return wait.kind == "approval" or _asker(owner, wait) == (CAPABILITIES, "configure")
+
+
+def _asker(owner: Lane, wait: Wait) -> tuple[str, str]:
+    call = owner.state.calls.get(next(iter(outer_keys(wait.key)), ""))
+    return (call.attempt.address, call.attempt.method) if call and call.attempt else ("", "")

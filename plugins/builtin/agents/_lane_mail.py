@@ -105,8 +105,10 @@ class LaneMail:
                     await owner.answer(text, wait.id, by=reply.message.sender)
                     return True
         except OlaneError as error:
-            if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID_STATE):
-                return True  # it was deleted, or a person answered first
+            if error.code is ErrorCode.NOT_FOUND:
+                return True  # it was deleted
+            if error.code is ErrorCode.INVALID_STATE:
+                return False  # a person answered first, or this host is closing
             raise
         return lane.status.ended
 

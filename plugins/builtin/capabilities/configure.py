@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any, ClassVar, NotRequired, TypedDict
+from typing import Any, ClassVar, NotRequired, TypedDict, cast
 from weakref import WeakKeyDictionary
 
 from attrs import evolve, field, frozen
@@ -73,7 +73,7 @@ class Configurable(Node):
         await self._stored().put(scope_text(scope), {})
 
     def _stored(self) -> StoredSettings:
-        return StoredSettings(self.olane_running_host().store, self.address)
+        return StoredSettings(cast("Host", self.olane_running_host()), self)
 
     async def _read_supplied(self, call: Call) -> None:
         """Before each call, since `setting` cannot wait for the store, and any host may write."""
@@ -193,7 +193,7 @@ class _SettingsOfVersion1(Observer):
 
     async def on_node_started(self, node: Node) -> None:
         if isinstance(node, Configurable):
-            await take_over_remembered(self._host, node.address)
+            await take_over_remembered(self._host, node)
 
 
 @hookimpl

@@ -112,7 +112,7 @@ async def _run_step(
             step.get("node"),
             key=step["id"],
             context=context or "",
-            extra_instructions=start.extra_instructions,
+            extra_instructions=start.extra_instructions or None,
         )
     except UnknownOutcomeError:
         raise

@@ -35,7 +35,10 @@ class Summarize(Capability):
                     f"The context window is full, and the model wrote no summary ({reply.stop})."
                 )
                 return CapabilityResult("stop", error=error, config={"reason": "overflow"})
-            summary, usage = reply.text, usage + reply.usage
+            summary = reply.text
+            usage += reply.usage
+            # No part is recorded until the last, so a wait would pay for this one again.
+            call.may_suspend = False
         # The background of the whole conversation stays, though an earlier lane was given it.
         given = {
             name: "\n".join(

@@ -4,7 +4,7 @@ import asyncio
 from datetime import UTC, datetime
 from typing import Any
 
-from olane import Host, LaneContext, Node, OlaneError
+from olane import Host, LaneContext, Node, OlaneError, StoreError
 from olane.kit import LaneInfo, from_json, logger, redacted_message, scope_text, to_json
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.schedules._storage import LAST_RUNS, SCHEDULER, SCHEDULES, Schedule, read
@@ -59,6 +59,14 @@ class Scheduler(Node):
         if not (is_due and host.lanes.is_own(known.node, known.program)):
             return
         self._handled[known.name] = known.latest(now) or now
+        try:
+            await self._start(known, now)
+        except StoreError:
+            del self._handled[known.name]  # it is still due when the store is back
+            raise
+
+    async def _start(self, known: Schedule, now: datetime) -> None:
+        host = self._host
         # Read again, since it may have been changed or removed a moment ago.
         if not (due := await read(host, known.name)) or not (time := due.latest(now)):
             return
@@ -71,9 +79,9 @@ class Scheduler(Node):
         options: Any = due.options | {"id": f"{due.name}:{number + 1}", "caller": SCHEDULER}
         if last:
             before = await host.lanes.load(last.id)
-            told = await self._prompts.load_message(
-                "last_occurrence", {"result": str(before.result or before.error)[:4000]}
-            )
+            # As data, since its validators may no longer accept it.
+            outcome = str(before.as_json()["result"] or before.error)
+            told = await self._prompts.load_message("last_occurrence", {"result": outcome[:4000]})
             context = LaneContext(options.get("context", ()))
             context.add(told or "")
             options["context"] = context

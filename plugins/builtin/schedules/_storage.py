@@ -87,6 +87,9 @@ async def schedule(
         )
     first = first or (old.first if old else datetime.now(UTC).replace(microsecond=0))
     node = str(Address(node))
+    if old and host.lanes.program_of(node) and not host.lanes.is_own(node, old.program):
+        message = f"The name {name!r} is taken by a schedule of the program {old.program}."
+        raise OlaneError(f"{message} Choose another, or unschedule it.", ErrorCode.INVALID_STATE)
     stored = _storable(options)
     made = Schedule(
         name,

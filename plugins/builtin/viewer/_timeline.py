@@ -26,7 +26,7 @@ _EVENTS = {
     "released": "Its host let it go.",
     "store": "The store failed.",
     "callback": "Its deps, a policy or middleware failed, and it was tried again.",
-    "blocked": "Its code no longer made the recorded calls.",
+    "blocked": "It could not go on with that host's code or nodes.",
 }
 
 
@@ -61,7 +61,8 @@ class Cycle:
     turns: list[Turn] = Factory(list)
     runs: list[Run] = Factory(list)
     summaries: list[Prompt] = Factory(list)
-    events: list[tuple[int, str, Wait | None, Any]] = Factory(list)  # time, text, wait, answer
+    # The time, a text or else who answered, the wait and its answer.
+    events: list[tuple[int, str, Wait | None, Any]] = Factory(list)
     children: list["Timeline"] = Factory(list)
 
     def parts(self) -> list[tuple[int, "Run | Timeline"]]:
@@ -214,7 +215,7 @@ class Timeline:
     def _signal(self, signal: Signal, time: int) -> None:
         if wait := self.journal.state.waits.get(signal.id):
             answer = load_payload(signal.value)
-            self._open_cycle().events.append((time, "", wait, answer))
+            self._open_cycle().events.append((time, signal.by, wait, answer))
             if wait.kind == "approval" and wait.key in self._runs:
                 self._runs[wait.key].approval = answer
 
