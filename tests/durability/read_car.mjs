@@ -28,6 +28,8 @@ for (const head of heads) {
   while (records[0].prev) records.unshift(await follow(records[0].prev))
   for (const record of records) {
     if (record.record === 'prompt') await follow(record.setup)
+    if (record.definition) await follow(record.definition)
+    for (const file of record.files ?? []) reached.add(file.data.toString())
     if (record.record === 'child') heads.push(record.cid)
     if (record.previous) heads.push(record.previous)
   }

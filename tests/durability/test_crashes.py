@@ -74,7 +74,7 @@ async def answer(site, lane):
             site.note("approving", owner.id)
             await owner.approve(wait.id)
             site.note("approved", owner.id)
-        elif f"{owner.id} {wait.call}" in site.noted("effect"):
+        elif f"{owner.id} {wait.key}" in site.noted("effect"):
             await owner.resolve(wait.id, result="done")
             site.note("resolved", "worked")
         else:

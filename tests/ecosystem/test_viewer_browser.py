@@ -133,7 +133,7 @@ async def test_markup_in_any_field_stays_text(page, url, host, shop, tmp_path):
     await lane.answer(MARKUP)
     await page.get_by_role("button", name="Approve").wait_for()
     await check(None)
-    await lane.deny(reason=MARKUP)
+    await lane.deny("3.1", reason=MARKUP)
     await page.locator("#outcome .card").wait_for()
     (saved := tmp_path / "lane.html").write_text(await page_html(host, lane.id), "utf-8")
     await check(None, saved.as_uri())

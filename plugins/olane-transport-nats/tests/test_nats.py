@@ -11,6 +11,7 @@ import nats
 import pytest
 
 from olane import Call, ErrorCode, Host, Node, OlaneError, UnknownOutcomeError, tool
+from olane.kit import NotSentError
 
 
 class SessionClient(Node):
@@ -119,7 +120,7 @@ async def test_a_restart_of_the_server_repeats_no_call_and_hosts_come_back(serve
     server.stop()
     assert isinstance(await refusal(hanging), UnknownOutcomeError)
     unsent = await refusal(caller.use("o://desk", "note", {"text": "while down"}))
-    assert (type(unsent), unsent.code) == (OlaneError, ErrorCode.FAILED_TO_DIAL_TARGET)
+    assert (type(unsent), unsent.code) == (NotSentError, ErrorCode.FAILED_TO_DIAL_TARGET)
     server.start()
     await eventually(lambda: caller.use("o://desk", "note", {"text": "after"}))
     assert desk.log == ["hang", "after"]
