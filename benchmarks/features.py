@@ -37,6 +37,10 @@ def command(*words, note=""):
         )
 
 
+async def agree(call):
+    return True
+
+
 @tool(idempotent=True)
 async def step(number: int) -> str:
     return f"{number:0100}"
@@ -79,7 +83,7 @@ async def long_lane(steps):
         for words in (["show", lane.id], ["view", lane.id, "--out", "lane.html"]):
             command(*words)
         with timed("Rerun it"):
-            assert len((await rerun(host, lane.id)).matched) == steps // 2
+            assert len((await rerun(host, lane.id, confirm=agree)).matched) == steps // 2 + 1
         with timed("Delete it"):
             await retention.delete(host, lane.id, cascade=True)
         with timed("Import it"):

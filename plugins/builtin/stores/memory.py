@@ -16,7 +16,9 @@ class _Lane:
     info: LaneInfo
     number: int
     owner: "MemoryStore | None" = None
-    blocks: list[Block] = Factory(list)
+    # Not pairs, which would each bring the garbage collector's next full run nearer.
+    cids: list[bytes] = Factory(list)
+    blocks: list[bytes] = Factory(list)
     shared: tuple[bytes, ...] = ()
     signals: dict[str, Signal] = Factory(dict)
     signalled: bool = False
@@ -83,7 +85,9 @@ class MemoryStore(Store):
         return lane
 
     def _write(self, lane: _Lane, batch: Batch) -> None:
-        lane.blocks += batch.blocks
+        for cid, block in batch.blocks:
+            lane.cids.append(cid)
+            lane.blocks.append(block)
         if batch.shared:
             self._share(lane, batch.shared)
         if batch.info:
@@ -122,7 +126,9 @@ class MemoryStore(Store):
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
         found = self._data.lanes.get(lane)
-        return found.blocks[position:] if found else []
+        if found is None:
+            return []
+        return list(zip(found.cids[position:], found.blocks[position:], strict=True))
 
     async def read_shared(self, cid: bytes) -> bytes | None:
         return self._data.shared.get(cid)
@@ -234,7 +240,7 @@ class MemoryStore(Store):
     async def usage(self) -> Mapping[str, int]:
         data = self._data
         values = [value for scoped in data.values.values() for value in scoped.values()]
-        blocks = (block for lane in data.lanes.values() for _, block in lane.blocks)
+        blocks = (block for lane in data.lanes.values() for block in lane.blocks)
         size = sum(map(len, itertools.chain(blocks, data.shared.values(), values)))
         return {"lanes": len(data.lanes), "values": len(values), "bytes": size}
 
