@@ -36,6 +36,7 @@ from olane._schema.json import escape_surrogates, from_json, load_payload, to_js
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import NotSentError, Suspended, did_you_mean, logger
+from olane._values.forks import check_not_forked, detach_descriptor
 from olane._values.secrets import redacted_message
 from olane._values.world import now_ms
 
@@ -71,7 +72,9 @@ __all__ = [
     "Transport",
     "bind",
     "call_order",
+    "check_not_forked",
     "cid_text",
+    "detach_descriptor",
     "did_you_mean",
     "escape_surrogates",
     "final_values",

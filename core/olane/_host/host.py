@@ -84,6 +84,7 @@ class Host:
     def _parts(self) -> tuple[Supervisor, LaneManager]:
         if self._opened is None:
             raise OlaneError("The host is not open. Use `async with`.", ErrorCode.INVALID_STATE)
+        self.router.check_not_inherited()
         return self._opened
 
     @property
@@ -123,6 +124,7 @@ class Host:
         return self._plugins.collect("olane_commands", clashes_as_errors=True)
 
     async def __aenter__(self) -> Self:
+        self.router.check_not_inherited()
         if self._exit:
             raise OlaneError("The host is already open.", ErrorCode.INVALID_STATE)
         self._plugins.check_guards()
@@ -130,6 +132,8 @@ class Host:
         observers = list(self._plugins.collect("olane_observer").values())
         self._plugins.check_guards()
         async with AsyncExitStack() as stack:
+            self.router.opened_by = os.getpid()
+            stack.callback(setattr, self.router, "opened_by", None)
             await services.store.open()
             stack.push_async_callback(services.store.close)
             await self._join(stack)
@@ -154,6 +158,8 @@ class Host:
 
     async def __aexit__(self, *_: object) -> None:
         """Release the running lanes, for this host or another to resume."""
+        if self.router.opened_by != os.getpid():
+            return  # a forked child leaves its parent's lanes, files and connections alone
         stack = self._exit
         self._exit = None
         if stack:
@@ -234,7 +240,7 @@ class Host:
         with self._supervisor.starting_node():
             self.router.registry.check_free(node)
             if node.olane_host:
-                message = f"{node.address} is running in another host."
+                message = f"{node.address} is running in another host. Give each host its own node."
                 raise OlaneError(message, ErrorCode.INVALID_STATE)
             await self._add(node, public)
         return node
@@ -305,6 +311,7 @@ class Host:
 
     async def addresses(self) -> Sequence[str]:
         """Those of this host's nodes, and of all that other processes have announced."""
+        self.router.check_not_inherited()
         remote = await self._transport.addresses() if self._transport else ()
         return sorted({*self.nodes, *remote})
 

@@ -181,6 +181,7 @@ class Lane(Generic[Output]):
 
     async def wait(self) -> Self:
         """Return when the lane has ended or needs an answer, in whichever process it runs."""
+        self._supervisor.services.router.check_not_inherited()
         await slot_released(self._follow())
         return self
 
@@ -205,6 +206,7 @@ class Lane(Generic[Output]):
         """The events after a position, until the lane ends or (by default) needs an answer."""
         if type(after) is not int or after < 0:
             raise OlaneError(f"after must be a position, 0 or more, got {after!r:.80}.")
+        self._supervisor.services.router.check_not_inherited()
         return self._events(
             after, Follower(self._supervisor, self._lane, through_waits=through_waits)
         )
@@ -234,6 +236,7 @@ class Lane(Generic[Output]):
         If this host runs the lane, it is `cancelled` at once.
         """
         supervisor = self._supervisor
+        supervisor.services.router.check_not_inherited()
         try:
             asyncio.get_running_loop()
         except RuntimeError:  # a synchronous tool's thread
@@ -340,6 +343,7 @@ class Lane(Generic[Output]):
 
     async def store(self) -> None:
         """Sync what is recorded so far. Lanes store themselves, so this is seldom needed."""
+        self._supervisor.services.router.check_not_inherited()
         lane = self._lane
         if lane.run and lane.run.runner.stopped:
             await lane.run.done.wait()

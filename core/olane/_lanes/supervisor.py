@@ -69,6 +69,7 @@ class Supervisor:
         self._is_flushing = False
 
     def check_open(self) -> None:
+        self.services.router.check_not_inherited()
         if self.closed:
             raise OlaneError(
                 "The host is closed. Its lanes are stored, for another host or the olane command.",

@@ -16,6 +16,7 @@ from olane._nodes.tracer import Tracer, traced
 from olane._schema.json import load_payload, to_json, to_jsonable
 from olane._values.address import CAPABILITIES, Address
 from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError, invalid_parameters
+from olane._values.forks import check_not_forked
 from olane._values.limits import Limits
 from olane._values.secrets import redacted_message
 from olane.records import Json
@@ -41,7 +42,12 @@ class Router:
         self.transport: RemoteNodes | None = None
         self.policies: Sequence[Policy] = ()
         self.tracer: Tracer | None = None
+        self.opened_by: int | None = None  # the id of the process in which its host is open
         self._ids = itertools.count(1)
+
+    def check_not_inherited(self) -> None:
+        if self.opened_by is not None:
+            check_not_forked(self.opened_by)
 
     async def locate(self, address: str) -> None:
         """Let the registry know of the remote node that serves an address, if one does."""
@@ -70,6 +76,7 @@ class Router:
         timeout: float | None = None,
     ) -> Any:
         """Values go through JSON both ways, so a call means the same in one process as in two."""
+        self.check_not_inherited()
         if not (method is None or isinstance(method, str)):
             raise OlaneError(f"The method must be a string, got {method!r:.80}.")
         if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):

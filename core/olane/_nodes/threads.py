@@ -1,8 +1,10 @@
 """Running synchronous tools, which cannot be stopped, on threads."""
 
 import asyncio
+import concurrent.futures.thread
 import contextvars
 import inspect
+import os
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextlib import suppress
@@ -16,6 +18,12 @@ from olane._values.secrets import redacted_message
 
 # asyncio's own pool is so small that a few blocked tools would stall every other lane.
 _MOST_THREADS = 1024
+
+# In Python 3.11, a process forked from a pool's thread tries to join that thread as it exits,
+# and so fails with status 1. This is the line that later versions have.
+_pool_threads: Any = getattr(concurrent.futures.thread, "_threads_queues", None)
+if _pool_threads is not None and hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool_threads.clear)
 
 
 class Threads:

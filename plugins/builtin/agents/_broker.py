@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import sqlite3
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -26,6 +25,7 @@ from olane.plugins.agents import (
 )
 from olane.plugins.agents._reports import Expect, Mail, Receipt, Session, select_mail
 from olane.plugins.agents._shapes import AgentCard, InboxMessage, MessagePart, Task
+from olane.plugins.stores.sqlite.forks import ForkLock
 
 Content = str | Sequence[MessagePart]
 EVERYONE = "all"
@@ -41,7 +41,7 @@ class Broker:
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self.home = kit.home() if home is None else Path(home).expanduser().absolute()
         self._db: sqlite3.Connection | None = None
-        self._lock = threading.RLock()
+        self._lock = ForkLock(before_fork=self.close)  # it opens again on its next use
 
     def __enter__(self) -> Self:
         return self

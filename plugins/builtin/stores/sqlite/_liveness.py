@@ -9,12 +9,16 @@ import uuid
 from contextlib import closing, suppress
 from pathlib import Path
 
+from olane.plugins.stores.sqlite.forks import ForkLock
+
 
 class Liveness:
     def __init__(self, store: Path) -> None:
         self._folder = store.with_name(f"{store.name}-owners")
         self._lock: sqlite3.Connection | None = None
         self._name = uuid.uuid4().hex
+        # `join` and `lives` run on a worker, under that one's lock.
+        self._fork_lock = ForkLock(in_child=self._disconnect)
 
     @property
     def name(self) -> str | None:
@@ -38,10 +42,16 @@ class Liveness:
 
     def leave(self) -> None:
         if self._lock:
-            self._lock.close()
-            self._lock = None
+            self._disconnect()
             with suppress(OSError):
                 (self._folder / self._name).unlink()
+
+    def _disconnect(self) -> None:
+        """In a child this leaves the parent's lock alone, and lets `lives` see it go."""
+        with self._fork_lock:
+            if self._lock:
+                self._lock.close()
+            self._lock = None
 
     def lives(self, owner: str | None) -> bool:
         if owner is None or owner == self.name:

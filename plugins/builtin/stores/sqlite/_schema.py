@@ -65,7 +65,12 @@ CREATE TABLE blockings AS SELECT 0 AS count
 def connect(path: Path) -> sqlite3.Connection:
     if not path.exists():
         _create_file(path)
-    return sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
+    db = sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
+    # A connection's settings all belong here, since a worker connects again after a fork.
+    db.execute("PRAGMA secure_delete = ON")
+    db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
+    db.execute("PRAGMA journal_size_limit = 16777216")
+    return db
 
 
 def _create_file(path: Path) -> None:
@@ -100,9 +105,6 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
         db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {VERSION}")
         db.execute("COMMIT")
-    db.execute("PRAGMA secure_delete = ON")
-    db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
-    db.execute("PRAGMA journal_size_limit = 16777216")
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

@@ -1,6 +1,7 @@
 """A connection on a thread of its own, so that the event loop never waits for the disk."""
 
 import asyncio
+import os
 import queue
 import sqlite3
 import threading
@@ -15,10 +16,11 @@ from typing import Any, TypeVar
 from attrs import define
 
 from olane import OlaneError, StoreError
-from olane.kit import Batch, redacted_message
+from olane.kit import Batch, check_not_forked, redacted_message
 from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, append_rows, is_one_row
 from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._schema import connect
+from olane.plugins.stores.sqlite.forks import ForkLock
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
@@ -48,11 +50,14 @@ class Worker:
         self._mode: Mode | None = None
         self._closed = self._loop.create_future()
         self._closing = False
+        self._pid = os.getpid()
+        self._fork_lock = ForkLock(before_fork=self._disconnect)
         threading.Thread(target=self._serve, name="olane-sqlite", daemon=True).start()
 
     def submit(
         self, work: Callable[[sqlite3.Connection], T] | Batch, mode: Mode = Mode.BARE
     ) -> asyncio.Future[T]:
+        check_not_forked(self._pid)
         if self._closing:
             raise StoreError(f"The store {self._path} is closed.")
         future = self._loop.create_future()
@@ -60,6 +65,7 @@ class Worker:
         return future
 
     async def close(self) -> None:
+        check_not_forked(self._pid)
         self._closing = True
         self._jobs.put(None)
         await asyncio.shield(self._closed)
@@ -79,9 +85,16 @@ class Worker:
             if not job.mode:
                 self._run([job])
             del job, group  # or an idle worker would keep the last batch in memory
-        if self._db:
-            self._db.close()
+        self._disconnect()
         self._report([(self._closed, None)])
+
+    def _disconnect(self) -> None:
+        """The next job connects again, so nothing may rest on a connection's own state."""
+        with self._fork_lock:
+            if self._db:
+                self._db.close()
+            self._db = None
+            self._mode = None
 
     def _run(self, group: list[_Job]) -> None:
         try:
@@ -98,15 +111,16 @@ class Worker:
         """SQLite's own timeout backs off unfairly, and does not cover every lock."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
-            db = self._db = self._db or connect(self._path)
-            try:
-                return self._transact(db, group) if group[0].mode else [group[0].work(db)]
-            except BaseException as error:
-                if db.in_transaction:
-                    db.execute("ROLLBACK")
-                if not _is_busy(error) or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.001)
+            with self._fork_lock:
+                db = self._db = self._db or connect(self._path)
+                try:
+                    return self._transact(db, group) if group[0].mode else [group[0].work(db)]
+                except BaseException as error:
+                    if db.in_transaction:
+                        db.execute("ROLLBACK")
+                    if not _is_busy(error) or time.monotonic() > deadline:
+                        raise
+            time.sleep(0.001)
 
     def _transact(self, db: sqlite3.Connection, group: list[_Job]) -> list[Any]:
         if (mode := max(job.mode for job in group)) is not self._mode:

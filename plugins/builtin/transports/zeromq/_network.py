@@ -11,6 +11,7 @@ import zmq.utils.z85
 
 from olane import ErrorCode, Limits, OlaneError
 from olane.plugins.transports.zeromq import _runtime_dir, keys
+from olane.plugins.transports.zeromq._forks import Endpoints
 from olane.plugins.transports.zeromq._sockets import Dialled, Listener, Reader, new_socket
 
 
@@ -33,7 +34,8 @@ class Network:
         self._gate: Reader | None = None
         self._path: Path | None = None
         self._listener: Listener | None = None
-        self._dialled: set[Dialled] = set()
+        self._dialled: dict[Dialled, str] = {}  # with their endpoints
+        self._endpoints = Endpoints()
 
     def _read_url(self, url: str) -> None:
         try:
@@ -82,17 +84,22 @@ class Network:
         if self.is_tcp:
             self._open_gate()
             router.curve_server, router.zap_domain, router.zap_enforce_domain = True, b"olane", True
+        self._endpoints.listening = {endpoint}
         try:
             router.bind(endpoint)
         except zmq.ZMQError as error:
             router.close()
+            self._endpoints.listening = set()
             raise OlaneError(
                 f"{endpoint} cannot be listened on: {error.strerror}.", ErrorCode.INVALID_STATE
             ) from error
         self._listener = Listener(
             router, handler, self.limits, lambda key: self._names.get(key, "local")
         )
-        return str(router.last_endpoint.decode()) if self.is_tcp else endpoint
+        if self.is_tcp:
+            endpoint = router.last_endpoint.decode()  # with the port that it got
+            self._endpoints.listening = {endpoint}
+        return endpoint
 
     def _socket(self, kind: int, endpoint: str) -> Any:
         made = new_socket(self._context, kind, self.limits)
@@ -140,7 +147,9 @@ class Network:
         if self.is_tcp:
             dealer.curve_serverkey = key.encode()
         link = Dialled(dealer, peer, f"o://peer/{name}", handler, self.limits)
-        self._dialled = {link, *(other for other in self._dialled if not other.gone)}
+        self._dialled = {other: at for other, at in self._dialled.items() if not other.gone}
+        self._dialled[link] = endpoint
+        self._endpoints.dialled = set(self._dialled.values())
         await link.connect(endpoint)
         return link
 
@@ -154,6 +163,7 @@ class Network:
         if self._path:
             self._path.unlink(missing_ok=True)
         await asyncio.to_thread(self._context.term)
+        self._endpoints.clear()
 
 
 def _tcp(place: tuple[Any, ...]) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from olane import ErrorCode, OlaneError
 from olane.kit import home
+from olane.plugins.transports.zeromq import _forks
 
 _LONGEST_FOLDER = 80  # a socket's whole path holds about 104 bytes
 
@@ -60,6 +61,7 @@ class Claim:
         self._path = run_folder() / f"{hashlib.sha256(name.encode()).hexdigest()[:24]}.lock"
         while True:
             self._file = self._path.open("a+")
+            _forks.lock_files.add(self._file)
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:

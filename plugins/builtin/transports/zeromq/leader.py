@@ -1,6 +1,7 @@
 """The leader: a directory of addresses. No call passes through it."""
 
 import asyncio
+import os
 from contextlib import AsyncExitStack
 from typing import Any, Self
 
@@ -45,10 +46,12 @@ class Leader:
             _runtime_dir.publish([self.endpoint])
             stack.callback(_runtime_dir.unpublish)
             self._exit = stack.pop_all()
+            self._pid = os.getpid()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._exit.aclose()
+        if os.getpid() == self._pid:  # a forked child must not remove its parent's files
+            await self._exit.aclose()
 
     def _live(self, address: str) -> _Entry | None:
         entry = self._entries.get(address)

@@ -8,6 +8,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from olane import ErrorCode, StoreError
 from olane.kit import redacted_message
+from olane_store_postgres import _forks
 
 Connection: TypeAlias = psycopg.AsyncConnection[tuple[Any, ...]]
 
@@ -48,7 +49,7 @@ class Server:
 
     async def connect(self) -> Connection:
         options: dict[str, Any] = _DEFAULTS | self._options | {"client_encoding": "utf8"}
-        db = await psycopg.AsyncConnection.connect(autocommit=True, **options)
+        db = await _forks.connect(autocommit=True, **options)
         try:
             await db.execute(_SETTINGS)
         except BaseException:

@@ -5,6 +5,7 @@ and with it every lane that the host owns.
 """
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import psycopg
 
 from olane import ErrorCode, StoreError
+from olane.kit import check_not_forked
 from olane_store_postgres._server import Connection, Server
 
 Rows: TypeAlias = list[tuple[Any, ...]]
@@ -38,6 +40,7 @@ class Session:
     def __init__(self, server: Server, on_connect: Work | None = None) -> None:
         self._server, self._on_connect = server, on_connect
         self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
         self._db: Connection | None = None
         self._jobs: deque[_Job] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -49,6 +52,7 @@ class Session:
         self, work: Statement | Work, then: Callable[[Any], Any] | None = None
     ) -> asyncio.Future[Any]:
         """A function runs in a transaction of its own. `then` maps the outcome, once committed."""
+        check_not_forked(self._pid)
         self._jobs.append(job := _Job(work, self._loop.create_future(), then))
         self._task = self._task or self._loop.create_task(self._serve())
         return job.future
