@@ -1,14 +1,18 @@
 """Deleting lanes, without breaking the ones that stay."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
-from olane import ErrorCode, Host, OlaneError
+from olane import ErrorCode, Host, OlaneError, StoreError
 from olane.kit import ANY_SCOPE, LaneInfo, LaneQuery, now_ms, scope_text
 from olane.plugins.rerun import is_rerun
 
 __all__ = ["delete", "prune"]
+
+Group: TypeAlias = list[LaneInfo]
+
+_LANES_AT_ONCE = 100  # other writers wait for each such transaction
 
 
 async def delete(
@@ -37,7 +41,7 @@ async def delete(
     for later, earlier in continued.items():
         if later not in doomed:
             raise _refusal(f"Lane {later} continues {earlier}. To delete both, use --cascade.")
-    await host.lanes.erase(doomed)
+    await host.lanes.erase(_cids(doomed.values()))
     return list(doomed)
 
 
@@ -54,15 +58,14 @@ async def prune(
     lanes = await host.store.lanes(
         LaneQuery(scope=None if scope is ANY_SCOPE else scope_text(scope))
     )
-    by_cid = {info.cid: info.id for info in lanes}
-    scopes = {info.id: info.scope for info in lanes}
-    needs: dict[str, list[str]] = {info.id: [] for info in lanes}
-    for info in lanes:
-        if info.previous in by_cid:
-            needs[info.id].append(by_cid[info.previous])
-        if info.parent and scopes.get(info.parent) == info.scope:
-            needs[info.id].append(info.parent)
-            needs[info.parent].append(info.id)
+    old = _old_groups(lanes, cutoff)
+    if dry_run:
+        return [info.id for group in old for info in group]
+    return [lane for groups in _in_portions(old) for lane in await _erase_unneeded(host, groups)]
+
+
+def _old_groups(lanes: Sequence[LaneInfo], cutoff: float) -> list[Group]:
+    needs = _needs(lanes)
     kept = [
         info.id
         for info in lanes
@@ -72,9 +75,69 @@ async def prune(
     ]
     while kept:
         kept += needs.pop(kept.pop(), ())
-    if needs and not dry_run:
-        await host.lanes.erase(needs)
-    return list(needs)
+    return _groups([info for info in lanes if info.id in needs])
+
+
+def _needs(lanes: Sequence[LaneInfo]) -> dict[str, list[str]]:
+    """For each lane, those among them that must stay for as long as it does."""
+    by_cid = {info.cid: info.id for info in lanes}
+    scopes = {info.id: info.scope for info in lanes}
+    needs: dict[str, list[str]] = {info.id: [] for info in lanes}
+    for info in lanes:
+        if info.previous in by_cid:
+            needs[info.id].append(by_cid[info.previous])
+        if info.parent and scopes.get(info.parent) == info.scope:
+            needs[info.id].append(info.parent)
+            needs[info.parent].append(info.id)
+    return needs
+
+
+def _groups(lanes: Sequence[LaneInfo]) -> list[Group]:
+    """Such that no lane needs one of another group."""
+    linked: dict[str, list[str]] = {info.id: [] for info in lanes}
+    for lane, needed in _needs(lanes).items():
+        for other in needed:
+            linked[lane].append(other)
+            linked[other].append(lane)
+    left = {info.id: info for info in lanes}
+    groups = []
+    for first in lanes:
+        if first.id in left:
+            group = [left.pop(first.id)]
+            for info in group:
+                group += [left.pop(other) for other in linked[info.id] if other in left]
+            groups.append(group)
+    return groups
+
+
+def _in_portions(groups: Sequence[Group]) -> Iterator[list[Group]]:
+    portion: list[Group] = []
+    for group in groups:
+        portion.append(group)
+        if sum(map(len, portion)) >= _LANES_AT_ONCE:
+            yield portion
+            portion = []
+    if portion:
+        yield portion
+
+
+async def _erase_unneeded(host: Host, groups: Sequence[Group]) -> list[str]:
+    """The store refuses a group that was continued or changed after it was listed."""
+    cids = _cids(info for group in groups for info in group)
+    try:
+        await host.lanes.erase(cids)
+    except StoreError as error:
+        if error.code is not ErrorCode.INVALID_STATE:
+            raise
+        if len(groups) == 1:
+            await host.store.info(groups[0][0].id)  # raises if the cause was a closed store
+            return []
+        return [lane for group in groups for lane in await _erase_unneeded(host, [group])]
+    return list(cids)
+
+
+def _cids(lanes: Iterable[LaneInfo]) -> dict[str, str]:
+    return {info.id: info.cid for info in lanes}
 
 
 def _is_live(info: LaneInfo) -> bool:

@@ -118,7 +118,9 @@ async def test_damage_is_named_and_what_came_before_is_shown(host, shop, what):
     turns = [[("delegate", {"intent": "Below.", "turns": ["Yes."]})], "The end."]
     lane = await shop.run("Above.", model=ScriptedModel(turns))
     if what == "a sub-lane":
-        await host.lanes.erase(list(lane.state.children))
+        with closing(sqlite3.connect(host.store.path)) as db, db:
+            db.execute("DELETE FROM lanes WHERE parent = ?", [lane.id])
+        host.lanes.clean_lanes()
     else:
         text = b"The end." if what == "a block" else b"Above."
         with closing(sqlite3.connect(host.store.path)) as db, db:

@@ -30,6 +30,7 @@ class Journal:
         # These two are in the store's index, and not in the chain.
         self.held = False
         self.blocked: str | None = None
+        self.needs: Sequence[str] = ()  # for the batch that creates the lane
         self.failure: StoreError | None = None
         self.on_saved: Callable[[], None] | None = None
         self._saved_head = b""
@@ -117,6 +118,8 @@ class Journal:
         batch = Batch(
             self.id, self.saved, self._blocks, self._shared, info, self._sync, self._release
         )
+        if not self.saved:
+            batch.needs = self.needs
         self._forget_unwritten()
         try:
             pending = self.store.append(batch)

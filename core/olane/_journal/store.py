@@ -2,12 +2,13 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from attrs import define, frozen
 
 from olane._journal.codec import Block
+from olane._values.errors import ErrorCode, StoreError
 from olane.records import Json, LaneStatus, Signal
 
 
@@ -68,7 +69,10 @@ class LaneQuery:
 
 @define
 class Batch:
-    """Blocks for one journal, from `position` on. At position 0 there is always an `info`."""
+    """Blocks for one journal, from `position` on. At position 0 there is always an `info`.
+
+    `needs` has the ids or CIDs of the stored lanes that a new lane continues or is a part of.
+    """
 
     lane: str
     position: int
@@ -77,6 +81,7 @@ class Batch:
     info: LaneInfo | None = None
     sync: bool = False
     release: bool = False
+    needs: Sequence[str] = ()
 
 
 class Store(ABC):
@@ -98,12 +103,13 @@ class Store(ABC):
 
         Position 0 creates the lane and owns it. Raises `OwnershipError` unless this object is the
         owner and the position is the journal's length. With `sync`, the lane as written so far
-        survives a power cut.
+        survives a power cut. Raises a `StoreError` of the code `NOT_FOUND` if a lane in `needs`
+        is not stored. No `delete` can come between that check and the write.
         """
 
     @abstractmethod
     async def restore(self, batches: Sequence[Batch]) -> None:
-        """Create whole lanes with no owner, all or none, synced."""
+        """Create whole lanes with no owner, all or none, synced. `needs` is as for `append`."""
 
     @abstractmethod
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]: ...
@@ -167,8 +173,34 @@ class Store(ABC):
     async def delete(self, lanes: Collection[str]) -> None:
         """Erase lanes, all or none, and the shared blocks that only they use.
 
-        Raises `OwnershipError` if one has a living owner.
+        Raises `OwnershipError` if one has a living owner. It calls `check_deletable`, and no
+        `append` can come between that check and the delete.
         """
+
+    @staticmethod
+    def check_deletable(
+        lanes: Collection[str], found: Iterable[LaneInfo], relatives: Iterable[LaneInfo]
+    ) -> None:
+        """Refuse a delete of `lanes` that would break a lane which stays.
+
+        `found` are those of them that are stored, and `relatives` their parents, sub-lanes and
+        follow-ups. If `lanes` maps ids to CIDs, a lane that has changed since is refused too.
+        """
+        doomed = {info.id: info for info in found}
+        for info in doomed.values():
+            if isinstance(lanes, Mapping) and lanes[info.id] != info.cid:
+                raise _refusal(f"Lane {info.id} changed while it was being deleted. Try again.")
+        kept = {info.id: info for info in relatives if info.id not in doomed}
+        by_cid = {info.cid: info for info in doomed.values()}
+        for info in kept.values():
+            if earlier := by_cid.get(info.previous or ""):
+                raise _refusal(f"Lane {info.id} continues {earlier.id}. Delete both, or neither.")
+        for children, parents in ((kept, doomed), (doomed, kept)):
+            for child in children.values():
+                parent = parents.get(child.parent or "")
+                if parent and parent.scope == child.scope:  # an import can name any parent
+                    message = f"Lane {child.id} is a part of {parent.id}. Delete both, or neither."
+                    raise _refusal(message)
 
     @abstractmethod
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
@@ -184,3 +216,7 @@ class Store(ABC):
     @abstractmethod
     async def usage(self) -> Mapping[str, int]:
         """The counts of `lanes`, `values` and `bytes`."""
+
+
+def _refusal(message: str) -> StoreError:
+    return StoreError(message, ErrorCode.INVALID_STATE)

@@ -14,6 +14,7 @@ from olane._engine.reach import Reach
 from olane._engine.resuming import options_given
 from olane._engine.rules import Plan, objects_to_keep, plan_lane
 from olane._engine.sub_lanes import bounds_of
+from olane._journal.codec import cid_text
 from olane._journal.journal import Journal
 from olane._lanes import finding
 from olane._lanes.attending import abandon, attend
@@ -26,7 +27,7 @@ from olane._nodes.node import Node
 from olane._nodes.registry import no_node
 from olane._schema.json import load_payload
 from olane._values.address import Address
-from olane._values.errors import ErrorCode, OlaneError, OwnershipError
+from olane._values.errors import ErrorCode, OlaneError, OwnershipError, StoreError
 from olane.records import Start
 
 if TYPE_CHECKING:
@@ -51,6 +52,8 @@ class NewLane:
         self._address = str(node.address if isinstance(node, Node) else Address(node))
         self._options: Any = dict(options)
         self._origin = origin
+        self._parent_is_here = origin is not None and origin.lane in supervisor.owned
+        self._syncs_start = True
         is_local = isinstance(node, Node) or supervisor.services.router.registry.serves(node)
         self.remote = None if is_local else supervisor.remote
 
@@ -58,6 +61,10 @@ class NewLane:
         """Run it until it ends or waits. If the caller is cancelled, so is the lane."""
         supervisor = self._supervisor
         if self._options.get("id") or self.remote:
+            lane = await self.submit(partial(abandon, supervisor))
+        elif self._options.get("previous") or self._options.get("parent_lane_id"):
+            # Stored before it runs, so that the lane which it needs cannot be deleted under it.
+            self._syncs_start = False
             lane = await self.submit(partial(abandon, supervisor))
         else:
             lane = self._register_unstored(await self._plan())
@@ -108,13 +115,20 @@ class NewLane:
         supervisor = self._supervisor
         plan = await self._plan()
         start = plan.start if nonce is None else replace(plan.start, nonce=nonce)
+        needs = await self._lanes_needed_by(start)
         async with supervisor.cache.lock(start.id):
             lane = self._track(plan, start)
             lane.journal.held = state == "held"
+            lane.journal.needs = needs
             try:
-                await lane.journal.commit(sync=True, release=state == "queued")
+                await lane.journal.commit(sync=self._syncs_start, release=state == "queued")
             except OwnershipError:
                 lane = await self._earlier_start(start)
+            except StoreError as error:
+                if error.code is ErrorCode.NOT_FOUND:  # which no second try would mend
+                    message = f"{error} It was deleted, so no lane can continue or join it."
+                    raise OlaneError(message, ErrorCode.NOT_FOUND) from None
+                raise
             else:
                 if state == "queued":
                     lane.context = None
@@ -124,6 +138,20 @@ class NewLane:
                     supervisor.register(lane, plan.equipment, resumed=False)
         lane.is_enqueued = state == "queued" and not lane.run
         return supervisor.handle(lane, self._options.get("output"))
+
+    async def _lanes_needed_by(self, start: Start) -> list[str]:
+        """A parent in another process may be in another store too."""
+        needs = [cid_text(start.previous)] if start.previous else []
+        if start.parent is None:
+            return needs
+        parent = self._supervisor.owned.get(start.parent)
+        if parent and not parent.journal.saved:
+            await parent.journal.commit()
+        if self._origin and not self._parent_is_here:
+            stored = await self._supervisor.store.info(start.parent)
+            if stored is None or stored.scope != start.scope:
+                return needs
+        return [*needs, start.parent]
 
     def _track(self, plan: Plan, start: Start | None = None) -> TrackedLane:
         journal = Journal(plan.start.id, self._supervisor.store)

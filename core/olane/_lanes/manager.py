@@ -216,7 +216,11 @@ class LaneManager:
         return await self._store.lanes(query)
 
     async def erase(self, lane_ids: Collection[str]) -> None:
-        """Remove exactly these lanes. `olane.plugins.retention` knows which belong together."""
+        """Remove exactly these lanes, or none if a lane that stays needs one.
+
+        Given a mapping of ids to CIDs, it also refuses a lane that has changed since.
+        `olane.plugins.retention` knows which belong together.
+        """
         await self._store.delete(lane_ids)
         self._supervisor.cache.forget(set(lane_ids))
 

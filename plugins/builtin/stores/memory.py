@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from attrs import Factory, define, evolve
 
@@ -67,6 +67,7 @@ class MemoryStore(Store):
     def append(self, batch: Batch) -> None:
         lane = self._data.lanes.get(batch.lane)
         if lane is None and batch.position == 0:
+            self._check_needs(batch)
             lane = self._create(batch)
             lane.owner = self
         elif lane is None or lane.owner is not self or not 0 < batch.position == len(lane.blocks):
@@ -74,6 +75,11 @@ class MemoryStore(Store):
                 f"Lane {batch.lane} is not this host's to write at {batch.position}."
             )
         self._write(lane, batch)
+
+    def _check_needs(self, batch: Batch) -> None:
+        for ref in batch.needs:
+            if ref not in self._data.lanes and ref not in self._data.by_cid:
+                raise StoreError(f"No lane {ref!r}.", ErrorCode.NOT_FOUND)
 
     def _create(self, batch: Batch) -> _Lane:
         data, info = self._data, batch.info
@@ -121,6 +127,8 @@ class MemoryStore(Store):
         for lane, count in Counter(batch.lane for batch in batches).items():
             if count > 1 or lane in self._data.lanes:
                 raise OwnershipError(f"Lane {lane} is already stored.")
+        for batch in batches:
+            self._check_needs(batch)
         for batch in batches:
             self._write(self._create(batch), batch)
 
@@ -211,6 +219,8 @@ class MemoryStore(Store):
         for lane in doomed:
             if lane.owner:
                 raise OwnershipError(f"Lane {lane.info.id} is running.")
+        found = [lane.info for lane in doomed]
+        self.check_deletable(lanes, found, [*itertools.chain(*map(self._relatives_of, found))])
         for lane in doomed:
             info = lane.info
             del data.lanes[info.id], data.by_cid[info.cid]
@@ -224,6 +234,12 @@ class MemoryStore(Store):
                 data.users[cid] -= 1
                 if not data.users[cid]:
                     del data.users[cid], data.shared[cid]
+
+    def _relatives_of(self, info: LaneInfo) -> Iterator[LaneInfo]:
+        if parent := self._data.lanes.get(info.parent or ""):
+            yield parent.info
+        for key in (info.id, info.cid):
+            yield from (lane.info for lane in self._data.related.get(key, {}).values())
 
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
         if value is None:

@@ -1,9 +1,15 @@
 """Deleting lanes, and never one that another needs."""
 
+import asyncio
+from typing import Any
+
 import pytest
+from attrs import evolve
 
 from olane import (
+    ErrorCode,
     OwnershipError,
+    StoreError,
 )
 from olane.kit import Batch, Store
 from olane.records import Signal
@@ -20,11 +26,18 @@ from olane.testing._stores.support import (
     whole,
 )
 
+# How the lane "b" is tied to the lane "a".
+_TIES = [{"previous": "bafya"}, {"parent": "a"}]
+
+
+def _needing(lane: str, **tie: Any) -> Batch:
+    return evolve(whole(lane, **tie), needs=list(tie.values()), release=True)
+
 
 class DeletingTests:
     async def test_a_deleted_lane_leaves_nothing_to_a_new_one_of_its_id(self, store: Store) -> None:
         await add(store, "kept")
-        await add(store, "a", parent="kept", previous="bafykept")
+        await add(store, "a", parent="kept", previous="bafykept", scope="1")
         await store.signal("a", Signal("s", "1"))
         await store.delete(["a", "a", "unknown"])
         assert await store.info("bafya") is None
@@ -58,3 +71,77 @@ class DeletingTests:
             with pytest.raises(OwnershipError):
                 await deleter.delete(["a", "b"])
         assert await ids(store) == ["b", "a"]
+
+    @pytest.mark.parametrize("tie", _TIES)
+    async def test_a_lane_that_another_needs_goes_only_with_it(
+        self, store: Store, other: Store, tie: dict[str, str]
+    ) -> None:
+        await add(store, "a")
+        await add(store, "unrelated")
+        await append(other, _needing("b", **tie))
+        with pytest.raises(StoreError) as refused:
+            await store.delete(["unrelated", "a"])
+        assert refused.value.code is ErrorCode.INVALID_STATE
+        assert await ids(store) == ["b", "unrelated", "a"]
+        await store.delete(["a", "b"])
+        assert await ids(store) == ["unrelated"]
+
+    async def test_a_follow_up_can_go_alone_and_a_sub_lane_cannot(self, store: Store) -> None:
+        await add(store, "a")
+        await add(store, "follow-up", previous="bafya")
+        await add(store, "sub-lane", parent="a")
+        await store.delete(["follow-up"])
+        with pytest.raises(StoreError):
+            await store.delete(["sub-lane"])
+        assert await ids(store) == ["sub-lane", "a"]
+
+    async def test_a_lane_of_another_scope_is_no_sub_lane(self, store: Store) -> None:
+        await add(store, "a")
+        await add(store, "stranger", parent="a", scope="1")
+        await store.delete(["a"])
+        assert await ids(store) == ["stranger"]
+
+    @pytest.mark.parametrize("tie", _TIES)
+    @pytest.mark.parametrize("restoring", [False, True])
+    async def test_a_lane_is_not_created_if_one_that_it_needs_is_gone(
+        self, store: Store, tie: dict[str, str], restoring: bool
+    ) -> None:
+        await add(store, "kept")
+        batch = _needing("b", **tie)
+        batch.needs = ["kept", *batch.needs]
+        batch.shared = dict([block_of(b"setup")])
+        with pytest.raises(StoreError) as refused:
+            await (store.restore([whole("c"), batch]) if restoring else append(store, batch))
+        assert refused.value.code is ErrorCode.NOT_FOUND
+        assert await ids(store) == ["kept"]
+        assert await store.read_shared(block_of(b"setup")[0]) is None
+
+    @pytest.mark.parametrize("tie", _TIES)
+    async def test_of_a_delete_and_a_lane_that_needs_its_lane_exactly_one_wins(
+        self, store: Store, other: Store, tie: dict[str, str]
+    ) -> None:
+        async def create(turns: int) -> None:
+            for _ in range(turns):
+                await other.info("a")
+            await append(other, _needing("b", **tie))
+
+        for attempt in range(12):
+            await add(store, "a")
+            racing = [create(attempt // 2), store.delete(["a"])]
+            if attempt % 2:
+                racing.reverse()
+            outcomes = await asyncio.gather(*racing, return_exceptions=True)
+            assert [type(each) for each in outcomes if each] == [StoreError]
+            assert await ids(store) in (["b", "a"], [])
+            await store.delete(["a", "b"])
+
+    async def test_a_lane_that_has_changed_since_it_was_listed_is_not_deleted(
+        self, store: Store
+    ) -> None:
+        await add(store, "a")
+        await add(store, "b", cid="bafynew")
+        with pytest.raises(StoreError):
+            await store.delete({"a": "bafya", "b": "bafyb"})
+        assert await ids(store) == ["b", "a"]
+        await store.delete({"a": "bafya", "b": "bafynew", "unknown": "bafyunknown"})
+        assert await ids(store) == []

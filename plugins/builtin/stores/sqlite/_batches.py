@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from attrs import fields
 
-from olane import OwnershipError, StoreError
+from olane import ErrorCode, OwnershipError, StoreError
 from olane.kit import Batch, Block, LaneInfo
 
 _WRITTEN = [field.name for field in fields(LaneInfo) if field.name != "signalled"]
@@ -47,6 +47,8 @@ _UPDATE = (
 )
 _RELEASE = "UPDATE lanes SET owner = NULL WHERE id IN ({rows})"
 _NUMBER_BLOCKING = "UPDATE lanes SET blocking = (SELECT count FROM blockings) WHERE id = ?"
+_GONE = """SELECT column1 FROM ({rows})
+    WHERE NOT EXISTS (SELECT 1 FROM lanes WHERE id = column1 OR cid = column1)"""
 MOST_ROWS = 256
 _ROW_BYTES = 2**16
 
@@ -65,7 +67,9 @@ def append_rows(db: sqlite3.Connection, batches: Sequence[Batch], owner: str | N
 
 
 def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> None:
-    """Raises `OwnershipError` if one is refused, and the caller must then roll back."""
+    """Raises `StoreError` if one is refused, and the caller must then roll back."""
+    if gone := _for_all(db, _GONE, [(ref,) for batch in batches for ref in batch.needs]):
+        raise StoreError(f"No lane {gone[0][0]!r}.", ErrorCode.NOT_FOUND)
     _insert(db, _CREATE, [(owner, *_written(b.info)) for b in batches if not b.position], batches)
     append_rows(db, [batch for batch in batches if not _is_large(batch)], owner)
     # One at a time, since each prepared statement keeps a copy of its last values.
@@ -133,14 +137,15 @@ def _in_parts(batch: Batch) -> Iterator[Batch]:
             start, size = end, 0
 
 
-def _for_all(db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> None:
+def _for_all(db: sqlite3.Connection, sql: str, rows: Sequence[tuple[Any, ...]]) -> list[Any]:
+    if not rows:
+        return []
     if len(rows) == 1:
-        db.execute(_statement(sql, 1, len(rows[0])), rows[0])
-    elif rows:
-        # Padded to a power of two, so that a few prepared statements serve every size.
-        size, width = 1 << (len(rows) - 1).bit_length(), len(rows[0])
-        values = [*chain.from_iterable(rows), *[None] * (width * (size - len(rows)))]
-        db.execute(_statement(sql, size, width), values)
+        return db.execute(_statement(sql, 1, len(rows[0])), rows[0]).fetchall()
+    # Padded to a power of two, so that a few prepared statements serve every size.
+    size, width = 1 << (len(rows) - 1).bit_length(), len(rows[0])
+    values = [*chain.from_iterable(rows), *[None] * (width * (size - len(rows)))]
+    return db.execute(_statement(sql, size, width), values).fetchall()
 
 
 @cache

@@ -23,6 +23,10 @@ Db = sqlite3.Connection
 
 _COLUMNS = [field.name for field in fields(LaneInfo)]
 _SELECT = f"SELECT {', '.join(_COLUMNS)} FROM lanes"
+_DOOMED = "id IN (SELECT value FROM json_each(:doomed))"
+_RELATIVES = f"""id IN (SELECT parent FROM lanes WHERE {_DOOMED})
+    OR parent IN (SELECT value FROM json_each(:doomed))
+    OR previous IN (SELECT cid FROM lanes WHERE {_DOOMED})"""
 _AFTER_ANY_TEXT = "\U0010ffff"
 
 
@@ -191,14 +195,17 @@ class SqliteStore(Store):
         return [lane for (lane,) in await self._rows(sql, self._liveness.name, signal_id)]
 
     async def delete(self, lanes: Collection[str]) -> None:
-        doomed = json.dumps(list(lanes))
+        doomed = {"doomed": json.dumps(list(lanes))}
 
         def work(db: Db) -> None:
-            sql = "SELECT number, id, owner FROM lanes WHERE id IN (SELECT value FROM json_each(?))"
-            rows = db.execute(sql, (doomed,)).fetchall()
+            sql = f"SELECT number, id, owner FROM lanes WHERE {_DOOMED}"
+            rows = db.execute(sql, doomed).fetchall()
             for _, lane, owner in rows:
                 if self._liveness.lives(owner):
                     raise OwnershipError(f"Lane {lane} is running.")
+            found = db.execute(f"{_SELECT} WHERE {_DOOMED}", doomed).fetchall()
+            relatives = db.execute(f"{_SELECT} WHERE {_RELATIVES}", doomed).fetchall()
+            self.check_deletable(lanes, map(_info, found), map(_info, relatives))
             for number, _, _ in rows:
                 _erase(db, number)
 

@@ -38,6 +38,14 @@ _BLOCKS = """, blocks AS (
 """
 # The row's lock makes these commit in the order of their numbers, so no reader misses one.
 _COUNTED = "counted AS (UPDATE blockings SET count = count + 1 RETURNING count), "
+# These locks and those of a delete wait for each other, and the later one sees what the other did.
+_GONE = """needed AS (
+    SELECT id, cid FROM lanes WHERE id = ANY (%(needs)s::text[]) OR cid = ANY (%(needs)s::text[])
+    ORDER BY number FOR KEY SHARE
+), gone AS (
+    SELECT ref FROM unnest(%(needs)s::text[]) AS ref
+    WHERE NOT EXISTS (SELECT FROM needed WHERE ref IN (id, cid))
+), """
 _SHARED = """, shared AS (
     INSERT INTO shared SELECT new.* FROM lane, unnest(%(links)b::bytea[], %(linked)b::bytea[]) new
     ON CONFLICT DO NOTHING
@@ -48,7 +56,10 @@ _SHARED = """, shared AS (
 
 
 def writing(batch: Batch) -> Statement:
-    """One statement, which gives a row if it wrote the batch, and otherwise changes nothing."""
+    """One statement, which changes nothing unless it writes the whole batch.
+
+    Then it gives one row that starts with null. Otherwise it gives the needed lanes that are gone.
+    """
     values: dict[str, Any] = {}
     if info := batch.info:
         values = asdict(info, recurse=False)
@@ -68,19 +79,29 @@ def writing(batch: Batch) -> Statement:
         values["cids"] = [cid for cid, _ in batch.blocks]
         values["data"] = [data for _, data in batch.blocks]
     kind = batch.position == 0, bool(info), bool(batch.shared), batch.sync, batch.release
-    return _sql(few, *kind, blocks_it=bool(info and info.blocked)), values
+    values["needs"] = list(batch.needs)
+    return _sql(few, *kind, blocks_it=bool(info and info.blocked), needs=bool(batch.needs)), values
 
 
 @cache
 def _sql(
-    few: int, new: bool, indexed: bool, shares: bool, sync: bool, release: bool, *, blocks_it: bool
+    few: int,
+    new: bool,
+    indexed: bool,
+    shares: bool,
+    sync: bool,
+    release: bool,
+    *,
+    blocks_it: bool,
+    needs: bool,
 ) -> str:
     owner = "NULL" if release else ME
     if new:
         blocking = "(SELECT count FROM counted)" if blocks_it else "NULL"
         lane = (
             f"INSERT INTO lanes (owner, blocking, {', '.join(_WRITTEN)})"
-            f" VALUES ({owner}, {blocking}, {', '.join(f'%({name})s' for name in _WRITTEN)})"
+            f" SELECT {owner}, {blocking}, {', '.join(f'%({name})s' for name in _WRITTEN)}"
+            f" WHERE {'NOT EXISTS (SELECT FROM gone)' if needs else 'true'}"
             " ON CONFLICT (id) DO NOTHING RETURNING number"
         )
     elif few and not (indexed or release):
@@ -94,8 +115,10 @@ def _sql(
     rows = ", ".join(f"(%(cid{n})b, %(data{n})b, {n})" for n in range(1, few + 1))
     blocks = _BLOCKS.format(f"(VALUES {rows})" if few else _MANY)
     return (
-        f"WITH {_COUNTED if blocks_it else ''}lane AS ({lane}){blocks}{_SHARED if shares else ''}"
-        f" SELECT {SYNC if sync else 'true'} FROM lane"
+        f"WITH {_GONE if needs else ''}{_COUNTED if blocks_it else ''}"
+        f"lane AS ({lane}){blocks}{_SHARED if shares else ''}"
+        f" SELECT NULL::text, {SYNC if sync else 'NULL'} FROM lane"
+        f"{' UNION ALL SELECT ref, NULL FROM gone' if needs else ''}"
     )
 
 

@@ -53,11 +53,16 @@ WITH RECURSIVE kept AS (
     WHERE id = ANY (ARRAY (SELECT id FROM line)))
 SELECT {SYNC}
 """
-_ERASE = f"""
+_RELATIVES = f"""{_SELECT}
+WHERE id = ANY (%(parents)s) OR parent = ANY (%(ids)s) OR previous = ANY (%(cids)s)
+"""
+_ERASE = """
 WITH lanes AS (DELETE FROM lanes WHERE number = ANY (%(numbers)s)),
-blocks AS (DELETE FROM blocks WHERE lane = ANY (%(numbers)s)),
-signals AS (DELETE FROM signals WHERE lane = ANY (%(numbers)s)),
-uses AS (DELETE FROM shared_uses WHERE lane = ANY (%(numbers)s) RETURNING cid),
+blocks AS (DELETE FROM blocks WHERE lane = ANY (%(numbers)s))
+DELETE FROM signals WHERE lane = ANY (%(numbers)s)
+"""
+_ERASE_SHARED = f"""
+WITH uses AS (DELETE FROM shared_uses WHERE lane = ANY (%(numbers)s) RETURNING cid),
 unused AS (
     DELETE FROM shared WHERE cid IN (SELECT cid FROM uses) AND NOT EXISTS
     (SELECT FROM shared_uses WHERE cid = shared.cid AND lane != ALL (%(numbers)s)))
@@ -218,19 +223,23 @@ class PostgresStore(Store):
 
     async def delete(self, lanes: Collection[str]) -> None:
         async def work(db: Connection) -> None:
-            found = await db.execute(
-                f"SELECT number, id, owner IS DISTINCT FROM {ME} AND {_FREE} FROM lanes"
-                " WHERE id = ANY (%s) ORDER BY number FOR UPDATE",
+            locked = await db.execute(
+                f"SELECT number, owner IS DISTINCT FROM {ME} AND {_FREE}, {', '.join(COLUMNS)}"
+                " FROM lanes WHERE id = ANY (%s) ORDER BY number FOR UPDATE",
                 [[name_of(lane) for lane in lanes]],
             )
-            rows = await found.fetchall()
-            for _, lane, free in rows:
+            if not (rows := await locked.fetchall()):
+                return
+            for _, free, lane, *_ in rows:
                 if not free:
                     raise OwnershipError(f"Lane {lane} is running.")
-            if rows:
-                # Or a block could go just as another lane finds it there and begins to use it.
-                await db.execute("LOCK TABLE shared IN EXCLUSIVE MODE")
-                await db.execute(_ERASE, {"numbers": [row[0] for row in rows]}, prepare=False)
+            found = [info_of(row[2:]) for row in rows]
+            self.check_deletable(lanes, found, await _relatives_of(db, found))
+            numbers = {"numbers": [row[0] for row in rows]}
+            await db.execute(_ERASE, numbers, prepare=False)
+            # Or a block could go just as another lane finds it there and begins to use it.
+            await db.execute("LOCK TABLE shared IN EXCLUSIVE MODE")
+            await db.execute(_ERASE_SHARED, numbers, prepare=False)
 
         await self._write(work)
 
@@ -266,7 +275,20 @@ class PostgresStore(Store):
         return dict(zip(("lanes", "values", "bytes"), row, strict=True))
 
 
+async def _relatives_of(db: Connection, lanes: Sequence[LaneInfo]) -> list[LaneInfo]:
+    """In a statement of its own, to see those that were stored while a lock was waited for."""
+    values = {
+        "parents": [info.parent for info in lanes if info.parent],
+        "ids": [info.id for info in lanes],
+        "cids": [info.cid for info in lanes],
+    }
+    found = await db.execute(_RELATIVES, values, prepare=False)
+    return [info_of(row) for row in await found.fetchall()]
+
+
 def _check_written(batch: Batch, rows: Rows) -> None:
+    if rows and (gone := rows[0][0]):
+        raise StoreError(f"No lane {gone!r}.", ErrorCode.NOT_FOUND)
     if not rows:
         raise OwnershipError(
             f"Lane {batch.lane} is not this host's to write at {batch.position}. A host loses its "
