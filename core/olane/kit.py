@@ -17,6 +17,7 @@ from olane._host.defaults import Default
 from olane._host.host import home
 from olane._host.transport import Transport
 from olane._journal.codec import Block, cid_text
+from olane._journal.holds import hold_signal, release_signal, why_held
 from olane._journal.journal import Journal
 from olane._journal.keys import call_order, outer_keys
 from olane._journal.signals import CANCEL, signal_record
@@ -79,6 +80,7 @@ __all__ = [
     "escape_surrogates",
     "final_values",
     "from_json",
+    "hold_signal",
     "home",
     "load_payload",
     "logger",
@@ -91,10 +93,12 @@ __all__ = [
     "prefixes",
     "printable",
     "redacted_message",
+    "release_signal",
     "result_text",
     "scope_text",
     "signal_record",
     "to_json",
     "traced",
+    "why_held",
     "with_output_as_schema",
 ]

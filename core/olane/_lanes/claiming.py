@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 from olane._engine import resuming
 from olane._engine.equipment import Equipment, MissingError, is_its_model
-from olane._journal.signals import CANCEL, wake_signal
+from olane._journal.holds import why_held
+from olane._journal.signals import CANCEL, WAKE, wake_signal
 from olane._journal.store import LaneQuery
 from olane._lanes.model_change import change_the_model_below, model_of
 from olane._lanes.tracked import TrackedLane
 from olane._values import world
 from olane._values.model import Model
-from olane.records import LaneStatus, Status
+from olane.records import LaneStatus, Signal, Status
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
@@ -106,7 +107,10 @@ class Claim:
         # A sub-lane goes with its parent, whoever resumed that.
         is_with_its_parent = lane.state.start.parent in self._supervisor.owned
         any_program = self._any_program or lane.was_taken_over or is_with_its_parent
+        hold = why_held(await self._store.signals(lane.id))
         try:
+            if hold:
+                raise MissingError(hold)
             equipment = await resuming.check_resumable(
                 lane.state, objects, services, any_program=any_program
             )
@@ -115,6 +119,8 @@ class Claim:
             if CANCEL in await self._store.signals(lane.id):
                 return None
             await self._note_what_is_missing(error)
+            if hold:
+                await self._wake_if_released()
             error.message = f"Lane {lane.id} cannot resume here, and is unchanged. {error}"
             error.args = (error.message,)
             raise
@@ -134,6 +140,12 @@ class Claim:
             journal.blocked = error.message
             journal.reindex()
             await journal.commit(release=True)
+
+    async def _wake_if_released(self) -> None:
+        """A release that came just before the note did not clear it, and no host would look."""
+        signals = await self._store.signals(self._lane.id)
+        if not why_held(signals):
+            await self._store.signal(self._lane.id, Signal(f"{WAKE}after:{len(signals)}", "null"))
 
     async def _wake_its_ancestors(self) -> None:
         """A parent looks again when its sub-lane is answered or due. Here neither may be so."""

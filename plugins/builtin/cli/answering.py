@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from olane import ErrorCode, Host, Lane, OlaneError
-from olane.kit import LaneQuery, one_line
+from olane.kit import LaneQuery, one_line, why_held
 from olane.plugins.cli._person import agent_variable, check_is_a_person, user_name
 from olane.plugins.cli.support import (
     Console,
@@ -49,6 +49,8 @@ def describe_wait(wait: Wait) -> str:
 
 async def next_steps(host: Host, lane: Lane, store: Sequence[str], tools: Sequence[str]) -> str:
     """What a lane waits for or lacks, and the commands that go on."""
+    if not lane.status.ended and (why := why_held(await host.store.signals(lane.id))):
+        return await _steps_of_a_held_lane(host, lane, why, store)
     lines = [f"It cannot go on: {lane.blocked}"] if lane.blocked else []
     below = await _blocked_sub_lanes(host, lane.id, host.router.limits.lane_depth)
     lines += [line for line in below if line not in (lane.blocked or "")]
@@ -70,6 +72,20 @@ async def next_steps(host: Host, lane: Lane, store: Sequence[str], tools: Sequen
             [*lines, "A running host does that. Or go on with:", f"{resume} [--model M]"]
         )
     return "\n".join([*lines, then, resume])
+
+
+async def _steps_of_a_held_lane(host: Host, lane: Lane, why: str, store: Sequence[str]) -> str:
+    lines = [describe_wait(wait) for _, wait in await lane.open_waits()]
+    lines.append(f"It cannot go on: {why}")
+    if agent_variable():
+        return "\n".join([*lines, "Only a person can decide. Tell your user."])
+    parent = await host.store.info(lane.info.parent) if lane.info.parent else None
+    if parent and not parent.status.ended and why_held(await host.store.signals(parent.id)):
+        lines.append("It is released with the lane that it is a part of:")
+        ways = [["show", parent.id, *store]]
+    else:
+        ways = [["release", lane.id, *store], ["cancel", lane.id, *store]]
+    return "\n".join([*lines, *(f"    olane {shlex.join(way)}" for way in ways)])
 
 
 async def _blocked_sub_lanes(host: Host, lane_id: str, depth: int) -> list[str]:
@@ -143,17 +159,18 @@ async def _signal(
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
         wait = await send(lane)
+        hold = why_held(await host.store.signals(lane.id))
     arguments = edited or wait.arguments
     what = f": {wait.method}() at {wait.address} with {arguments}" if wait.method else "."
     console.report(
         {"id": lane.id, "call": wait.call, "done": done.lower()}, f"{done} call {wait.call}{what}"
     )
     if not (console.as_json or lane.status.ended):
-        console.note(
+        what_next = (
             f"A running host with the node {lane.state.start.node} goes on by itself. "
-            "Otherwise, use `olane resume`.",
-            dim=True,
+            "Otherwise, use `olane resume`."
         )
+        console.note(hold or what_next, dim=True)
 
 
 @command("approve")

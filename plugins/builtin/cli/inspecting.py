@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 import click
-from attrs import asdict
+from attrs import asdict, evolve
 
 from olane import Host, Lane, LaneStatus, OlaneError
 from olane.kit import (
@@ -18,7 +18,9 @@ from olane.kit import (
     redacted_message,
     signal_record,
     to_json,
+    why_held,
 )
+from olane.plugins import restore
 from olane.plugins.cli import _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
@@ -50,6 +52,7 @@ def local_time(ms: int) -> str:
     metavar="N",
     help="Default: 20, or 1,000 with --stats.",
 )
+@click.option("--held", is_flag=True, help="Only those that are held after a restore.")
 @click.option("--stats", is_flag=True, help="Show common paths, cycles, tokens and failure rates.")
 @store_option
 async def lanes_command(
@@ -57,6 +60,7 @@ async def lanes_command(
     status: str | None,
     scope: str | None,
     limit: int | None,
+    held: bool,
     stats: bool,
     store: str | None,
 ) -> None:
@@ -65,7 +69,12 @@ async def lanes_command(
     limit = limit or (1000 if stats else 20)
     try:
         async with reading_host(store) as host:
-            found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+            if held:
+                found = await restore.held(host, scope=wanted)
+                found = [info for info in found if status in (None, info.status)]
+            else:
+                found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+                found = [await _with_its_hold(host, info) for info in found]
             figures = await _stats.gather(host, found[:limit]) if stats else None
     except NoStoreError as error:
         console.report([], "")
@@ -78,6 +87,13 @@ async def lanes_command(
     console.report(figures or data, "\n\n".join(parts) if found else "No lanes.")
     if len(found) > limit:
         console.note(f"These are the newest {limit}. --limit shows more.", dim=True)
+
+
+async def _with_its_hold(host: Host, info: LaneInfo) -> LaneInfo:
+    """An answer clears `blocked` until a host tries the lane, and leaves a hold as it is."""
+    if info.blocked or info.status.ended or not info.signalled:
+        return info
+    return evolve(info, blocked=why_held(await host.store.signals(info.id)))
 
 
 def _blocked(lanes: Sequence[LaneInfo]) -> list[str]:
@@ -116,13 +132,17 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
         answers = await _answers(host, lane)
         where = ["--store", redacted_message(store)] if store else []
         waits = ""
-        if lane.status is LaneStatus.WAITING or lane.blocked:
+        info = await _with_its_hold(host, await host.lanes.info(lane.id))
+        blocked = lane.blocked or info.blocked
+        if lane.status is LaneStatus.WAITING or blocked:
             waits = await next_steps(host, lane, where, ["--tools", "FILE.py"])
     start = lane.state.start
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "parent")
     }
     data |= {"model": lane.state.model, "answers": answers}
+    if blocked:
+        data["blocked"] = blocked
     console.report(
         data | {"scope": lane.scope},
         lambda: "\n\n".join(

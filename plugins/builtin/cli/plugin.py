@@ -8,6 +8,7 @@ _MODULES = {
     "running": ("run", "resume", "cancel"),
     "inspecting": ("lanes", "show", "replay", "plugins"),
     "answering": ("approve", "deny", "answer", "resolve"),
+    "restoring": ("hold", "release"),
     "nodes": ("serve", "nodes", "use"),
     "records": ("verify", "export", "import", "rerun", "delete", "prune"),
 }
