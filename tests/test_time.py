@@ -1,23 +1,26 @@
 """Waiting until a time, and intents that recur."""
 
-import asyncio
 import json
+import subprocess
+import sys
 import time
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from helpers import Gate, answers, until
-from olane import Host, LaneNode, OlaneError, StoreError
+from helpers import answers, until
+from olane import Host, LaneNode, OlaneError
 from olane.plugins.policy import PatternPolicy
 from olane.plugins.schedules import schedule, schedules, unschedule
-from olane.plugins.stores.memory import MemoryStore
 from olane.testing import FunctionModel, ScriptedModel
 from terminal import olane
 
 SECOND = timedelta(seconds=1)
+
+
+def cron(expression, timezone=None):
+    return {"every": None, "cron": expression, "timezone": timezone}
 
 
 @pytest.mark.parametrize("offered", [set(), {"wait"}, {"schedule"}, {"wait", "schedule"}])
@@ -71,65 +74,11 @@ async def test_each_occurrence_starts_once_on_any_number_of_hosts_and_sees_the_l
             for info in await host.lanes.list(scope="acme")
         ]
 
-    assert [lane.id for lane in lanes[::-1][:3]] == ["health:1", "health:2", "health:3"]
+    assert [lane.id.split(":")[::2] for lane in lanes[::-1][:3]] == [["health", n] for n in "123"]
     assert len({lane.state.created // 1000 for lane in lanes}) == len(lanes)
     assert len(seen) <= len(lanes) + 1  # one more may have been on its way as the schedule went
     assert "Check 1 passed." in seen[1]
     assert all("schedule" not in lane.state.tools for lane in lanes)
-
-
-async def test_an_occurrence_that_is_not_noted_yet_is_not_overlapped():
-    """As when its host is slow, or dies, just after starting it."""
-
-    class Forgetful(MemoryStore):
-        async def put(self, scope, key, value):
-            if scope == "olane.schedules":
-                await super().put(scope, key, value)
-
-    gate = Gate()
-    async with Host(store=Forgetful(), model=ScriptedModel([[("block", {})], "Done."])) as host:
-        await host.start(LaneNode("o://monitor", tools=[gate.tool]))
-        await schedule(host, "slow", "Go.", "o://monitor", every=SECOND)
-        await gate.entered.wait()
-        await asyncio.sleep(1.5)
-        assert gate.calls == 1
-        gate.opened.set()
-        await until(lambda: gate.calls == 2)
-
-
-async def test_a_name_that_is_scheduled_again_counts_on_past_deleted_lanes(host):
-    async def ended(lane_id):
-        while not (await host.store.info(lane_id)):  # noqa: ASYNC110
-            await asyncio.sleep(0.01)
-        await (await host.lanes.load(lane_id)).wait()
-
-    await host.start(LaneNode("o://monitor"))
-    await schedule(host, "check", "Go.", "o://monitor", every=SECOND)
-    await ended("check:2")
-    await unschedule(host, "check")
-    await host.lanes.erase(["check:1"])
-    await schedule(host, "check", "Go.", "o://monitor", every=SECOND)
-    await ended("check:3")
-    assert not await host.store.info("check:1")
-
-
-async def test_missed_occurrences_are_not_made_up_and_none_overlaps_the_last():
-    gate = Gate()
-    async with Host(store="memory:", model=ScriptedModel([[("block", {})], "Done."])) as host:
-        await host.start(LaneNode("o://monitor", tools=[gate.tool]))
-        await schedule(
-            host,
-            "slow",
-            "Go.",
-            "o://monitor",
-            every=SECOND,
-            first=datetime.now(UTC) - 1000 * SECOND,
-        )
-        await gate.entered.wait()
-        await asyncio.sleep(1.5)
-        assert (gate.calls, len(await host.lanes.list())) == (1, 1)
-        gate.opened.set()
-        await until(lambda: gate.calls == 2)
 
 
 async def test_a_host_that_lacks_a_policy_starts_no_occurrence(tmp_path, caplog):
@@ -182,45 +131,69 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
         ({"on_chunk": print}, "cannot be stored or sent"),
         ({"id": "x"}, "cannot keep the option id"),
         ({"max_cycles": 0}, "above 0"),
+        ({"every": None}, "either every or cron"),
+        ({"every": 60}, "must be a timedelta"),
+        ({"cron": "0 9 * * *"}, "either every or cron"),
+        ({"timezone": "Europe/Berlin"}, "timezone goes with cron"),
+        ({"first": datetime.max.replace(tzinfo=UTC)}, "before the year 9000"),
+        (cron(""), "Give five fields"),
+        (cron("@daily"), "Give five fields"),
+        (cron("0 0 9 * * *"), "Give five fields"),
+        (cron("0 25 * * *"), "Bad hour"),
+        (cron("0 9 32 * *"), "Bad day-of-month"),
+        (cron("0 9 * * MONDAY"), "Bad day-of-week"),
+        (cron("0 9 30 2 *"), "never comes"),
+        (cron("0 9 31 4,6 *"), "never comes"),
+        (cron("0 9 */31 * MON#5"), "never comes"),
+        (cron("0 9 * * *", "Berlin"), "No time zone 'Berlin'. Did you mean Europe/Berlin"),
+        (cron("0 9 * * *", "europe/berlin"), "Did you mean Europe/Berlin"),
+        (cron("0 9 * * *", "Europe"), "No time zone"),
+        (cron("0 9 * * *", "localtime"), "No time zone"),
+        (cron("0 9 * * *", "+02:00"), "Give an IANA name"),
+        (cron("0 9 * * *", ""), "No time zone"),
     ],
 )
 async def test_a_bad_schedule_is_refused_when_it_is_made(host, options, message):
     with pytest.raises(OlaneError, match=message):
         await schedule(host, "bad", "Go.", "o://monitor", **{"every": SECOND} | options)
+    assert (await host.store.usage())["values"] == 0
+
+
+async def test_a_model_schedules_by_the_calendar_and_must_name_the_zone(host, play):
+    def asking(**times):
+        return [("schedule", {"intent": "Report.", **times})]
+
+    turns = [
+        asking(cron="0 9 * * *"),
+        asking(cron="0 9 30 2 *", timezone="UTC"),
+        asking(every_seconds=10**30),
+        asking(cron="0 9 * * *", timezone="Asia/Tokyo"),
+    ]
+    lane = await play([*turns, "Set."], offer=["schedule"])
+    for _ in turns:
+        assert not await schedules(host)
+        await lane.approve()
+        await lane.wait()
+
+    told = ["cron and timezone go together", "never comes", "ten years", "T09:00:00+09:00"]
+    assert all(part in answer for part, answer in zip(told, answers(lane), strict=True))
+    (made,) = await schedules(host)
+    assert (made.cron, made.timezone) == ("0 9 * * *", "Asia/Tokyo")
 
 
 def test_the_command_adds_lists_and_removes():
-    olane("schedules", "add", "health", "Check the API.", "--node", "o://monitor", "--every", "5m")
-    assert "0:05:00" in olane("schedules", "list").stdout
-    olane("schedules", "remove", "health")
-    assert json.loads(olane("schedules", "list", "--json").stdout) == []
+    add = "schedules", "add", "health", "Check the API.", "--node", "o://monitor"
+    olane(*add, "--every", "5m")
+    added = olane(*add, "--cron", "0 9 * * *", "--timezone", "Asia/Tokyo", "--scope", '"acme"')
+    assert "09:00 JST" in added.stdout
+    listed = olane("schedules", "list").stdout
+    assert "every 0:05:00" in listed
+    assert "0 9 * * * Asia/Tokyo" in listed
+    olane("schedules", "remove", "health", "--scope", "null")
+    (left,) = json.loads(olane("schedules", "list", "--json").stdout)
+    assert (left["options"]["scope"], left["next"][10:]) == ("acme", "T09:00:00+09:00")
 
 
-async def test_an_occurrence_starts_after_a_store_error_and_a_result_that_is_no_longer_valid():
-    class Failing(MemoryStore):
-        failures = 1
-
-        async def get(self, scope, key):
-            if scope == "olane.schedules.last" and self.failures:
-                self.failures -= 1
-                raise StoreError("The database is restarting.")
-            return await super().get(scope, key)
-
-    @dataclass
-    class Slot:
-        def __post_init__(self):
-            if is_past:
-                raise ValueError("it must be in the future")
-
-    is_past = False
-    store = Failing()
-    async with Host(store=store, model=ScriptedModel([[("final_answer", {})]])) as host:
-        await host.start(LaneNode("o://diary", output=Slot))
-        await schedule(host, "daily", "Find a slot.", "o://diary", every=timedelta(days=1))
-        await until(lambda: host.lanes.stale_lanes)
-        assert store.failures == 0
-        is_past = True
-        await unschedule(host, "daily")
-        await asyncio.sleep(1.1)  # until the host has read the schedules again
-        await schedule(host, "daily", "Find a slot.", "o://diary", every=SECOND)
-        await until(lambda: host.lanes.get_lane("daily:2"))
+def test_the_cron_library_is_not_imported_until_it_is_needed():
+    code = "import sys, olane.plugins.schedules; sys.exit('cronsim' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,7 @@ import asyncio
 import json
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import pytest
@@ -279,7 +280,10 @@ async def test_a_waiting_lane_has_the_settings_that_it_supplied(old):
     assert sorted(old.ledger.effects) == old.expected_effects("settings-supplied")
 
 
-async def test_a_schedule_goes_on_from_its_last_occurrence(old):
+async def test_a_schedule_goes_on_from_its_last_occurrence(old, monkeypatch):
+    to_midnight = -time.time_ns() % (86400 * 10**9)
+    real = time.time_ns
+    monkeypatch.setattr(time, "time_ns", lambda: real() + to_midnight)
     async with Host(store=old.url, model=FunctionModel(next_turn)) as host:
         await host.start(Shop("o://monitor", old.ledger))
         assert [each.name for each in await schedules(host, scope=NORTH)] == ["daily"]

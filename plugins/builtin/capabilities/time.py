@@ -3,16 +3,30 @@
 A model is offered them only if its lane names them, as in `offer=["wait"]`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from typing import NotRequired, TypedDict
+from functools import cached_property
+from typing import Any, NotRequired, TypedDict
+
+from attrs import evolve
 
 from olane import Capability, CapabilityResult, ErrorCode, Host, OlaneError, hookimpl
-from olane.kit import Draft, LaneCall, LaneOptions, Runner, load_payload, model_settings, now_ms
+from olane.kit import (
+    Draft,
+    LaneCall,
+    LaneOptions,
+    Runner,
+    Schema,
+    Tool,
+    load_payload,
+    model_settings,
+    now_ms,
+)
 from olane.plugins.capabilities._loaders import prompts_of
-from olane.plugins.schedules import SCHEDULER, schedule, settings_of_model
+from olane.plugins.schedules import SCHEDULER, next_occurrence, schedule, settings_of_model
 
 _SHORTEST_SECONDS = 60
+_LONGEST_SECONDS = 3660 * 86400
 
 
 def _now() -> datetime:
@@ -58,8 +72,25 @@ class WaitUntil(Capability):
 
 class Recurrence(TypedDict):
     intent: str
+    every_seconds: NotRequired[int]
+    cron: NotRequired[str]
+    timezone: NotRequired[str]
+    first: NotRequired[datetime]
+
+
+class _Interval(TypedDict):
+    """All that `schedule` took in Olane 0.1.0."""
+
+    intent: str
     every_seconds: int
     first: NotRequired[datetime]
+
+
+class _RecurrenceSchema(Schema):
+    """A call that has waited for its approval since that release still means the same."""
+
+    def checks_the_same_as(self, text: str) -> bool:
+        return super().checks_the_same_as(text) or Schema.of(_Interval).checks_the_same_as(text)
 
 
 class Schedule(Capability):
@@ -72,6 +103,12 @@ class Schedule(Capability):
     def __init__(self, host: Host) -> None:
         self._host = host
 
+    @cached_property
+    def tool(self) -> Tool:
+        plain: Tool = super().tool
+        parameters = plain.signature.parameters
+        return evolve(plain, schema=_RecurrenceSchema(parameters.schema, parameters.convert))
+
     async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         start = call.runner.state.start
         # An occurrence that could schedule would multiply.
@@ -82,19 +119,34 @@ class Schedule(Capability):
 
     async def run(self, call: LaneCall) -> CapabilityResult:
         start, given = call.runner.state.start, call.config
-        if given["every_seconds"] < _SHORTEST_SECONDS:
-            return CapabilityResult(error=f"every_seconds must be at least {_SHORTEST_SECONDS}.")
+        if problem := _problem_with_times(given):
+            return CapabilityResult(error=problem)
+        seconds = given.get("every_seconds")
         rules = _rules_of(call.runner, self._host)
         made = await schedule(
             self._host,
             f"auto-{call.idempotency_key[:13]}",
             given["intent"],
             start.node,
-            every=timedelta(seconds=given["every_seconds"]),
+            every=None if seconds is None else timedelta(seconds=seconds),
+            cron=given.get("cron"),
+            timezone=given.get("timezone"),
             first=given.get("first"),
             **rules,
         )
-        return CapabilityResult(result={"schedule": made.name, "first": made.first})
+        first = next_occurrence(made) if made.cron else made.first
+        return CapabilityResult(result={"schedule": made.name, "first": first})
+
+
+def _problem_with_times(given: Mapping[str, Any]) -> str | None:
+    if ("every_seconds" in given) == ("cron" in given):
+        return "Give either every_seconds or cron."
+    # The model has been told the local time, so UTC would be a trap as a default.
+    if ("cron" in given) != ("timezone" in given):
+        return "cron and timezone go together. Name the zone as in Europe/Berlin, or UTC."
+    if not _SHORTEST_SECONDS <= given.get("every_seconds", _SHORTEST_SECONDS) <= _LONGEST_SECONDS:
+        return f"every_seconds must be at least {_SHORTEST_SECONDS}, and at most ten years."
+    return None
 
 
 def _rules_of(runner: Runner, host: Host) -> LaneOptions:

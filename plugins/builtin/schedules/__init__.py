@@ -3,17 +3,19 @@
 from collections.abc import Iterable, Mapping
 
 from olane import Host, Node, hookimpl
+from olane.plugins.schedules._api import next_occurrence, schedule, schedules, unschedule
 from olane.plugins.schedules._clock import Scheduler
-from olane.plugins.schedules._storage import (
-    SCHEDULER,
-    Schedule,
-    schedule,
-    schedules,
-    settings_of_model,
-    unschedule,
-)
+from olane.plugins.schedules._schedule import SCHEDULER, Schedule, settings_of_model
 
-__all__ = ["SCHEDULER", "Schedule", "schedule", "schedules", "settings_of_model", "unschedule"]
+__all__ = [
+    "SCHEDULER",
+    "Schedule",
+    "next_occurrence",
+    "schedule",
+    "schedules",
+    "settings_of_model",
+    "unschedule",
+]
 
 
 @hookimpl

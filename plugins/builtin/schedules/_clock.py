@@ -1,16 +1,39 @@
-"""Starting the occurrences that are due."""
+"""Watching the time, and the store, for schedules that need attention."""
 
 import asyncio
-from datetime import UTC, datetime
-from typing import Any
+import math
+from collections import deque
+from collections.abc import Sequence
 
-from olane import Host, LaneContext, Node, OlaneError, StoreError
-from olane.kit import LaneInfo, from_json, logger, redacted_message, scope_text, to_json
+from attrs import define
+
+from olane import Host, Node
+from olane.kit import logger, now_ms, redacted_message
 from olane.plugins.prompts import JinjaPromptLoader
-from olane.plugins.schedules._storage import LAST_RUNS, SCHEDULER, SCHEDULES, Schedule, read
+from olane.plugins.schedules import _storage
+from olane.plugins.schedules._occurrences import Occurrences
+from olane.plugins.schedules._schedule import SCHEDULER, next_time
+from olane.plugins.schedules._upgrade import upgrade
 
 _TICK_SECONDS = 0.25
-_REREAD_TICKS = 40
+_POLL_SECONDS = 1
+# A writer can die before it announces its change, and a scope is erased with no announcement.
+_LIST_SECONDS = 60
+_SPOT_CHECK_SECONDS = 5
+_FOLLOW_UP_MS = 2000
+_TRIES_WITH_LAST_RESULT = 3  # a damaged journal must not stop its schedule
+_AT_ONCE = 32
+
+
+@define
+class _Watched:
+    """A schedule needs no attention while the clock is within `[since, until)`."""
+
+    pointer: str
+    since: float = 0
+    until: float = 0
+    failures: int = 0
+    lacks_node: bool = False
 
 
 class Scheduler(Node):
@@ -21,9 +44,16 @@ class Scheduler(Node):
     def __init__(self, host: Host) -> None:
         super().__init__(SCHEDULER)
         self._host = host
-        self._schedules: dict[str, Schedule] = {}
-        self._handled: dict[str, datetime] = {}
         self._prompts = JinjaPromptLoader()
+        self._watched: dict[str, _Watched] = {}
+        self._all = _Watched("")  # so that an idle tick costs the same for any number of them
+        self._to_spot_check: deque[_Watched] = deque()
+        self._nodes: dict[str, Node] = {}
+        self._last_change: str | None = None
+        # These three are by the event loop's clock.
+        self._poll_at = 0.0
+        self._list_at = 0.0
+        self._spot_check_at = 0.0
 
     async def on_start(self) -> None:
         self._task = asyncio.create_task(self._keep_time())
@@ -32,70 +62,96 @@ class Scheduler(Node):
         self._task.cancel()
 
     async def _keep_time(self) -> None:
-        ticks = 0
+        is_failing = False
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             try:
-                if not ticks % 4:
-                    await self._read_schedules(again=not ticks % _REREAD_TICKS)
-                for known in self._schedules.values() if self._host.settled else ():
-                    await self._start_if_due(known)
+                await self._tick()
+                is_failing = False
             except Exception as error:
-                logger.warning("A scheduled lane was not started: %s", redacted_message(error))
-            ticks += 1
+                if not is_failing:
+                    logger.warning("The schedules could not be read: %s", redacted_message(error))
+                is_failing = True
 
-    async def _read_schedules(self, *, again: bool) -> None:
-        old, names = {} if again else self._schedules, await self._host.store.keys(SCHEDULES, "")
-        found = [old.get(name) or await read(self._host, name) for name in names]
-        self._schedules = {each.name: each for each in found if each}
-        self._handled = {
-            name: time for name, time in self._handled.items() if name in self._schedules
-        }
-
-    async def _start_if_due(self, known: Schedule) -> None:
-        now = datetime.now(UTC)
-        host = self._host
-        is_due = known.latest(now) not in (None, self._handled.get(known.name))
-        if not (is_due and host.lanes.is_own(known.node, known.program)):
+    async def _tick(self) -> None:
+        if not self._host.settled:
             return
-        self._handled[known.name] = known.latest(now) or now
-        try:
-            await self._start(known, now)
-        except StoreError:
-            del self._handled[known.name]  # it is still due when the store is back
-            raise
+        loop_time = asyncio.get_running_loop().time()
+        if loop_time >= self._poll_at:
+            await self._poll(loop_time)
+            self._poll_at = loop_time + _POLL_SECONDS
+        if loop_time >= self._spot_check_at:
+            self._spot_check()
+            self._spot_check_at = loop_time + _SPOT_CHECK_SECONDS
+        if self._nodes != self._host.nodes:
+            self._nodes = dict(self._host.nodes)
+            self._wake([each for each in self._watched.values() if each.lacks_node])
+        if not self._all.since <= now_ms() < self._all.until:
+            await self._attend_to_all()
 
-    async def _start(self, known: Schedule, now: datetime) -> None:
-        host = self._host
-        # Read again, since it may have been changed or removed a moment ago.
-        if not (due := await read(host, known.name)) or not (time := due.latest(now)):
-            return
-        if missing := due.what_is_missing(host):
-            raise OlaneError(f"This host lacks {missing} that {due.name!r} was scheduled under.")
-        number, started, last = await self._last_occurrence(due)
-        if started >= time.timestamp() * 1000 or (last and not last.status.ended):
-            return
-        # Hosts that race agree on this id, whatever their clocks say, and so start one lane.
-        options: Any = due.options | {"id": f"{due.name}:{number + 1}", "caller": SCHEDULER}
-        if last:
-            before = await host.lanes.load(last.id)
-            # As data, since its validators may no longer accept it.
-            outcome = str(before.as_json()["result"] or before.error)
-            told = await self._prompts.load_message("last_occurrence", {"result": outcome[:4000]})
-            context = LaneContext(options.get("context", ()))
-            context.add(told or "")
-            options["context"] = context
-        lane = await host.lanes.submit(due.intent, due.node, **options)
-        await host.store.put(LAST_RUNS, due.name, to_json([number + 1, lane.state.created]))
-
-    async def _last_occurrence(self, due: Schedule) -> tuple[int, int, LaneInfo | None]:
-        """Its number, its start and its lane, unless that is deleted or another's."""
+    async def _poll(self, loop_time: float) -> None:
         store = self._host.store
-        number, started = from_json(await store.get(LAST_RUNS, due.name) or "[0, 0]")
-        last = await store.info(f"{due.name}:{number}")
-        # The note is written after the lane, so it can lag.
-        while later := await store.info(f"{due.name}:{number + 1}"):
-            number, last = number + 1, later
-        if last and last.scope == scope_text(due.options.get("scope")):
-            return number, max(started, last.created), last
-        return number, started, None
+        must_list = loop_time >= self._list_at
+        if must_list:
+            await upgrade(store)
+        last_change = await _storage.last_change(store)
+        if must_list or last_change != self._last_change:
+            known = self._watched
+            pointers = await _storage.pointers(store)
+            self._watched = {each: known.get(each) or _Watched(each) for each in pointers}
+            self._all.until = 0
+            self._last_change = last_change
+            self._list_at = loop_time + _LIST_SECONDS
+
+    def _spot_check(self) -> None:
+        """Each schedule in turn, which finds those that were erased with their scope."""
+        if not self._to_spot_check:
+            self._to_spot_check.extend(self._watched.values())
+        if self._to_spot_check:
+            self._wake([self._to_spot_check.popleft()])
+
+    def _wake(self, schedules: Sequence[_Watched]) -> None:
+        for each in schedules:
+            each.until = 0
+            self._all.until = 0
+
+    async def _attend_to_all(self) -> None:
+        now = now_ms()
+        woken = deque(each for each in self._watched.values() if not each.since <= now < each.until)
+
+        async def work() -> None:
+            while woken:
+                await self._attend_to(woken.popleft())
+
+        await asyncio.gather(*(work() for _ in range(min(len(woken), _AT_ONCE))))
+        self._all.since = max((each.since for each in self._watched.values()), default=0)
+        self._all.until = min((each.until for each in self._watched.values()), default=math.inf)
+
+    async def _attend_to(self, watched: _Watched) -> None:
+        watched.since = now = now_ms()
+        try:
+            watched.until = await self._start_if_due(watched, now)
+            watched.failures = 0
+        except Exception as error:
+            if not watched.failures:
+                logger.warning("A scheduled lane was not started: %s", redacted_message(error))
+            watched.until = now + min(250 * watched.failures, _FOLLOW_UP_MS)
+            watched.failures += 1
+        if now_ms() < now:  # the clock went back meanwhile, so an occurrence may have been unseen
+            watched.until = 0
+
+    async def _start_if_due(self, watched: _Watched, now: int) -> float:
+        """Returns when to look again."""
+        host = self._host
+        schedule = await _storage.follow(host.store, watched.pointer)
+        if schedule is None:
+            self._watched.pop(watched.pointer, None)
+            return math.inf
+        watched.lacks_node = not host.lanes.is_own(schedule.node, schedule.program)
+        if watched.lacks_node:
+            return math.inf
+        is_settled = await Occurrences(host, schedule).start_if_due(
+            self._prompts, needs_last_result=watched.failures < _TRIES_WITH_LAST_RESULT
+        )
+        coming = next_time(schedule, now) or math.inf
+        return coming if is_settled else min(coming, now + _FOLLOW_UP_MS)

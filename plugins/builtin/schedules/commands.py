@@ -1,11 +1,11 @@
 """`olane schedules`."""
 
-from datetime import UTC, datetime
+from typing import Any
 
 import click
 
 from olane import Host
-from olane.kit import from_json, one_line, to_json
+from olane.kit import ANY_SCOPE, from_json, one_line, to_json
 from olane.plugins.cli.support import (
     Console,
     command,
@@ -15,7 +15,7 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
-from olane.plugins.schedules import Schedule, schedule, schedules, unschedule
+from olane.plugins.schedules import Schedule, next_occurrence, schedule, schedules, unschedule
 
 
 @click.group("schedules")
@@ -24,53 +24,84 @@ def group() -> None:
 
 
 @command("list", group)
+@click.option("--scope", metavar="JSON", help="Only those of this scope.")
 @store_option
-async def list_command(console: Console, store: str | None) -> None:
+async def list_command(console: Console, scope: str | None, store: str | None) -> None:
     """List the schedules."""
     async with reading_host(store) as host:
-        found = await schedules(host)
-    rows = [("NAME", "NODE", "EVERY", "NEXT", "SCOPE", "INTENT"), *map(_row, found)]
-    console.report(from_json(to_json(found)), table(rows) if found else "No schedules.")
+        found = await schedules(host, scope=_scope_or_any(scope))
+    rows = [("NAME", "NODE", "WHEN", "NEXT", "SCOPE", "INTENT"), *map(_row, found)]
+    console.report([_as_json(each) for each in found], table(rows) if found else "No schedules.")
 
 
 def _row(each: Schedule) -> tuple[str, ...]:
-    latest = each.latest(datetime.now(UTC))
-    coming = (latest + each.every if latest else each.first).astimezone()
     return (
         each.name,
         each.node,
-        str(each.every),
-        f"{coming:%Y-%m-%d %H:%M}",
-        one_line(to_json(each.options["scope"]), 40) if "scope" in each.options else "",
+        f"{each.cron} {each.timezone}" if each.cron else f"every {each.every}",
+        _next_as_text(each),
+        "" if each.scope is None else one_line(to_json(each.scope), 40),
         one_line(each.intent, 60),
     )
+
+
+def _next_as_text(each: Schedule) -> str:
+    coming = next_occurrence(each)
+    return f"{coming:%Y-%m-%d %H:%M %Z}" if coming else "never"
+
+
+def _as_json(each: Schedule) -> Any:
+    return from_json(to_json(each._asdict() | {"next": next_occurrence(each)}))
+
+
+def _scope_or_any(scope: str | None) -> Any:
+    return ANY_SCOPE if scope is None else parse_json("--scope", scope)
 
 
 @command("add", group)
 @click.argument("name")
 @click.argument("intent")
 @click.option("--node", required=True, metavar="o://NAME", help="The lane node that takes it.")
-@click.option("--every", required=True, metavar="AGE", help="Such as 5m, 12h or 1d.")
+@click.option("--every", metavar="AGE", help="Such as 5m, 12h or 1d. The first is due at once.")
+@click.option("--cron", metavar="FIELDS", help="Instead of --every, such as '0 9 * * MON-FRI'.")
+@click.option("--timezone", metavar="ZONE", help="For --cron, such as Europe/Berlin. Default: UTC.")
 @click.option("--scope", default="null", metavar="JSON", help="The scope of its lanes.")
 @store_option
 async def add_command(
-    console: Console, name: str, intent: str, node: str, every: str, scope: str, store: str | None
+    console: Console,
+    name: str,
+    intent: str,
+    node: str,
+    every: str | None,
+    cron: str | None,
+    timezone: str | None,
+    scope: str,
+    store: str | None,
 ) -> None:
-    """Make or replace a schedule. Its first occurrence is due at once."""
+    """Make or replace a schedule."""
     async with Host(store=store, adopt=False) as host:
         made = await schedule(
-            host, name, intent, node, every=parse_age(every), scope=parse_json("--scope", scope)
+            host,
+            name,
+            intent,
+            node,
+            every=None if every is None else parse_age(every),
+            cron=cron,
+            timezone=timezone,
+            scope=parse_json("--scope", scope),
         )
+    coming = f", next at {_next_as_text(made)}" if made.cron else ""
     console.report(
-        from_json(to_json(made)), f"Scheduled {name}. It runs while a host serves {made.node}."
+        _as_json(made), f"Scheduled {name}{coming}. It runs while a host serves {made.node}."
     )
 
 
 @command("remove", group)
 @click.argument("name")
+@click.option("--scope", metavar="JSON", help="Needed if several scopes have the name.")
 @store_option
-async def remove_command(console: Console, name: str, store: str | None) -> None:
+async def remove_command(console: Console, name: str, scope: str | None, store: str | None) -> None:
     """Start no more of a schedule's lanes."""
     async with reading_host(store) as host:
-        await unschedule(host, name)
+        await unschedule(host, name, scope=_scope_or_any(scope))
     console.report({"removed": name}, f"Removed {name}.")
