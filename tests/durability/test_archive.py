@@ -290,3 +290,21 @@ def test_the_check_of_a_block_agrees_with_dag_cbor_on_any_damage(data):
             _car.check_block(cid_of(block), block)
     else:
         _car.check_block(cid_of(block), block)
+
+
+async def test_the_independent_decoder_is_given_the_very_bytes_of_each_block(
+    host, site, monkeypatch
+):
+    lane, path = await run_family(host), site.folder / "lane.car"
+    await export_lane(host, lane.id, path)
+    blocks = set(_car.read(path, 2**30)[1].values())
+    decode = dag_cbor.decode
+    decoded = set()
+    monkeypatch.setattr(dag_cbor, "decode", lambda data: decoded.add(data) or decode(data))
+
+    await verify(host, lane.id)
+    assert decoded == blocks
+    decoded.clear()
+    await verify_file(path)
+    assert len(decoded - blocks) == 1  # the header
+    assert decoded > blocks

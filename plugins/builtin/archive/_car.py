@@ -3,7 +3,6 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,8 +14,6 @@ from olane.kit import Block, cid_text
 
 _CID_START = bytes(CID("base32", 1, "dag-cbor", multihash.digest(b"", "sha2-256")))[:4]
 _CID_BYTES = 36
-_MARK = bytes(3) + _CID_START
-_PREV_AS_LINK, _PREV_AS_BYTES = b"dprev\xd8\x2a\x58\x25\0" + _CID_START, b"dprev\x58\x27" + _MARK
 _SHA_256 = multihash.get("sha2-256")
 
 
@@ -32,25 +29,11 @@ def check_block(cid: bytes, data: bytes) -> None:
     if _CID_START[:2] + _SHA_256.digest(data) != cid:
         raise refusal(f"Block {cid_text(cid)} was altered: its bytes do not match its CID.")
     try:
-        _decode(data)
+        dag_cbor.decode(data)  # which refuses any spelling but the canonical one
     except Exception as error:  # dag-cbor's errors share no base with Python's
         raise refusal(
             f"Block {cid_text(cid)} is not strict DAG-CBOR: {str(error)[:200]}"
         ) from error
-
-
-def _decode(data: bytes) -> None:
-    """dag-cbor refuses any spelling but the canonical one.
-
-    Five sixths of its time would go to making a `CID` of `prev`. So a `prev` in the usual form is
-    shown to it as plain bytes of the same length.
-    """
-    if data.count(_PREV_AS_LINK) == 1:
-        with suppress(Exception):  # the block itself then gives the error
-            fields: Any = dag_cbor.decode(data.replace(_PREV_AS_LINK, _PREV_AS_BYTES))
-            if fields["prev"][:-32] == _MARK and _PREV_AS_BYTES not in data:
-                return
-    dag_cbor.decode(data)
 
 
 def check_blocks(blocks: dict[bytes, bytes]) -> None:
