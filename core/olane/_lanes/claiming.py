@@ -68,6 +68,10 @@ class Claim:
                 await lane.run.done.wait()
             if lane.run or lane.state.status.ended:
                 return True
+            if lane.id in supervisor.owned:
+                # This copy was read while the lane's start was being stored, and another runs.
+                # The store would grant the claim, since both are this host's.
+                return False
             await supervisor.save_unsaved(lane.id)
             if self._must_wait() or not await self._store.claim(lane.id):
                 return False
