@@ -1,7 +1,8 @@
 """A refund service that any number of workers can run, and that survives their restarts.
 
-    pip install fastapi uvicorn
-    OLANE_STORE=sqlite:///lanes.db uvicorn refund_service:app --app-dir docs/examples --workers 4
+    pip install fastapi gunicorn
+    cd docs/examples
+    OLANE_STORE=sqlite:///lanes.db gunicorn refund_service:app -k asgi --workers 4 --preload
 
     PUT  /requests/ID           {"text": "Refund order A17"} starts a lane, once however often sent
     GET  /requests/ID           its status, what it waits for, and its result
@@ -12,10 +13,11 @@ It trusts the header X-Tenant. A real service takes the tenant from its login, a
 approve. The model is OLANE_MODEL. Refunds are "paid" into the file REFUNDS_FILE.
 """
 
+import asyncio
 import json
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any
 from uuid import NAMESPACE_URL, uuid5
@@ -23,9 +25,11 @@ from uuid import NAMESPACE_URL, uuid5
 from fastapi import Body, Depends, FastAPI, Header, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 
-from olane import Call, ErrorCode, Host, Lane, LaneNode, OlaneError, tool
+from olane import Call, ErrorCode, Event, Host, Lane, LaneNode, OlaneError, tool
 
 ORDERS = {"A17": {"item": "teapot", "cents": 2400}, "B42": {"item": "desk lamp", "cents": 5900}}
+# A stopping server waits for its streams, and the host must still have time to close after that.
+STREAM_SECONDS = 10
 STATUSES = {
     ErrorCode.NOT_FOUND: 404,
     ErrorCode.INVALID_STATE: 409,
@@ -91,15 +95,24 @@ async def show(lane: FoundLane) -> Any:
 
 @app.get("/requests/{request_id}/events")
 async def events(lane: FoundLane, last_event_id: Annotated[int, Header()] = 0) -> StreamingResponse:
-    """The stream ends when the lane does, or when it needs an approval."""
+    """The stream ends when the lane does, when it needs an approval, or after STREAM_SECONDS."""
     stream = lane.events(last_event_id)
+    deadline = asyncio.get_running_loop().time() + STREAM_SECONDS
+
+    async def next_event() -> Event | None:
+        try:
+            async with asyncio.timeout_at(deadline):
+                return await anext(stream, None)
+        except TimeoutError:
+            return None
 
     async def lines() -> AsyncIterator[str]:
-        async for event in stream:
-            # These two hold the system prompt and the lane's rules, which are not the client's.
-            if event.type not in ("start", "prompt"):
-                position = f"id: {event.position}\n" if event.position else ""
-                yield f"{position}data: {json.dumps(event.as_json())}\n\n"
+        async with aclosing(stream):
+            while event := await next_event():
+                # These two hold the system prompt and the lane's rules, which are not the client's.
+                if event.type not in ("start", "prompt"):
+                    position = f"id: {event.position}\n" if event.position else ""
+                    yield f"{position}data: {json.dumps(event.as_json())}\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream")
 
