@@ -63,7 +63,7 @@ def distributions(session, folder):
 
 @nox.session
 def soak(session):
-    """Runs of many minutes, such as a thousand random kills."""
+    """Runs of many minutes, such as 5,000 random kills."""
     install(session, EVERYTHING, groups=["outside"])
     session.run("pytest", "-m", "soak", *session.posargs)
 

@@ -2,16 +2,13 @@
 
 import asyncio
 import itertools
-import random
-import time
 from collections import Counter
 from unittest import mock
 
 import pytest
 from victims import KILLED, Site, die
 
-from helpers import until
-from olane import Call, ErrorCode, OlaneError, StoreError, tool
+from olane import Call, tool
 from olane.kit import Runner
 from olane.plugins.archive import verify
 from olane.plugins.stores.sqlite import _worker
@@ -37,12 +34,12 @@ def next_turn(conversation):
     return turns[sum(isinstance(message, Reply) for message in conversation.messages)]
 
 
-def shop_tools(site, tick=lambda: None, pause=0):
+def shop_tools(site, tick):
     async def act(call):
         tick()
-        await asyncio.sleep(pause)
+        await asyncio.sleep(0)
         site.note("effect", call.lane.id, call.key)
-        await asyncio.sleep(pause)
+        await asyncio.sleep(0)
         tick()
         return "done"
 
@@ -148,23 +145,18 @@ async def check_nothing_acknowledged_is_lost(site):
 
 
 async def check_each_effect_happened_once(site):
-    """Returns the lanes that were given up because they seemed to kill their hosts."""
-    effects, given_up = Counter(site.noted("effect")), []
+    effects = Counter(site.noted("effect"))
     assert [effect for effect, count in effects.items() if count > 1] == [], "an effect repeated"
     assert site.noted("logged") == site.noted("raised") == []
     async with site.host() as host:
         for info in await host.lanes.list(limit=None):
             await verify(host, info.id)
             lane = await host.lanes.load(info.id)
-            if lane.state.last_status.reason == "crashes" or lane.status == "cancelled":
-                given_up.append(lane.id)
-                continue
             assert lane.result == TURNS[lane.intent][-1]
             assert [
                 call.result.error for call in lane.state.calls.values() if call.result.error
             ] == []
             assert all(effects[f"{lane.id} {call}"] for call in EFFECTS[lane.intent])
-    return given_up
 
 
 async def kill_at_every_tick(folder, **options):
@@ -175,7 +167,7 @@ async def kill_at_every_tick(folder, **options):
             status = await site.run(see_it_through, tick, *options.values())
             await check_nothing_acknowledged_is_lost(site)
             await see_it_through(site)
-            assert await check_each_effect_happened_once(site) == []
+            await check_each_effect_happened_once(site)
             assert len(site.noted("effect")) == 4
             resolved.update(site.noted("resolved"))
         if status != KILLED:
@@ -195,59 +187,6 @@ async def test_a_kill_at_any_write_repeats_no_effect_and_loses_nothing(tmp_path)
 async def test_the_kills_find_a_repeat_if_the_write_before_the_call_is_taken_out(tmp_path):
     with pytest.raises(AssertionError, match="an effect repeated"):
         await kill_at_every_tick(tmp_path, write_before_call=False)
-
-
-async def work_for_ever(site, seed):
-    """Start lanes, under ids that the other processes race for, and answer whatever waits."""
-    chance, model = random.Random(seed), FunctionModel(next_turn)
-    async with site.host(tools=shop_tools(site, pause=0.01), model=model, adopt=True) as host:
-        while True:
-            newest = await host.lanes.list(limit=200)
-            unfinished = [info for info in newest if not (info.status.ended or info.parent)]
-            if site.noted("enough"):
-                site.note("resting", seed)
-            elif len(unfinished) < 8:
-                lane_id = f"refund-{len(set(site.noted('started')))}"
-                await host.lanes.submit("Refund it.", "o://shop", id=lane_id)
-                site.note("started", lane_id)
-            for info in await host.lanes.list(status="waiting"):
-                try:
-                    await answer(site, await host.lanes.load(info.id))
-                except OlaneError as error:  # another process may have answered first
-                    if isinstance(error, StoreError) or error.code != ErrorCode.INVALID_STATE:
-                        raise
-            await asyncio.sleep(chance.uniform(0, 0.05))
-
-
-@pytest.mark.parametrize(
-    "kills",
-    [pytest.param(50, marks=pytest.mark.outside), pytest.param(1000, marks=pytest.mark.soak)],
-)
-async def test_random_kills_of_four_processes_on_one_file(site, kills):
-    chance, seeds = random.Random(kills), itertools.count()
-    workers = [site.start(work_for_ever, next(seeds)) for _ in range(4)]
-    for kill in range(kills):
-        # On a slow machine too, the kills must fall among work.
-        while len(site.noted("effect")) < kill // 2 and not site.noted("raised"):  # noqa: ASYNC110
-            await asyncio.sleep(0.02)
-        await asyncio.sleep(chance.uniform(0, 0.4))
-        assert site.kill(workers.pop(chance.randrange(4))) == KILLED, site.noted("raised")
-        workers.append(site.start(work_for_ever, next(seeds)))
-    site.note("enough", "now")
-    await until(lambda: len(set(site.noted("resting"))) == 4)
-    async with site.host() as host:
-        deadline = time.monotonic() + 120
-        while left := [i for i in await host.lanes.list(limit=None) if not i.status.ended]:
-            assert time.monotonic() < deadline, left
-            await asyncio.sleep(0.2)
-    assert [site.kill(worker) for worker in workers] == [KILLED] * 4
-    await check_nothing_acknowledged_is_lost(site)
-    given_up = await check_each_effect_happened_once(site)
-    started, resolved = set(site.noted("started")), site.noted("resolved")
-    print(f"{len(started)} lanes, {len(site.noted('effect'))} effects, {Counter(resolved)}")
-    print(f"given up: {given_up}")
-    # By chance, a lane's host can be the victim five times running.
-    assert len(given_up) <= 2 + len(started) // 100
 
 
 async def die_after_each_step_of_a_sub_lane(site):

@@ -1,4 +1,4 @@
-"""Forks, random kills and restores, on PostgreSQL."""
+"""Forks, deploys, random kills and restores, on PostgreSQL."""
 
 import shutil
 import subprocess
@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 from test_forks import *  # noqa: F403
+from test_gunicorn import *  # noqa: F403
+from test_random_kills import *  # noqa: F403
 from test_restore import *  # noqa: F403
 
 
