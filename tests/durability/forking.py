@@ -14,6 +14,7 @@ from pathlib import Path
 
 from olane import Host, LaneNode, Node, OlaneError, tool
 from olane.plugins.agents import Broker
+from olane.plugins.stores.sqlite.forks import ForkLock
 from olane.testing import ScriptedModel
 
 FORK = multiprocessing.get_context("fork")
@@ -99,6 +100,18 @@ async def fork_from_a_busy_host(store):
             assert task.cancel()
         for child in children:
             await asyncio.to_thread(check_ends_well, child)
+
+
+async def fork_during_a_long_job(store):
+    """The fork waits for the job, and the host's writes go on meanwhile."""
+    async with Host(model=MODEL, store=store) as host:
+        shop = await host.start(LaneNode("o://shop", tools=[pay]))
+        with ForkLock():
+            forking = asyncio.create_task(asyncio.to_thread(start_child, abs, -1))
+            await asyncio.sleep(0.2)
+            await shop.run("Pay.")
+            assert not forking.done()
+        check_ends_well(await forking)
 
 
 async def fork_after_closing(store):

@@ -23,6 +23,10 @@ def test_mail_from_a_child_is_kept_whichever_broker_it_uses():
     assert texts == ["parent", "child-1", "child-2", "stranger-1", "stranger-2", "child-3"]
 
 
+def test_a_fork_that_waits_for_one_connection_does_not_hold_up_the_others(store_url):
+    run("fork_during_a_long_job", store_url)
+
+
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 async def test_a_fork_leaves_the_settings_of_a_stores_connection_as_they_were(store_url):
     names = "secure_delete", "fullfsync", "journal_size_limit", "wal_autocheckpoint", "synchronous"

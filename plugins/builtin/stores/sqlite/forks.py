@@ -12,6 +12,8 @@ from weakref import WeakMethod, WeakSet
 
 __all__ = ["ForkLock"]
 
+_PATIENCE_SECONDS = 0.05
+
 
 class ForkLock:
     """Hold it, with `with`, around each use of a connection. A fork waits until it is free.
@@ -51,15 +53,31 @@ def _call(reference: WeakMethod[Callable[[], None]] | None) -> None:
 
 def _before_fork() -> None:
     _forking.acquire()
-    for lock in list(_all_locks):
-        lock._lock.acquire()
-        _taken.append(lock)
+    locks = list(_all_locks)
+    while busy := _take_all(locks):
+        _release_taken()  # a long job, such as a delete, must not hold up the other connections
+        with busy:
+            pass
+    for lock in locks:
         _call(lock._before_fork)
 
 
-def _release_all() -> None:
+def _take_all(locks: list[ForkLock]) -> ForkLock | None:
+    """Returns the first that stays busy, if one does."""
+    for lock in locks:
+        if not lock._lock.acquire(timeout=_PATIENCE_SECONDS):
+            return lock
+        _taken.append(lock)
+    return None
+
+
+def _release_taken() -> None:
     while _taken:
         _taken.pop()._lock.release()
+
+
+def _release_all() -> None:
+    _release_taken()
     _forking.release()
 
 
