@@ -21,6 +21,7 @@ from olane.kit import (
     scope_text,
     why_held,
 )
+from olane.plugins.schedules.skipping import skip_due_occurrences
 
 __all__ = ["held", "hold", "release", "release_all"]
 
@@ -30,15 +31,17 @@ _AT_ONCE = 200  # their writes share a sync
 async def hold(host: Host, *, by: str = "") -> Sequence[str]:
     """Hold every unfinished lane of a restored store, before any other host opens it.
 
-    Returns their ids. If it is interrupted, call it again.
+    It also skips the scheduled occurrences that are due, with a warning for each.
+    Returns the lanes' ids. If it is interrupted, call it again.
     """
     _check_by(by)
     if host.adopts:
         message = "This host would resume the lanes first. Hold them with Host(adopt=False)."
         raise OlaneError(message, ErrorCode.INVALID_STATE)
     store = host.store
-    if not await store.lanes(LaneQuery(limit=1)):
-        message = "The store has no lanes. Restore the backup first, and give that store's URL."
+    usage = await store.usage()
+    if not (usage["lanes"] or usage["values"]):
+        message = "The store is empty. Restore the backup first, and give that store's URL."
         raise OlaneError(message, ErrorCode.NOT_FOUND)
     why = (
         f"It is held since a restore from a backup, at {_now():%Y-%m-%d %H:%M} UTC, and may have "
@@ -55,6 +58,9 @@ async def hold(host: Host, *, by: str = "") -> Sequence[str]:
 
     unfinished = await _unfinished(store)
     await _for_each(unfinished, hold_one)
+    for schedule, time in await skip_due_occurrences(host):
+        message = "The schedule %r skips its occurrence of %s, which may have run since the backup."
+        logger.warning(message, schedule.name, time.isoformat(timespec="seconds"))
     if running:
         raise OwnershipError(
             f"A host is already running lane {min(running)} ({len(running):,} in all), and may "

@@ -12,7 +12,9 @@ import pytest
 from helpers import Gate, by_intent, until
 from olane import Call, Host, LaneNode, OlaneError, OwnershipError, tool
 from olane._lanes import claiming, following
+from olane._values import world
 from olane.plugins.restore import held, hold, release, release_all
+from olane.plugins.schedules import schedule
 from terminal import olane
 
 LANES = ["approval", "approved", "parent", "queued", "running", "timer", "unstarted"]
@@ -78,6 +80,11 @@ async def restored(shop, store_url, copy_store):
     return url
 
 
+def move_the_clock(monkeypatch, *, days):
+    now_ms = world.current.now_ms
+    monkeypatch.setattr(world.current, "now_ms", lambda: now_ms() + days * 86_400_000)
+
+
 async def hold_all(url):
     async with Host(store=url, adopt=False) as host:
         return await hold(host, by="ops")
@@ -104,8 +111,7 @@ async def test_nothing_makes_a_held_lane_go_on(shop, restored, monkeypatch):
     monkeypatch.setattr(following, "_OTHER_HOSTS_SECONDS", 0)
     ids = await hold_all(restored)
     assert len(ids) == len(LANES) + 1  # with the sub-lane
-    later = datetime.now(UTC) + timedelta(days=2)
-    monkeypatch.setattr("olane._values.world.current.now_ms", lambda: int(later.timestamp() * 1000))
+    move_the_clock(monkeypatch, days=2)
     async with shop.host(restored) as host:
         before = {info.id: info.cid for info in await held(host)}
         for lane_id in ("approval", "parent"):
@@ -198,6 +204,23 @@ async def test_a_release_is_not_lost_on_a_host_that_is_just_trying_the_lane(
     monkeypatch.setattr(claiming.Claim, "_note_what_is_missing", release_first)
     async with shop.host(restored) as host:
         await until_completed(host, "queued")
+
+
+async def test_an_occurrence_that_may_have_run_is_skipped_and_the_next_one_runs(
+    shop, store_url, copy_store, monkeypatch, caplog
+):
+    async with shop.host(store_url, adopt=False) as host:
+        await schedule(host, "wages", "pay", "o://shop", every=timedelta(days=1))
+    restored = copy_store(store_url)
+    await hold_all(restored)
+    assert "The schedule 'wages' skips its occurrence" in caplog.text
+    async with shop.host(restored) as host:
+        await schedule(host, "rent", "pay", "o://shop", every=timedelta(days=7))
+        await until(lambda: shop.paid)
+        await let_it_adopt(host, "new")
+        assert shop.paid == ["rent:1", "new"]
+        move_the_clock(monkeypatch, days=1)
+        await until(lambda: "wages:1" in shop.paid)
 
 
 async def test_a_hold_refuses_what_would_leave_lanes_running(shop, store_url):

@@ -19,8 +19,8 @@ async def hold_command(console: Console, store: str, by: str) -> None:
     console.report({"held": held}, f"Held {count(len(held), 'lane')}.")
     if not console.as_json:
         console.note(
-            "`olane lanes --held` lists them. The store knows nothing of the lanes and the "
-            "scheduled occurrences that started after the backup."
+            "`olane lanes --held` lists them. The store knows nothing of the lanes that "
+            "started after the backup: a request that is sent again starts a new one."
         )
 
 
