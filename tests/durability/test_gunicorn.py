@@ -78,6 +78,11 @@ CHANGED_CODE = {
     @tool(requires_approval=True)''',
 }
 
+CHANGED_PARAMETERS = {
+    "VERSION = 1": "VERSION = 2",
+    "cents: int, call: Call)": 'cents: int, call: Call, reason: str = "goodwill")',
+}
+
 
 class Deployment:
     """A folder with the service's code, and one listening socket that all its servers share."""
@@ -155,7 +160,8 @@ async def stop(server):
 class Customers:
     """Each refund is of an amount of its own. Every request is sent twice at once."""
 
-    def __init__(self, deployment):
+    def __init__(self, deployment, *, may_be_blocked=False):
+        self._may_be_blocked = may_be_blocked
         self._deployment = deployment
         self._amounts = itertools.count(1)
         self._chance = random.Random(1)
@@ -213,7 +219,7 @@ class Customers:
         while (lane := (await self._send("GET", f"/{cents}")).json())["status"] != status:
             assert lane["status"] not in ("failed", "cancelled", "completed"), lane
             assert not lane["waiting_on"], "it was left for a person, or its answer was lost"
-            assert "blocked" not in lane, lane
+            assert self._may_be_blocked or "blocked" not in lane, lane
             await asyncio.sleep(0.1)
         return lane
 
@@ -226,7 +232,9 @@ class Customers:
         told_so = {cents for cents, result in self._finished.items() if "Refunded" in result}
         assert told_so == self._approved
         assert self._approved < self._finished.keys(), "some are to be denied"
-        assert self._deployment.lines("log") == []
+        for line in self._deployment.lines("log"):
+            assert self._may_be_blocked, line
+            assert "The parameters of refund() at o://shop changed" in line
         print(f"{len(self._finished)} requests, {len(self._approved)} refunds")
 
 
@@ -260,6 +268,18 @@ async def test_a_rolling_deploy_of_changed_code_refunds_once(deployment):
         await stop(old)
         await deployment.until_paid_by(count=len(deployment.lines("banked")) + 10)
     await stop(new)
+    customers.check()
+
+
+async def test_versions_with_other_parameters_each_finish_their_own_refunds(deployment):
+    old = deployment.start("--preload")
+    async with Customers(deployment, may_be_blocked=True) as customers:
+        await deployment.until_paid_by(version=1)
+        deployment.change_code(CHANGED_PARAMETERS)
+        new = deployment.start("--preload")
+        await deployment.until_paid_by(version=2, count=25)
+    await asyncio.gather(stop(old), stop(new))
+    assert deployment.lines("log"), "no worker met a lane of the other version"
     customers.check()
 
 
