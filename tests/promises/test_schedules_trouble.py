@@ -119,6 +119,28 @@ async def test_a_host_that_thaws_does_not_repeat_an_occurrence_that_was_pruned(c
     assert await at_each_point(clock, (*WRITES, *READS), scenario) > 30
 
 
+@pytest.mark.parametrize("then_dies", [False, True])
+async def test_a_second_lane_of_the_same_id_and_millisecond_is_discarded(office, then_dies):
+    thawed = asyncio.Event()
+
+    async def stall_the_write(name, when):
+        if name == "append":
+            await thawed.wait()
+            if then_dies and when == "after":
+                slow.store.die()
+
+    await office.schedule(cron="0 9 * * *")
+    slow, quick = await office.host(), await office.host()
+    await office.wait()
+    slow.store.trouble = stall_the_write
+    office.set_clock("2027-01-04 09:00")
+    await office.wait()
+    assert await prune(quick, timedelta(0)) == ["job:1"]
+    thawed.set()
+    await office.wait(6)
+    assert (office.times, await quick.lanes.list()) == (["04 09:00"], [])
+
+
 async def test_a_name_that_is_scheduled_again_counts_on_past_deleted_lanes(office):
     made = await office.schedule(every=HOUR)
     host = await office.host()

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from olane.kit import Store, from_json, to_json
+from olane.kit import Schema, Store, from_json, to_json
 from olane.plugins.schedules._schedule import LATENESS_MS, Schedule, next_time
 from olane.plugins.schedules._storage import Place, short_hash
 
@@ -18,7 +18,9 @@ class History(NamedTuple):
 
     id_prefix: str
     number: int = 0
-    created: int = 0  # an id can be used again after a delete
+    # An id can be used again after a delete, even by a lane that was made in the same millisecond.
+    created: int = 0
+    nonce: str = ""
     spans: tuple[tuple[int, int], ...] = ()
 
     def lane_id(self, number: int) -> str:
@@ -42,7 +44,7 @@ class History(NamedTuple):
                 spans[:2] = [(spans[0][0], max(spans[0][1], spans[1][1]))]
             else:  # nearly all of them are in the future
                 spans.pop()
-        return History(self.id_prefix, number, created, tuple(spans))
+        return self._replace(number=number, created=created, spans=tuple(spans))
 
 
 def _key_prefix(place: Place) -> str:
@@ -52,8 +54,8 @@ def _key_prefix(place: Place) -> str:
 async def read(store: Store, scope: str, name: str) -> History:
     while keys := await store.keys(scope, _key_prefix(Place.of(scope, name))):
         if text := await store.get(scope, keys[-1]):  # or a newer one has just replaced it
-            id_prefix, number, created, spans = from_json(text).values()
-            return History(id_prefix, number, created, tuple(map(tuple, spans)))
+            history: History = Schema.of(History).convert(from_json(text))
+            return history
     # All scopes share the ids of lanes.
     return History(name if scope == "null" else f"{name}:{short_hash(scope)}")
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from olane import Host, LaneContext, LaneStatus, OlaneError, OwnershipError, StoreError
-from olane.kit import LaneInfo, now_ms
+from olane.kit import LaneInfo, LaneState, now_ms
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.schedules import _history, _storage
 from olane.plugins.schedules._history import History
@@ -41,49 +41,53 @@ class Occurrences:
     async def start_if_due(self, prompts: JinjaPromptLoader, *, needs_last_result: bool) -> bool:
         """False if a lane is on its way, so that this must be called again soon."""
         history, number, held = await self._next_lane()
-        last = await self._last_lane(history)
-        if held is None and self._is_due(history, last):
+        if held:
+            await self._record_and_start(number, held)
+            return False
+        last = await self._store.info(history.lane_id(history.number)) if history.number else None
+        if last and (held := await self._held_occurrence(last)):
+            await self._record_and_start(history.number, held)
+            return False
+        if last and (last.created, last.scope) != (history.created, self._scope):
+            last = None
+        if self._is_due(history, last):
             self._check_rules()
             told = await self._tell_result(last, prompts, needs_last_result) if last else None
-            held = await self._create(history, number, told)
-        if held:
-            return await self._record_and_start(number, held)
-        if last and _is_held(last):
-            await self._start(last)
+            await self._record_and_start(number, await self._create(history, number, told))
+            return False
         # Until it ends or waits, a power cut can still undo its start.
         return last is None or last.status.ended or last.status is LaneStatus.WAITING
 
     async def cancel_unstarted(self) -> None:
-        history, _, held = await self._next_lane()
-        for info in (held, await self._last_lane(history)):
-            if info and _is_held(info):
-                await self._cancel(info)
+        history, number, _ = await self._next_lane()
+        for each in (history.number, number):
+            info = await self._store.info(history.lane_id(each))
+            if info and await self._held_occurrence(info):
+                await self._cancel(info.id)
 
     async def _read_history(self) -> History:
         return await _history.read(self._store, self._scope, self._schedule.name)
 
-    async def _next_lane(self) -> tuple[History, int, LaneInfo | None]:
+    async def _next_lane(self) -> tuple[History, int, LaneState | None]:
         """The history, the number of the next lane, and that lane if it is stored already."""
         history = await self._read_history()
         number = history.number + 1
         while info := await self._store.info(history.lane_id(number)):
-            if await self._is_held_occurrence(info):
-                break
+            if held := await self._held_occurrence(info):
+                return history, number, held
             # Another host has just started it, or else something else has taken the id.
             newest = await self._read_history()
             number = number + 1 if newest == history else newest.number + 1
             history = newest
-        return history, number, info
+        return history, number, None
 
-    async def _is_held_occurrence(self, info: LaneInfo) -> bool:
-        if not (_is_held(info) and info.scope == self._scope):
-            return False
-        return (await self._host.lanes.load(info.id)).state.start.caller == SCHEDULER
-
-    async def _last_lane(self, history: History) -> LaneInfo | None:
-        info = await self._store.info(history.lane_id(history.number)) if history.number else None
-        is_ours = info and (info.created, info.scope) == (history.created, self._scope)
-        return info if is_ours else None
+    async def _held_occurrence(self, info: LaneInfo) -> LaneState | None:
+        """The lane as it is stored, if it is an occurrence that has not been started."""
+        is_held = info.held and info.status is LaneStatus.PENDING and not info.cycles
+        if not (is_held and info.scope == self._scope):
+            return None
+        state = (await self._host.lanes.replay(info.id)).state
+        return state if state.start.caller == SCHEDULER else None
 
     def _is_due(self, history: History, last: LaneInfo | None) -> bool:
         now = now_ms()
@@ -114,55 +118,53 @@ class Occurrences:
         outcome = str(lane.error if result is None else result)[:_LONGEST_RESULT]
         return await prompts.load_message("last_occurrence", {"result": outcome})
 
-    async def _create(self, history: History, number: int, told: str | None) -> LaneInfo:
+    async def _create(self, history: History, number: int, told: str | None) -> LaneState:
         schedule = self._schedule
         options: Any = schedule.options | {"id": history.lane_id(number), "caller": SCHEDULER}
         if told:
             options["context"] = LaneContext(options.get("context", ()))
             options["context"].add(told)
-        return (await self._host.lanes.create_lane(schedule.intent, schedule.node, **options)).info
+        lane = await self._host.lanes.create_lane(schedule.intent, schedule.node, **options)
+        return lane.state
 
-    async def _record_and_start(self, number: int, lane: LaneInfo) -> bool:
-        # This host may have been frozen since it last read these two.
+    async def _record_and_start(self, number: int, lane: LaneState) -> None:
+        # This host may have been frozen since it last read the schedule and its history.
         if await _storage.read(self._store, self._place) is None:
             await self._discard(lane)
-            return True
-        newest = await self._read_history()
-        if newest.number < number:
+            return
+        history = await self._read_history()
+        if history.number < number:
             time = due_time(self._schedule, lane.created)
-            if time is None or newest.has_run(time):  # the clock jumped, or the schedule changed
-                await self._cancel(lane)
-                return False
-            newest = newest.with_run(self._schedule, time, number, lane.created)
-            await _history.write(self._store, self._place, newest)
-        if (newest.number, newest.created) == (number, lane.created):
+            if time is None or history.has_run(time):  # the clock jumped, or the schedule changed
+                await self._cancel(lane.start.id)
+                return
+            history = history.with_run(self._schedule, time, number, lane.created)
+            history = history._replace(nonce=lane.start.nonce)
+            await _history.write(self._store, self._place, history)
+        if history.nonce == lane.start.nonce:
             await self._start(lane)
         else:
             await self._discard(lane)  # it has the id of one that ran, and was deleted
-        return False
 
-    async def _is_still_held(self, info: LaneInfo) -> bool:
-        current = await self._store.info(info.id)
-        return current is not None and current.created == info.created and _is_held(current)
+    async def _is_still_held(self, lane: LaneState) -> bool:
+        info = await self._store.info(lane.start.id)
+        held = await self._held_occurrence(info) if info else None
+        return held is not None and held.start.nonce == lane.start.nonce
 
-    async def _start(self, info: LaneInfo) -> None:
-        if await self._is_still_held(info):
+    async def _start(self, lane: LaneState) -> None:
+        if await self._is_still_held(lane):
             with suppress(OwnershipError, TimeoutError):  # another host is starting it
-                lane = await self._host.lanes.take_over(info.id)
+                taken = await self._host.lanes.take_over(lane.start.id)
                 async with asyncio.timeout(0):
-                    await lane.wait()  # which starts a lane that this host holds
+                    await taken.wait()  # which starts a lane that this host holds
 
-    async def _cancel(self, info: LaneInfo) -> None:
-        lane = await self._host.lanes.load(info.id)
+    async def _cancel(self, lane_id: str) -> None:
+        lane = await self._host.lanes.load(lane_id)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CANCEL_SECONDS):
                 await lane.cancel()
 
-    async def _discard(self, info: LaneInfo) -> None:
-        if await self._is_still_held(info):
-            await self._cancel(info)
-            await self._host.lanes.erase([info.id])
-
-
-def _is_held(info: LaneInfo) -> bool:
-    return info.held and info.status is LaneStatus.PENDING and not info.cycles
+    async def _discard(self, lane: LaneState) -> None:
+        if await self._is_still_held(lane):
+            await self._cancel(lane.start.id)
+            await self._host.lanes.erase([lane.start.id])

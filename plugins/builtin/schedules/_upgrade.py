@@ -38,5 +38,6 @@ async def _move_last_run(store: Store, name: str, schedule: Schedule | None) -> 
                 created = later.created
         latest = schedule and latest_in_pattern(schedule, created)
         spans = ((0, min(created, now_ms())), (latest or created, created))
-        await _history.write(store, Place.of(scope, name), History(name, number, created, spans))
+        history = History(name, number, created, spans=spans)
+        await _history.write(store, Place.of(scope, name), history)
     await store.put(_LAST_RUNS, name, None)
