@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from olane.testing._crash_test import CrashReport, CrashTestError, crash_test
 from olane.testing._models import FunctionModel, ScriptedModel
 from olane.testing._recordings import check_recording
 
@@ -11,7 +12,14 @@ if TYPE_CHECKING:
     from olane.testing._stores import StoreConformance as StoreConformance
     from olane.testing._transports import TransportConformance as TransportConformance
 
-__all__ = ["FunctionModel", "ScriptedModel", "check_recording"]
+__all__ = [
+    "CrashReport",
+    "CrashTestError",
+    "FunctionModel",
+    "ScriptedModel",
+    "check_recording",
+    "crash_test",
+]
 
 # These need pytest, so they load on first use.
 _SUITES = {
