@@ -63,7 +63,7 @@ class Changes:
 
     async def _listen(self) -> None:
         while not self._listener.cancelling():  # psycopg may turn a cancellation into its own error
-            with suppress(psycopg.Error, OSError):
+            with suppress(psycopg.Error, OSError, StoreError):
                 async with await self._server.connect() as db:
                     await db.execute("LISTEN olane")
                     async for notice in db.notifies():
