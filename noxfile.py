@@ -11,7 +11,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 DISTRIBUTIONS = sorted(str(path.parent) for path in Path("plugins").glob("olane-*/pyproject.toml"))
 BENCHMARKS = ["peers", "durable", "processes", "search", "learned_paths", "features", "viewer"]
-BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls"]
+BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores"]
 
 
 def install(session, *packages, groups=()):

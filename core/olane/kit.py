@@ -23,7 +23,7 @@ from olane._journal.keys import call_order, outer_keys
 from olane._journal.signals import CANCEL, signal_record
 from olane._journal.state import LaneState
 from olane._journal.steps import CallState, result_text
-from olane._journal.store import Batch, LaneInfo, LaneQuery, Store
+from olane._journal.store import Batch, LaneInfo, LaneQuery, Progress, Store
 from olane._journal.text import one_line, printable
 from olane._lanes.finding import ANY_SCOPE
 from olane._nodes.arguments import bind, final_values
@@ -63,6 +63,7 @@ __all__ = [
     "LaneView",
     "NotSentError",
     "Origin",
+    "Progress",
     "Runner",
     "Schema",
     "Span",

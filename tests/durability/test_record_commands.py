@@ -98,3 +98,13 @@ def test_prune_takes_an_age(olane):
         assert "is not an age" in olane("prune", "--older-than", age, status=1)
     assert "Would delete 1 lane." in olane("prune", "--older-than", "0s", "--dry-run")
     assert olane("prune", "--older-than", "0 S", "--json")["deleted"] == [lane]
+
+
+def test_erase_takes_a_scope_and_needs_a_yes(olane):
+    lane = olane(*RUN, "--json")["id"]
+    assert "must be JSON" in olane("erase", "--scope", "tenant", status=1)
+    assert "Erased 0 lanes" in olane("erase", "--scope", '"tenant"', "--yes")
+    assert "To erase 1 lane, 0 schedules" in olane("erase", "--scope", "null", status=1)
+    assert "Would erase 1 lane" in olane("erase", "--scope", "null", "--dry-run")
+    assert olane("erase", "--scope", "null", "--yes", "--json")["lanes"] == [lane]
+    assert olane("lanes", "--json") == []

@@ -27,6 +27,7 @@ class StoreThatKnowsNoBlocking(MemoryStore):
     """As one that was written for Olane 0.1.0, with a column for each field of that time."""
 
     blocked_since = Store.blocked_since
+    progress = Store.progress
 
     def connect(self):
         other = StoreThatKnowsNoBlocking()

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from attrs import define, frozen
 
@@ -84,6 +84,18 @@ class Batch:
     needs: Sequence[str] = ()
 
 
+class Progress(NamedTuple):
+    """Enough of a lane to tell whether its readers must look at it again.
+
+    `stamp` is any value that differs once the lane has been claimed, signalled or blocked, has
+    come due, or was deleted and made anew.
+    """
+
+    length: int  # of its journal
+    has_owner: bool  # a living one
+    stamp: object
+
+
 class Store(ABC):
     """Journals, ownership, signals and named values.
 
@@ -135,7 +147,8 @@ class Store(ABC):
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         """The oldest lanes of these nodes that have no living owner and `can_go_on`.
 
-        A store that has `blocked_since` leaves out those that are `blocked`.
+        A store that has `blocked_since` leaves out those that are `blocked`. Of more lanes than
+        `limit` whose time has come, it may take those that have been due the longest.
         """
 
     async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
@@ -169,6 +182,13 @@ class Store(ABC):
         """Return when another owner may have written something, and within a second."""
         await asyncio.sleep(0.05)
 
+    async def progress(self, lanes: Collection[str]) -> Mapping[str, Progress]:
+        """That of each of these lanes that is stored, so that one poll serves all their readers.
+
+        Without it, each reader polls for itself.
+        """
+        return {}
+
     @abstractmethod
     async def delete(self, lanes: Collection[str]) -> None:
         """Erase lanes, all or none, and the shared blocks that only they use.
@@ -176,6 +196,9 @@ class Store(ABC):
         Raises `OwnershipError` if one has a living owner. It calls `check_deletable`, and no
         `append` can come between that check and the delete.
         """
+
+    async def purge(self) -> None:  # noqa: B027
+        """Clear what remains of deleted lanes and values, and give their space back."""
 
     @staticmethod
     def check_deletable(

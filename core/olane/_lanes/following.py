@@ -5,9 +5,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from olane._engine.equipment import MissingError
-from olane._journal.store import LaneInfo
+from olane._journal.store import LaneInfo, Progress
 from olane._lanes.answers import current_waits
-from olane._lanes.claiming import claim
+from olane._lanes.claiming import claim, is_quarantined
 from olane._lanes.tracked import TrackedLane
 from olane._values import world
 from olane._values.errors import ErrorCode, OlaneError
@@ -23,6 +23,8 @@ _OTHER_HOSTS_SECONDS = 2  # for one of them to resume a lane that this host cann
 class Follower:
     _missing: MissingError | None = None
     _missing_since = 0.0
+    _progress: Progress | None = None  # as the watcher last told it
+    _progress_read: Progress | None = None
 
     def __init__(
         self,
@@ -43,6 +45,7 @@ class Follower:
         lane = self._lane
         supervisor = self._supervisor
         if run := lane.run:
+            self._progress = None
             supervisor.start(lane)
             await (moved or run.done).wait()
             return True
@@ -53,6 +56,29 @@ class Follower:
         if supervisor.closed and lane.state.status is LaneStatus.WAITING:
             return False
         supervisor.check_open()
+        progress = self._progress
+        if progress and progress.has_owner and lane.state.status is LaneStatus.RUNNING:
+            self._missing = None
+            await self._keep_up_with_its_owner(progress)
+            return True
+        return await self._look()
+
+    async def _keep_up_with_its_owner(self, progress: Progress) -> None:
+        """There is nothing to do but read, so the index is left alone."""
+        journal = self._lane.journal
+        if progress.length == journal.saved or progress is self._progress_read:
+            await self._wait_for_progress()
+        else:
+            await self._supervisor.cache.refresh(self._lane)
+            self._progress_read = progress
+
+    async def _wait_for_progress(self) -> None:
+        if not self._supervisor.closed:
+            self._progress = await self._supervisor.watcher.wait(self._lane, self._progress)
+
+    async def _look(self) -> bool:
+        lane = self._lane
+        supervisor = self._supervisor
         seen = lane.journal.saved
         info = await supervisor.store.info(lane.id)
         if info is None:
@@ -71,7 +97,10 @@ class Follower:
             return True
         elif not self._through_waits:
             return False
-        await self._supervisor.store.changed()
+        if self._missing or is_quarantined(self._supervisor, self._lane):
+            await self._supervisor.store.changed()  # what it waits for is not in the store
+        else:
+            await self._wait_for_progress()
         return True
 
     async def _sit_out_trouble(self, info: LaneInfo) -> bool:
@@ -84,7 +113,9 @@ class Follower:
             since = owner.state.outage_since or owner.state.status_since
             if wait.kind == "model" and (wait.until or 0) < since + self._patience_ms:
                 left = (info.due - now) / 1000 if info.due else _LOOK_SECONDS
-                await asyncio.sleep(min(left, _LOOK_SECONDS))
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(left):
+                        await self._wait_for_progress()
                 return True
             if wait.kind == "node" and now < owner.state.status_since + self._patience_ms:
                 await asyncio.sleep(_LOOK_SECONDS)

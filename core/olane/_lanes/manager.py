@@ -215,14 +215,17 @@ class LaneManager:
         )
         return await self._store.lanes(query)
 
-    async def erase(self, lane_ids: Collection[str]) -> None:
+    async def erase(self, lane_ids: Collection[str], *, purge: bool = True) -> None:
         """Remove exactly these lanes, or none if a lane that stays needs one.
 
-        Given a mapping of ids to CIDs, it also refuses a lane that has changed since.
+        Given a mapping of ids to CIDs, it also refuses a lane that has changed since. To erase
+        in several steps, pass `purge=False`, and call `host.store.purge()` after the last.
         `olane.plugins.retention` knows which belong together.
         """
         await self._store.delete(lane_ids)
         self._supervisor.cache.forget(set(lane_ids))
+        if purge:
+            await self._store.purge()
 
     def program_of(self, node: str) -> str:
         """The program that a new lane of this node would belong to. Empty on a named store."""

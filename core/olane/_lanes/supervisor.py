@@ -18,6 +18,7 @@ from olane._lanes.remote import RemoteLanes
 from olane._lanes.slots import Slot
 from olane._lanes.tracked import Run, TrackedLane
 from olane._lanes.unsaved import Unsaved
+from olane._lanes.watching import Watcher
 from olane._values.errors import ErrorCode, OlaneError, StoreError, logger
 from olane.records import LaneStatus
 
@@ -52,6 +53,7 @@ class Supervisor:
         self.adopts = adopts
         self.loop = asyncio.get_running_loop()
         self.cache = LaneCache(services.store)
+        self.watcher = Watcher(services.store, lambda: (self.closed, self.nodes_started))
         self.slots = asyncio.Semaphore(max_lanes)
         self.owned: dict[str, TrackedLane] = {}
         self.closed = False

@@ -10,7 +10,7 @@ _MODULES = {
     "answering": ("approve", "deny", "answer", "resolve"),
     "restoring": ("hold", "release"),
     "nodes": ("serve", "nodes", "use"),
-    "records": ("verify", "export", "import", "rerun", "delete", "prune"),
+    "records": ("verify", "export", "import", "rerun", "delete", "prune", "erase"),
 }
 
 

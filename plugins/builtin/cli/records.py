@@ -8,7 +8,7 @@ import click
 from attrs import asdict
 from msgspec import structs
 
-from olane import Host
+from olane import ErrorCode, Host, OlaneError
 from olane.plugins import retention
 from olane.plugins.cli._person import check_is_a_person
 from olane.plugins.cli.support import (
@@ -18,6 +18,7 @@ from olane.plugins.cli.support import (
     count,
     find_id,
     parse_age,
+    parse_json,
     reading_host,
     store_option,
 )
@@ -161,3 +162,33 @@ async def prune_command(
         {"deleted": ids, "dry_run": dry_run},
         f"{'Would delete' if dry_run else 'Deleted'} {count(len(ids), 'lane')}.",
     )
+
+
+@command("erase")
+@click.option("--scope", required=True, metavar="JSON", help="null is the scope of unscoped lanes.")
+@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@store_option
+async def erase_command(
+    console: Console, scope: str, dry_run: bool, yes: bool, store: str | None
+) -> None:
+    """Erase all of a scope: its lanes, even unfinished ones, values, settings and schedules."""
+    wanted = parse_json("--scope", scope)
+    async with reading_host(store) as host:
+        if not (dry_run or yes):
+            found = _summary(await retention.erase_scope(host, wanted, dry_run=True))
+            question = f"Erase {found} for good?"
+            if not (console.can_ask and await console.choose(question, "yes", "no") == "yes"):
+                message = f"Nothing was erased. To erase {found}, add --yes."
+                raise OlaneError(message, ErrorCode.INVALID_STATE)
+        erased = await retention.erase_scope(host, wanted, dry_run=dry_run)
+    console.report(
+        asdict(erased) | {"dry_run": dry_run},
+        f"{'Would erase' if dry_run else 'Erased'} {_summary(erased)}.",
+    )
+
+
+def _summary(erased: retention.Erased) -> str:
+    lanes = count(len(erased.lanes), "lane")
+    schedules = count(len(erased.schedules), "schedule")
+    return f"{lanes}, {schedules} and {count(len(erased.values), 'value')}"

@@ -1,13 +1,14 @@
 """The store `memory:`, which lasts as long as its object."""
 
 import itertools
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from attrs import Factory, define, evolve
 
-from olane import ErrorCode, OwnershipError, StoreError, hookimpl
-from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
+from olane import ErrorCode, LaneStatus, OwnershipError, StoreError, hookimpl
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Progress, Store, now_ms
 from olane.records import Json, Signal
 
 
@@ -22,6 +23,17 @@ class _Lane:
     shared: tuple[bytes, ...] = ()
     signals: dict[str, Signal] = Factory(dict)
     signalled: bool = False
+    claims: int = 0
+    place: tuple[int, int, str] | None = None  # in its node's queue
+
+    def wake(self) -> int | None:
+        """From when a host should resume it."""
+        info = self.info
+        if self.owner or info.blocked or info.held or info.status.ended:
+            return None
+        if self.signalled or info.status is not LaneStatus.WAITING:
+            return 0
+        return None if info.due is None else max(info.due, 0)
 
     def current(self) -> LaneInfo:
         same = self.info.signalled == self.signalled
@@ -31,7 +43,8 @@ class _Lane:
 @define
 class _Data:
     lanes: dict[str, _Lane] = Factory(dict)
-    unfinished: dict[str, _Lane] = Factory(dict)  # and not blocked
+    # For each node, the `wake`, number and id of every lane that has a `wake`, in order.
+    queues: dict[str, list[tuple[int, int, str]]] = Factory(dict)
     by_cid: dict[str, _Lane] = Factory(dict)
     related: dict[str, dict[str, _Lane]] = Factory(dict)  # by the parent's id, or the previous CID
     shared: dict[bytes, bytes] = Factory(dict)
@@ -46,6 +59,7 @@ class MemoryStore(Store):
     def __init__(self) -> None:
         self._data = _Data()
         self._open = False
+        self._owned: dict[str, _Lane] = {}
 
     def connect(self) -> "MemoryStore":
         """Another owner on the same data, for a second host."""
@@ -61,7 +75,7 @@ class MemoryStore(Store):
 
     async def close(self) -> None:
         self._open = False
-        for lane_id in list(self._data.unfinished):
+        for lane_id in list(self._owned):
             await self.release(lane_id)
 
     def append(self, batch: Batch) -> None:
@@ -69,7 +83,7 @@ class MemoryStore(Store):
         if lane is None and batch.position == 0:
             self._check_needs(batch)
             lane = self._create(batch)
-            lane.owner = self
+            self._own(lane)
         elif lane is None or lane.owner is not self or not 0 < batch.position == len(lane.blocks):
             raise OwnershipError(
                 f"Lane {batch.lane} is not this host's to write at {batch.position}."
@@ -85,7 +99,7 @@ class MemoryStore(Store):
         data, info = self._data, batch.info
         assert info
         data.created += 1
-        lane = data.lanes[batch.lane] = data.unfinished[batch.lane] = _Lane(info, data.created)
+        lane = data.lanes[batch.lane] = _Lane(info, data.created)
         for key in filter(None, (info.parent, info.previous)):
             data.related.setdefault(key, {})[batch.lane] = lane
         return lane
@@ -118,10 +132,28 @@ class MemoryStore(Store):
             data.blockings += 1
             data.blocked[info.id] = data.blockings
 
+    def _own(self, lane: _Lane) -> None:
+        lane.owner = self
+        lane.claims += 1
+        self._owned[lane.info.id] = lane
+        self._dequeue(lane)
+
     def _free(self, lane: _Lane) -> None:
         lane.owner = None
-        if lane.info.status.ended or lane.info.blocked:
-            self._data.unfinished.pop(lane.info.id, None)
+        self._owned.pop(lane.info.id, None)
+        self._requeue(lane)
+
+    def _dequeue(self, lane: _Lane) -> None:
+        if lane.place:
+            queue = self._data.queues[lane.info.node]
+            del queue[bisect_left(queue, lane.place)]
+            lane.place = None
+
+    def _requeue(self, lane: _Lane) -> None:
+        self._dequeue(lane)
+        if (wake := lane.wake()) is not None:
+            lane.place = wake, lane.number, lane.info.id
+            insort(self._data.queues.setdefault(lane.info.node, []), lane.place)
 
     async def restore(self, batches: Sequence[Batch]) -> None:
         for lane, count in Counter(batch.lane for batch in batches).items():
@@ -164,7 +196,7 @@ class MemoryStore(Store):
         found = self._data.lanes.get(lane)
         if found is None or found.owner not in (None, self):
             return False
-        found.owner, self._data.unfinished[lane] = self, found
+        self._own(found)
         return True
 
     async def release(self, lane: str) -> None:
@@ -173,12 +205,24 @@ class MemoryStore(Store):
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         now = now_ms()
-        found = (
-            lane_id
-            for lane_id, lane in self._data.unfinished.items()
-            if lane.owner is None and lane.info.node in nodes and lane.current().can_go_on(now)
-        )
-        return list(itertools.islice(found, limit))
+        ready = []
+        for node in set(nodes):
+            queue = self._data.queues.get(node, [])
+            first_timer = bisect_left(queue, (1,))
+            ready += queue[: min(first_timer, limit)]
+            ready += [each for each in queue[first_timer : first_timer + limit] if each[0] <= now]
+        ready.sort(key=lambda place: place[1])
+        return [lane_id for _, _, lane_id in ready[:limit]]
+
+    async def progress(self, lanes: Collection[str]) -> Mapping[str, Progress]:
+        now = now_ms()
+        found = {}
+        for lane_id in lanes:
+            if lane := self._data.lanes.get(lane_id):
+                info = lane.info
+                stamp = lane.number, lane.claims, lane.signalled, info.blocked, info.can_go_on(now)
+                found[lane_id] = Progress(len(lane.blocks), lane.owner is not None, stamp)
+        return found
 
     async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
         data = self._data
@@ -195,9 +239,9 @@ class MemoryStore(Store):
         found.signals[signal.id] = signal
         if self._data.blocked.pop(lane, None):
             found.info = evolve(found.info, blocked=None)
-            self._data.unfinished[lane] = found
         while found:
             found.signalled = True
+            self._requeue(found)
             found = self._data.lanes.get(found.info.parent or "")
         return signal
 
@@ -208,10 +252,10 @@ class MemoryStore(Store):
     async def unmark(self, lane: str) -> None:
         if found := self._data.lanes.get(lane):
             found.signalled = False
+            self._requeue(found)
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:
-        lanes = self._data.unfinished.items()
-        return [key for key, lane in lanes if lane.owner is self and signal_id in lane.signals]
+        return [lane_id for lane_id, lane in self._owned.items() if signal_id in lane.signals]
 
     async def delete(self, lanes: Collection[str]) -> None:
         data = self._data
@@ -224,7 +268,7 @@ class MemoryStore(Store):
         for lane in doomed:
             info = lane.info
             del data.lanes[info.id], data.by_cid[info.cid]
-            data.unfinished.pop(info.id, None)
+            self._dequeue(lane)
             data.blocked.pop(info.id, None)
             for key in filter(None, (info.parent, info.previous)):
                 del data.related[key][info.id]
@@ -244,6 +288,8 @@ class MemoryStore(Store):
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
         if value is None:
             self._data.values.get(scope, {}).pop(key, None)
+            if not self._data.values.get(scope):
+                self._data.values.pop(scope, None)
         else:
             self._data.values.setdefault(scope, {})[key] = value
 

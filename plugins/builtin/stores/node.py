@@ -44,6 +44,16 @@ class LaneStoreNode(Node):
         await self._host.store.put(_scope(call), key, text)
         return {"key": key}
 
+    @tool(idempotent=True)
+    async def delete(self, key: str, call: Call) -> dict[str, str]:
+        """Remove a named value, if there is one. A lane cannot be deleted this way."""
+        is_value = await self._host.store.get(_scope(call), _checked(key)) is not None
+        if not is_value and await self._is_lane(key, call):
+            message = f"{key!r} names a lane, and only named values can be deleted here."
+            raise OlaneError(message, ErrorCode.INVALID_ACTION)
+        await self._host.store.put(_scope(call), key, None)
+        return {"key": key}
+
     @tool(read_only=True)
     async def has(self, key: str, call: Call) -> bool:
         """Whether a value or a lane is stored under this key."""

@@ -13,6 +13,7 @@ from olane.testing._stores.hosts import HostTests
 from olane.testing._stores.index import IndexTests
 from olane.testing._stores.journals import JournalTests
 from olane.testing._stores.ownership import OwnershipTests
+from olane.testing._stores.progress import ProgressTests
 from olane.testing._stores.signals import SignalTests
 from olane.testing._stores.support import Connect, Open
 from olane.testing._stores.values import ValueTests
@@ -23,6 +24,7 @@ class StoreConformance(
     JournalTests,
     IndexTests,
     OwnershipTests,
+    ProgressTests,
     SignalTests,
     BlockingTests,
     DeletingTests,
@@ -32,8 +34,8 @@ class StoreConformance(
     """Inherit from this in a class named `Test...`, and give it a fixture `connect`.
 
     `connect()` returns a new, unopened store each time, all on the same data. That data is empty
-    when each test starts. It needs pytest and pytest-asyncio. The tests of `LaneInfo.blocked` are
-    skipped for a store that has no `blocked_since` of its own.
+    when each test starts. It needs pytest and pytest-asyncio. The tests of `blocked_since` and
+    `progress` are skipped for a store that has none of its own.
     """
 
     @pytest_asyncio.fixture

@@ -145,3 +145,17 @@ class DeletingTests:
         assert await ids(store) == ["b", "a"]
         await store.delete({"a": "bafya", "b": "bafynew", "unknown": "bafyunknown"})
         assert await ids(store) == []
+
+    async def test_a_purge_takes_nothing_from_the_lanes_that_stay_or_came_since(
+        self, store: Store, other: Store
+    ) -> None:
+        await add(store, "kept")
+        await add(store, "a")
+        await store.put("null", "key", "1")
+        await store.delete(["a"])
+        await append(other, Batch("a", 0, blocks_of("new", 0, 1), {}, info_of("a")))
+        await asyncio.gather(store.purge(), other.purge())
+        await append(other, Batch("a", 1, blocks_of("new", 1, 2), {}))
+        assert await read(store, "a") == blocks_of("new", 0, 2)
+        assert await read(store, "kept") == blocks_of("kept", 0, 2)
+        assert await store.get("null", "key") == "1"

@@ -11,6 +11,7 @@ from olane import (
 from olane.kit import Batch, Store, now_ms
 from olane.records import Signal
 from olane.testing._stores.support import (
+    NODE,
     PATIENCE_SECONDS,
     Open,
     add,
@@ -85,3 +86,12 @@ class OwnershipTests:
     async def test_changed_returns_though_nothing_did(self, store: Store) -> None:
         async with asyncio.timeout(PATIENCE_SECONDS):
             await asyncio.gather(store.changed(), store.changed())
+
+    async def test_a_long_queue_hides_neither_a_timer_nor_another_node_s_lane(
+        self, store: Store
+    ) -> None:
+        await add(store, "due", status=LaneStatus.WAITING, due=1)
+        await add(store, "elsewhere", node="o://other")
+        await store.restore([whole(f"queued{n}", status=LaneStatus.PENDING) for n in range(20)])
+        found = await store.claimable([NODE, "o://other", NODE], 3)
+        assert list(found) == ["due", "elsewhere", "queued0"]

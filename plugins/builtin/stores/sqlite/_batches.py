@@ -32,7 +32,11 @@ _CHANGING = [
 _written, _changing = attrgetter(*_WRITTEN), attrgetter(*_CHANGING)
 _pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(list[Block]).decode
 
-_CREATE = f"INSERT INTO lanes (owner, {', '.join(_WRITTEN)}) {{rows}}"
+# A new lane's number is above those of deleted lanes too, while their batches are still there.
+_CREATE = f"""INSERT INTO lanes (number, owner, {", ".join(_WRITTEN)})
+    SELECT column1 + max(
+        (SELECT coalesce(max(number), 0) FROM lanes), (SELECT coalesce(max(lane), 0) FROM deleted)
+    ), {", ".join(f"column{n}" for n in range(2, len(_WRITTEN) + 3))} FROM ({{rows}})"""
 # With another owner or at another position the lane is null, which the table refuses.
 _LANE = """(SELECT number FROM lanes WHERE id = {0}1 AND owner = {0}2
     AND {0}3 = coalesce((SELECT max(length) FROM batches WHERE lane = number), 0))"""
@@ -70,7 +74,8 @@ def append_all(db: sqlite3.Connection, batches: Sequence[Batch], owner: str) -> 
     """Raises `StoreError` if one is refused, and the caller must then roll back."""
     if gone := _for_all(db, _GONE, [(ref,) for batch in batches for ref in batch.needs]):
         raise StoreError(f"No lane {gone[0][0]!r}.", ErrorCode.NOT_FOUND)
-    _insert(db, _CREATE, [(owner, *_written(b.info)) for b in batches if not b.position], batches)
+    new = [batch.info for batch in batches if not batch.position]
+    _insert(db, _CREATE, [(n, owner, *_written(info)) for n, info in enumerate(new, 1)], batches)
     append_rows(db, [batch for batch in batches if not _is_large(batch)], owner)
     # One at a time, since each prepared statement keeps a copy of its last values.
     for part in chain.from_iterable(map(_in_parts, filter(_is_large, batches))):

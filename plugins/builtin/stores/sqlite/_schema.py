@@ -3,13 +3,14 @@
 import os
 import sqlite3
 import tempfile
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from olane import ErrorCode, StoreError
 
 VERSION = 2
-_APPLICATION_ID = 0x4F4C414E  # "OLAN"
+APPLICATION_ID = 0x4F4C414E  # "OLAN"
+LOG_BYTES = 2**21  # a longer log is due for a checkpoint
 
 # `batches` grows only at its end, however many lanes write, so a commit touches few pages.
 # `blocks` is a MessagePack list of CIDs and their bytes, and `length` the journal's after them.
@@ -46,6 +47,8 @@ CREATE TABLE named_values (scope TEXT, key TEXT, value TEXT NOT NULL, UNIQUE (sc
 # A host of format 1 may still have the store open. It would misread today's answers, and run a call
 # whose approver edited it with the first arguments. So once a lane is signalled or claimed under
 # format 2, its `claims` is not null, and only a claim that counts itself there is taken.
+#
+# `deleted` has the numbers of the lanes that are gone, and whose rows in `batches` are still to go.
 _MIGRATIONS = {
     1: """
 ALTER TABLE lanes ADD COLUMN blocked TEXT;
@@ -57,24 +60,27 @@ CREATE INDEX lanes_by_blocking ON lanes (blocking) WHERE blocked IS NOT NULL;
 CREATE TRIGGER refuse_older_hosts BEFORE UPDATE OF owner ON lanes
     WHEN NEW.owner IS NOT NULL AND NEW.claims = OLD.claims
     BEGIN SELECT RAISE(ABORT, 'A newer Olane has this lane. Upgrade this host.'); END;
+CREATE TABLE deleted (lane INTEGER PRIMARY KEY);
 CREATE TABLE blockings AS SELECT 0 AS count
 """,
 }
 
 
 def connect(path: Path) -> sqlite3.Connection:
-    if not path.exists():
-        _create_file(path)
+    create_file(path)
     db = sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
     # A connection's settings all belong here, since a worker connects again after a fork.
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
-    db.execute("PRAGMA journal_size_limit = 16777216")
+    db.execute("PRAGMA wal_autocheckpoint = 0")  # `_log` says why
+    db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
     return db
 
 
-def _create_file(path: Path) -> None:
-    """Make the file owner-only. SQLite gives its side files the same mode."""
+def create_file(path: Path) -> None:
+    """If there is none, and owner-only. SQLite gives its side files the same mode."""
+    if path.exists():
+        return
     if not path.parent.is_dir():
         raise StoreError(
             f"There is no folder {path.parent} for the store. "
@@ -85,8 +91,13 @@ def _create_file(path: Path) -> None:
     descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".olane-")
     os.close(descriptor)
     try:
-        with suppress(FileExistsError):
-            path.hardlink_to(draft)
+        path.hardlink_to(draft)
+    except FileExistsError:
+        pass
+    except OSError:
+        # This file system has no hard links. SQLite knows how to close a file and keep its locks.
+        with closing(sqlite3.connect(path)), suppress(OSError):
+            path.chmod(0o600)
     finally:
         Path(draft).unlink()
 
@@ -96,13 +107,19 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
     version = _version(db, path)
     if not version:
         db.execute("PRAGMA page_size = 2048")
-    db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA auto_vacuum = INCREMENTAL")
+    if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+        raise StoreError(
+            f"SQLite cannot keep a write-ahead log for {path}, which Olane needs. Put the store on "
+            "a local disk, with OLANE_HOME or sqlite:////PATH.",
+            ErrorCode.NOT_CONFIGURED,
+        )
     if version < VERSION:
         db.execute("BEGIN IMMEDIATE")
         for older in range(_version(db, path), VERSION):  # another process may have got here first
             for statement in (_MIGRATIONS[older] if older else _TABLES).split(";\n"):
                 db.execute(statement)
-        db.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {VERSION}")
         db.execute("COMMIT")
 
@@ -113,7 +130,7 @@ def _version(db: sqlite3.Connection, path: Path) -> int:
         "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)"
         " FROM pragma_application_id, pragma_user_version"
     ).fetchone()
-    if tables and application != _APPLICATION_ID:
+    if tables and application != APPLICATION_ID:
         raise StoreError(f"{path} is another program's database.", ErrorCode.NOT_CONFIGURED)
     if version > VERSION:
         raise StoreError(

@@ -17,6 +17,7 @@ from attrs import define
 
 from olane import OlaneError, StoreError
 from olane.kit import Batch, check_not_forked, redacted_message
+from olane.plugins.stores.sqlite import _log
 from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, append_rows, is_one_row
 from olane.plugins.stores.sqlite._liveness import Liveness
 from olane.plugins.stores.sqlite._schema import connect
@@ -24,6 +25,11 @@ from olane.plugins.stores.sqlite.forks import ForkLock
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
+_LOG_SECONDS = 0.01  # between looks at the log's length
+
+
+class TryAgainError(Exception):
+    """A job has let go of its locks, since another connection keeps it waiting."""
 
 
 class Mode(IntEnum):
@@ -50,6 +56,7 @@ class Worker:
         self._mode: Mode | None = None
         self._closed = self._loop.create_future()
         self._closing = False
+        self._log_due = 0.0
         self._pid = os.getpid()
         self._fork_lock = ForkLock(before_fork=self._disconnect)
         threading.Thread(target=self._serve, name="olane-sqlite", daemon=True).start()
@@ -84,9 +91,19 @@ class Worker:
                 break
             if not job.mode:
                 self._run([job])
+            if self._mode is not None and time.monotonic() >= self._log_due:  # so it is a writer
+                self._checkpoint_if_due()
             del job, group  # or an idle worker would keep the last batch in memory
         self._disconnect()
         self._report([(self._closed, None)])
+
+    def _checkpoint_if_due(self) -> None:
+        # After a failure the log still has everything, and the next write brings another try.
+        with self._fork_lock, suppress(sqlite3.Error, OSError, StoreError):
+            if self._db and _log.is_long(self._path):
+                with _log.turn_to_checkpoint(self._path):
+                    _log.checkpoint(self._db)
+        self._log_due = time.monotonic() + _LOG_SECONDS
 
     def _disconnect(self) -> None:
         """The next job connects again, so nothing may rest on a connection's own state."""
@@ -100,7 +117,7 @@ class Worker:
         try:
             outcomes = self._retry_while_busy(group)
         except Exception as error:
-            if len(group) > 1 and not _is_busy(error):  # one job's fault must not fail the others
+            if len(group) > 1 and not is_busy(error):  # one job's fault must not fail the others
                 self._run(group[: len(group) // 2])
                 self._run(group[len(group) // 2 :])
                 return
@@ -118,7 +135,7 @@ class Worker:
                 except BaseException as error:
                     if db.in_transaction:
                         db.execute("ROLLBACK")
-                    if not _is_busy(error) or time.monotonic() > deadline:
+                    if not is_busy(error) or time.monotonic() > deadline:
                         raise
             time.sleep(0.001)
 
@@ -146,7 +163,7 @@ class Worker:
             return error
         held = f"another process has held it for {PATIENCE_SECONDS} s"
         return StoreError(
-            f"The store {self._path} failed: {held if _is_busy(error) else redacted_message(error)}"
+            f"The store {self._path} failed: {held if is_busy(error) else redacted_message(error)}"
         )
 
     def _report(self, outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:
@@ -160,8 +177,9 @@ def _settle(outcomes: list[tuple[asyncio.Future[Any], Any]]) -> None:
             (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
 
 
-def _is_busy(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (
+def is_busy(error: BaseException) -> bool:
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return isinstance(error, TryAgainError) or code in (
         sqlite3.SQLITE_BUSY,
         sqlite3.SQLITE_PROTOCOL,
     )

@@ -1,32 +1,27 @@
 """Journals in one SQLite file, for any number of processes on one machine."""
 
 import asyncio
-import json
 import sqlite3
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from attrs import evolve, fields
+from attrs import evolve
 
-from olane import ErrorCode, LaneStatus, OwnershipError, StoreError
-from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
-from olane.plugins.stores.sqlite import _batches, _schema
+from olane import ErrorCode, StoreError
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Progress, Store
+from olane.plugins.stores.sqlite import _batches, _deleting, _index, _schema
+from olane.plugins.stores.sqlite._index import COLUMNS, SELECT, info_of
 from olane.plugins.stores.sqlite._liveness import Liveness
-from olane.plugins.stores.sqlite._worker import PATIENCE_SECONDS, Mode, Worker
+from olane.plugins.stores.sqlite._scrubbing import Scrubber
+from olane.plugins.stores.sqlite._worker import Mode, Worker
 from olane.records import Json, Signal
 
 T = TypeVar("T")
 Db = sqlite3.Connection
 
-_COLUMNS = [field.name for field in fields(LaneInfo)]
-_SELECT = f"SELECT {', '.join(_COLUMNS)} FROM lanes"
-_DOOMED = "id IN (SELECT value FROM json_each(:doomed))"
-_RELATIVES = f"""id IN (SELECT parent FROM lanes WHERE {_DOOMED})
-    OR parent IN (SELECT value FROM json_each(:doomed))
-    OR previous IN (SELECT cid FROM lanes WHERE {_DOOMED})"""
+_PAUSE_SECONDS = 0.005  # between the steps of a purge, for other processes to write in
 _AFTER_ANY_TEXT = "\U0010ffff"
 
 
@@ -89,11 +84,11 @@ class SqliteStore(Store):
         return rows[0][0] if rows else None
 
     async def info(self, ref: str) -> LaneInfo | None:
-        found = await self._infos(f"{_SELECT} WHERE id = :ref OR cid = :ref", {"ref": ref})
+        found = await self._infos(f"{SELECT} WHERE id = :ref OR cid = :ref", {"ref": ref})
         return found[0] if found else None
 
     def _infos(self, sql: str, values: Mapping[str, Any]) -> asyncio.Future[list[LaneInfo]]:
-        return self._read(lambda db: [_info(row) for row in db.execute(sql, values).fetchall()])
+        return self._read(lambda db: [info_of(row) for row in db.execute(sql, values).fetchall()])
 
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
         wanted = query.equalities()
@@ -106,7 +101,7 @@ class SqliteStore(Store):
         if query.before is not None:
             terms.append("number < (SELECT number FROM lanes WHERE id = :before)")
         values |= {"before": query.before, "limit": -1 if query.limit is None else query.limit}
-        sql = f"{_SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT :limit"
+        sql = f"{SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT :limit"
         return await self._infos(sql, values)
 
     async def claim(self, lane: str) -> bool:
@@ -129,31 +124,17 @@ class SqliteStore(Store):
         )
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
-        names = json.dumps(list(nodes))
+        return await self._read(lambda db: _index.claimable(db, nodes, limit, self._liveness))
 
-        def work(db: Db) -> list[str]:
-            ready = (
-                "FROM lanes WHERE node IN (SELECT value FROM json_each(?))"
-                " AND wake <= ? AND blocked IS NULL"
-            )
-            owners = db.execute(f"SELECT DISTINCT owner {ready}", (names, now := now_ms()))
-            dead = [owner for (owner,) in owners.fetchall() if not self._liveness.lives(owner)]
-            rows = dead and db.execute(
-                f"SELECT id {ready}"
-                " AND (owner IS NULL OR owner IN (SELECT value FROM json_each(?)))"
-                " ORDER BY +number LIMIT ?",
-                (names, now, json.dumps(dead), limit),
-            )
-            return [lane for (lane,) in rows]
-
-        return await self._read(work)
+    async def progress(self, lanes: Collection[str]) -> Mapping[str, Progress]:
+        return await self._read(lambda db: _index.progress(db, lanes, self._liveness))
 
     async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
         sql = (
-            f"SELECT blocking, {', '.join(_COLUMNS)} FROM lanes"
+            f"SELECT blocking, {', '.join(COLUMNS)} FROM lanes"
             " WHERE blocked IS NOT NULL AND blocking > ? ORDER BY blocking LIMIT ?"
         )
-        return [(row[0], _info(row[1:])) for row in await self._rows(sql, number, limit)]
+        return [(row[0], info_of(row[1:])) for row in await self._rows(sql, number, limit)]
 
     async def signal(self, lane: str, signal: Signal) -> Signal:
         def work(db: Db) -> Signal:
@@ -195,37 +176,39 @@ class SqliteStore(Store):
         return [lane for (lane,) in await self._rows(sql, self._liveness.name, signal_id)]
 
     async def delete(self, lanes: Collection[str]) -> None:
-        doomed = {"doomed": json.dumps(list(lanes))}
+        await self._write(lambda db: _deleting.delete(db, lanes, self._liveness))
 
-        def work(db: Db) -> None:
-            sql = f"SELECT number, id, owner FROM lanes WHERE {_DOOMED}"
-            rows = db.execute(sql, doomed).fetchall()
-            for _, lane, owner in rows:
-                if self._liveness.lives(owner):
-                    raise OwnershipError(f"Lane {lane} is running.")
-            found = db.execute(f"{_SELECT} WHERE {_DOOMED}", doomed).fetchall()
-            relatives = db.execute(f"{_SELECT} WHERE {_RELATIVES}", doomed).fetchall()
-            self.check_deletable(lanes, map(_info, found), map(_info, relatives))
-            for number, _, _ in rows:
-                _erase(db, number)
-
-        await self._write(work)
+    async def purge(self) -> None:
         try:
+            await self._drop_journals()
             await self._scrub()
         except StoreError as error:
             raise StoreError(
-                f"The lanes are deleted, but their text may stay until the next delete. {error}"
+                f"The lanes are deleted, but their text may stay until the next prune. {error}"
             ) from error
 
+    async def _drop_journals(self) -> None:
+        has_more = True
+        while has_more:
+            has_more = await self._write(_deleting.drop_some_journals, Mode.WRITE)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._give_space_back()  # at once: SQLite is slow at it with many free pages
+
+    async def _give_space_back(self) -> None:
+        has_more = True
+        while has_more:
+            has_more = await self._write(_deleting.give_some_space_back, Mode.BARE)
+            await asyncio.sleep(_PAUSE_SECONDS)
+
     async def _scrub(self) -> None:
-        # secure_delete is not enough: moving rows between pages leaves copies in unused space.
-        await self._write(lambda db: db.execute("VACUUM").fetchall(), Mode.BARE)
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        # The wait for readers of the old pages is here, so that other writes go on meanwhile.
-        while await self._write(_log_is_in_use, Mode.BARE):
-            if time.monotonic() > deadline:
-                raise StoreError(f"Another program keeps reading {self.path}.")
-            await asyncio.sleep(0.05)
+        """On a thread of its own, since it reads the whole file."""
+        scrubber = Scrubber(self.path)
+        worker = Worker(self.path, self._liveness)
+        try:
+            await worker.submit(scrubber.run)
+        finally:
+            scrubber.stop()
+            await worker.close()
 
     async def put(self, scope: Json, key: str, value: Json | None) -> None:
         def work(db: Db) -> None:
@@ -251,27 +234,3 @@ class SqliteStore(Store):
             " page_count * page_size FROM pragma_page_count, pragma_page_size"
         )
         return dict(zip(("lanes", "values", "bytes"), row, strict=True))
-
-
-def _info(row: Sequence[Any]) -> LaneInfo:
-    found = dict(zip(_COLUMNS, row, strict=True))
-    found |= {name: bool(found[name]) for name in ("held", "rerun_on_start", "signalled")}
-    found["status"] = LaneStatus(found["status"])
-    return LaneInfo(**found)
-
-
-def _erase(db: Db, number: int) -> None:
-    db.execute(
-        "DELETE FROM shared WHERE cid IN (SELECT cid FROM shared_uses WHERE lane = :number) AND NOT"
-        " EXISTS (SELECT 1 FROM shared_uses WHERE cid = shared.cid AND lane != :number)",
-        {"number": number},
-    )
-    db.execute("DELETE FROM shared_uses WHERE lane = ?", (number,))
-    db.execute("DELETE FROM signals WHERE lane = ?", (number,))
-    db.execute("DELETE FROM batches WHERE lane = ?", (number,))
-    db.execute("DELETE FROM lanes WHERE number = ?", (number,))
-
-
-def _log_is_in_use(db: Db) -> bool:
-    """Empty the write-ahead log, unless a reader still needs it."""
-    return bool(db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from olane import ErrorCode, OwnershipError, StoreError
-from olane.kit import Batch, Block, LaneInfo, LaneQuery, Store, now_ms
+from olane.kit import Batch, Block, LaneInfo, LaneQuery, Progress, Store, now_ms
 from olane.records import Json, Signal
 from olane_store_postgres import _schema
 from olane_store_postgres._changes import Changes
@@ -35,9 +35,15 @@ SELECT id FROM unnest(%(nodes)s::text[]) AS wanted (name), LATERAL (
     (SELECT id, number FROM lanes WHERE node = name AND wake <= 0 AND blocked IS NULL AND {_FREE}
      ORDER BY wake, number LIMIT %(limit)s)
     UNION ALL
-    SELECT id, number FROM lanes
-    WHERE node = name AND wake BETWEEN 1 AND %(now)s AND blocked IS NULL AND {_FREE}
+    (SELECT id, number FROM lanes
+     WHERE node = name AND wake BETWEEN 1 AND %(now)s AND blocked IS NULL AND {_FREE}
+     ORDER BY wake, number LIMIT %(limit)s)
 ) AS ready ORDER BY number LIMIT %(limit)s
+"""
+_PROGRESS = f"""
+SELECT id, (SELECT max(position) + 1 FROM blocks WHERE lane = number), NOT {_FREE},
+    concat_ws(' ', number, claims, signalled, wake <= %(now)s, blocked IS NULL)
+FROM lanes WHERE id = ANY (%(ids)b::text[])
 """
 _SIGNAL = f"""
 WITH RECURSIVE kept AS (
@@ -185,6 +191,10 @@ class PostgresStore(Store):
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         rows = await self._read(_CLAIMABLE, nodes=list(set(nodes)), limit=limit, now=now_ms())
         return [lane for (lane,) in rows]
+
+    async def progress(self, lanes: Collection[str]) -> Mapping[str, Progress]:
+        rows = await self._read(_PROGRESS, ids=[name_of(lane) for lane in lanes], now=now_ms())
+        return {lane: Progress(length, has_owner, stamp) for lane, length, has_owner, stamp in rows}
 
     async def blocked_since(self, number: int, limit: int) -> Sequence[tuple[int, LaneInfo]]:
         sql = (

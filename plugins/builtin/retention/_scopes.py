@@ -1,0 +1,113 @@
+"""Erasing all that a scope has stored."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from attrs import frozen
+
+from olane import ErrorCode, Host, OlaneError, StoreError
+from olane.kit import ANY_SCOPE, CANCEL, LaneInfo, LaneQuery, scope_text
+from olane.plugins.retention._groups import (
+    AT_ONCE,
+    cids_of,
+    erase_groups,
+    groups_of,
+    refusal,
+)
+from olane.plugins.schedules import schedules, unschedule
+
+_CANCEL_SECONDS = 60
+_MOST_PASSES = 10  # over a scope in which new things keep coming
+
+
+@frozen
+class Erased:
+    """The ids of a scope's lanes, the names of its schedules and the keys of its values."""
+
+    lanes: Sequence[str]
+    schedules: Sequence[str]
+    values: Sequence[str]
+
+
+async def erase_scope(host: Host, scope: Any, *, dry_run: bool = False) -> Erased:
+    """Erase a scope's schedules, lanes, values and remembered settings.
+
+    Its unfinished lanes are cancelled first, wherever they run. If this raises or is cut off, call
+    it again.
+    """
+    if scope is ANY_SCOPE:
+        raise OlaneError("Name the one scope to erase.", ErrorCode.INVALID_PARAMETERS)
+    query = LaneQuery(scope=(text := scope_text(scope)))
+    lane_ids: set[str] = set()
+    names: set[str] = set()
+    keys: set[str] = set()
+    for _ in range(_MOST_PASSES):
+        timed = [each.name for each in await schedules(host, scope=scope)]
+        lanes = await host.store.lanes(query)
+        values = await host.store.keys(text, "")
+        lane_ids.update(info.id for info in lanes)
+        names.update(timed)
+        keys.update(key for key in values if key.isprintable())  # the others are plugins' own
+        if dry_run or not (timed or lanes or values):
+            if not dry_run:
+                await host.store.purge()
+            return Erased(sorted(lane_ids), sorted(names), sorted(keys))
+        # In this order, since a schedule starts lanes and a lane keeps values.
+        for name in timed:
+            with _unless_gone():
+                await unschedule(host, name, scope=scope)
+        await _cancel_unfinished(host, lanes)
+        await erase_groups(host, groups_of(await host.store.lanes(query)))
+        await _remove_values(host, text, values)
+    await host.store.purge()
+    await host.lanes.erase(cids_of(await host.store.lanes(query)))  # whose refusal names the cause
+    raise refusal("The scope is still in use. Stop what writes to it, and erase it again.")
+
+
+async def _cancel_unfinished(host: Host, lanes: Sequence[LaneInfo]) -> None:
+    unfinished = {info.id: info for info in lanes if not info.status.ended}
+    # A parent takes its sub-lanes with it. Cancelled first, they would wake it.
+    parents = [info.id for info in unfinished.values() if info.parent not in unfinished]
+    for first in range(0, len(parents), AT_ONCE):
+        await _all(_cancel(host, lane) for lane in parents[first : first + AT_ONCE])
+
+
+async def _cancel(host: Host, lane_id: str) -> None:
+    with _unless_gone():
+        await host.store.signal(lane_id, CANCEL)
+        try:
+            lane = await host.lanes.load(lane_id)
+        except StoreError:
+            return  # it is damaged, so it can only be deleted
+        try:
+            async with asyncio.timeout(_CANCEL_SECONDS):
+                await lane.cancel()
+        except TimeoutError:
+            raise refusal(
+                f"The host that runs lane {lane_id} has not stopped it in {_CANCEL_SECONDS} s. "
+                "End that host's process, and erase the scope again."
+            ) from None
+
+
+async def _remove_values(host: Host, scope: str, keys: Sequence[str]) -> None:
+    for first in range(0, len(keys), AT_ONCE):  # together, they share a sync
+        await _all(host.store.put(scope, key, None) for key in keys[first : first + AT_ONCE])
+
+
+async def _all(work: Iterable[Awaitable[None]]) -> None:
+    """Side by side. An error is raised once all have ended."""
+    for outcome in await asyncio.gather(*work, return_exceptions=True):
+        if outcome is not None:
+            raise outcome
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    """Someone else may be erasing it too."""
+    try:
+        yield
+    except OlaneError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise

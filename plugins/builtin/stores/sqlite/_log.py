@@ -1,0 +1,67 @@
+"""Checkpoints: copying the write-ahead log into the file.
+
+SQLite before 3.51.3 can corrupt a file if a writer starts the log afresh just as a checkpoint
+begins (sqlite.org/wal.html#walresetbug). A writer does that only to a log that is wholly copied.
+So automatic checkpoints are off, one connection at a time has the turn to make them, and it first
+adds a page to the log, or else keeps all writers out.
+"""
+
+import sqlite3
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from olane.plugins.stores.sqlite._schema import APPLICATION_ID, LOG_BYTES, create_file
+
+_HEADER_BYTES = 32
+_FRAME_HEADER_BYTES = 24
+
+
+@contextmanager
+def turn_to_checkpoint(path: Path) -> Iterator[None]:
+    """A lock on an empty file. Raises `SQLITE_BUSY` if another connection has it."""
+    file = path.with_name(f"{path.name}-lock")
+    create_file(file)
+    with closing(sqlite3.connect(file, timeout=0, isolation_level=None)) as lock:
+        lock.execute("PRAGMA journal_mode = OFF")
+        lock.execute("BEGIN EXCLUSIVE")
+        yield
+
+
+def is_long(path: Path) -> bool:
+    """SQLite cuts the log back to this size whenever it starts it afresh."""
+    return _log_of(path).stat().st_size > LOG_BYTES
+
+
+def touch(db: sqlite3.Connection) -> None:
+    """Write a page as it is. Other connections then drop the pages that they have cached."""
+    db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+
+
+def checkpoint(db: sqlite3.Connection, mode: str = "PASSIVE") -> bool:
+    """Call it with the turn. False if another connection's lock kept it from starting or ending."""
+    touch(db)
+    is_busy, _, _ = db.execute(f"PRAGMA wal_checkpoint({mode})").fetchone()
+    return not is_busy
+
+
+def copy_all(db: sqlite3.Connection) -> int | None:
+    """Call it with the turn, while another connection keeps writers out.
+
+    Returns the number of frames in the log, or None if a reader still needs the older pages.
+    """
+    is_busy, frames, copied = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+    return None if is_busy or copied < frames else int(frames)
+
+
+def pages_in(path: Path, frames: int, page_size: int) -> set[int]:
+    """The numbers of the pages that the first frames hold."""
+    frame = struct.Struct(f">I{_FRAME_HEADER_BYTES - 4 + page_size}x")
+    with _log_of(path).open("rb") as log:  # SQLite has no lock on this file for a close to drop
+        log.seek(_HEADER_BYTES)
+        return {number for (number,) in frame.iter_unpack(log.read(frames * frame.size))}
+
+
+def _log_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
