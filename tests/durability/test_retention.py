@@ -24,7 +24,7 @@ MONTH = timedelta(days=30)
 
 async def read_files(site):
     """Through another process, since closing a file drops this process's locks on it."""
-    files = [path for path in site.folder.rglob("*") if path.is_file()]
+    files = [path for path in site.folder.rglob("*") if path.is_file() and path.name != "ledger"]
     reader = await asyncio.create_subprocess_exec("cat", *files, stdout=asyncio.subprocess.PIPE)
     return (await reader.communicate())[0]
 

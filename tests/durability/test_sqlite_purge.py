@@ -17,7 +17,7 @@ from upgrade_stores import FIXTURES, OldStore
 from olane import LaneStatus
 from olane.kit import Batch, LaneInfo
 from olane.plugins.retention import prune
-from olane.plugins.stores.sqlite import _pages, _scrubbing
+from olane.plugins.stores.sqlite import _pages, _schema, _scrubbing
 from olane.records import Signal
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.outside) for seed in range(1, 9))]
@@ -143,9 +143,44 @@ async def test_that_workload_does_leave_text_which_only_clearing_the_pages_remov
         assert await workload.deleted_text_in(site)
         await host.store.purge()
         assert await workload.deleted_text_in(site) == set()
-        # The host's connections had those pages in their caches.
-        await workload.run(host.store, lanes[1::2], 20)
-        assert await workload.deleted_text_in(site) == set()
+
+
+def just_before(monkeypatch, method, action):
+    real = getattr(_pages.Pages, method)
+
+    def late(*arguments):
+        action()
+        return real(*arguments)
+
+    monkeypatch.setattr(_pages.Pages, method, late)
+
+
+async def test_text_is_cleared_from_pages_that_move_during_a_purge(site, monkeypatch):
+    monkeypatch.setattr(_scrubbing, "_PAGES_A_LOOK", 10**5)  # all are looked at before a round
+    workload = Workload(0)
+    async with site.host() as host:
+        with closing(_schema.connect(site.path)) as writer:
+            writer.execute("CREATE TABLE filler AS SELECT zeroblob(3000000)")
+            await workload.delete(host.store, (await workload.fill(host.store, 240, 40))[::2])
+            moving = "DROP TABLE IF EXISTS filler; PRAGMA incremental_vacuum"
+            just_before(monkeypatch, "with_scraps", lambda: writer.executescript(moving))
+            await host.store.purge()
+            assert await workload.deleted_text_in(site) == set()
+
+
+async def test_a_writer_does_not_bring_text_back_from_its_cache(site, monkeypatch):
+    workload = Workload(0)
+    writing = """BEGIN; UPDATE lanes SET created = 0, scope = upper(scope);
+        UPDATE signals SET value = upper(value); UPDATE named_values SET key = upper(key); COMMIT"""
+    monkeypatch.setattr(_scrubbing, "_PAGES_A_ROUND", 10**6)
+    async with site.host() as host:
+        await workload.delete(host.store, (await workload.fill(host.store, 240, 40))[::2])
+        with closing(_schema.connect(site.path)) as writer:
+            writer.execute("PRAGMA cache_size = 100000")
+            just_before(monkeypatch, "clear", lambda: writer.executescript("PRAGMA quick_check"))
+            just_before(monkeypatch, "sync", lambda: writer.executescript(writing))
+            await host.store.purge()
+            assert await workload.deleted_text_in(site) == set()
 
 
 async def test_a_delete_that_was_cut_short_is_finished_by_the_next_prune(site):
@@ -208,3 +243,48 @@ async def test_a_purge_keeps_this_process_s_lock_on_the_file(site):
 async def open_and_close(site):
     async with site.host():
         pass
+
+
+async def write_and_purge(site, seed):
+    """It notes which lanes are stored, and which were purged, as each is acknowledged."""
+    _scrubbing._PAGES_A_LOOK = 128
+    _scrubbing._PAGES_A_ROUND = 40
+    workload = Workload(seed)
+    async with site.host() as host:
+        while True:
+            lanes = await workload.fill(host.store, 40, 10)
+            for lane in lanes[::4]:
+                site.note("kept", lane, len(workload.journals[lane]))
+            doomed = [lane for lane in lanes if lane not in lanes[::4]]
+            await workload.delete(host.store, doomed)
+            site.note("deleted", *doomed)
+            await host.store.purge()
+            site.note("purged", *doomed)
+
+
+@pytest.mark.outside
+async def test_processes_that_write_purge_and_are_killed_lose_nothing_and_leave_no_text(site):
+    async def text_left_of(kind):
+        noted = {lane.encode() for line in site.noted(kind) for lane in line.split()}
+        assert noted
+        return noted & set(re.findall(rb"<[0-9a-f]{8}>", await read_files(site)))
+
+    chance = random.Random(0)
+    processes = [site.start(write_and_purge, seed) for seed in range(3)]
+    for seed in range(3, 43):
+        await asyncio.sleep(chance.uniform(0.2, 0.8))
+        site.kill(processes.pop(chance.randrange(3)))
+        processes.append(site.start(write_and_purge, seed))
+    for process in processes:
+        site.kill(process)
+    assert site.noted("raised") == []
+    assert await text_left_of("purged") == set()
+    async with site.host() as host:
+        await host.store.purge()
+        assert await text_left_of("deleted") == set()
+        for lane, length in map(str.split, site.noted("kept")):
+            blocks = await host.store.read(lane)
+            assert len(blocks) == int(length)
+            assert all(hashlib.sha256(data).digest() == cid for cid, data in blocks)
+    with closing(sqlite3.connect(site.path)) as db:
+        assert db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
