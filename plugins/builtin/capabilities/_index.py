@@ -7,6 +7,7 @@ from typing import Any
 
 from olane.kit import Tool
 from olane.plugins.capabilities._words import words
+from olane.plugins.stores.sqlite.forks import ForkLock
 
 _WEIGHTS = "2.0, 1.0, 0.5, 0.5"  # name, description, parameters, node
 _LONGEST_QUERY = 64
@@ -15,8 +16,13 @@ _LONGEST_QUERY = 64
 class ToolIndex:
     def __init__(self, tools: Mapping[tuple[str, str], Tool], nodes: Mapping[str, str]) -> None:
         self._tools = list(tools.items())
-        self._db = sqlite3.connect(":memory:", check_same_thread=False)
-        weakref.finalize(self, self._db.close)
+        self._fork_lock = ForkLock()
+        with self._fork_lock:
+            self._db = sqlite3.connect(":memory:", check_same_thread=False)
+            weakref.finalize(self, _close, self._db, self._fork_lock)
+            self._fill(nodes)
+
+    def _fill(self, nodes: Mapping[str, str]) -> None:
         self._db.execute(
             "CREATE VIRTUAL TABLE tools USING fts5"
             " (a, b, c, d, content='', tokenize='porter unicode61')"
@@ -43,8 +49,14 @@ class ToolIndex:
         )
         if not terms:
             return []
-        rows = self._db.execute(sql, (" OR ".join(f'"{term}"' for term in terms), limit))
-        return [self._tools[number] for (number,) in rows]
+        with self._fork_lock:
+            rows = self._db.execute(sql, (" OR ".join(f'"{term}"' for term in terms), limit))
+            return [self._tools[number] for (number,) in rows]
+
+
+def _close(db: sqlite3.Connection, fork_lock: ForkLock) -> None:
+    with fork_lock:
+        db.close()
 
 
 def _prose(schema: Any) -> Iterator[str]:

@@ -18,8 +18,8 @@ _PATIENCE_SECONDS = 0.05
 class ForkLock:
     """Hold it, with `with`, around each use of a connection. A fork waits until it is free.
 
-    `before_fork` and `in_child` are methods of the connection's owner, and one of them closes it.
-    Never take one of these locks, or make one, while holding another.
+    `before_fork` and `in_child` are methods of the connection's owner. If it is to a file, one of
+    them closes it. Never make one of these locks while holding another.
     """
 
     def __init__(
