@@ -6,6 +6,7 @@ import pytest
 
 from helpers import Gate, add, answers, by_intent
 from olane import Call, Host, LaneNode, Limits, Node, OlaneError, tool
+from olane._lanes.slots import Slot
 from olane.records import Reply, ToolCall, Usage
 
 
@@ -164,3 +165,18 @@ async def test_a_lane_can_be_made_under_a_parent_by_its_id(host):
     assert (child.max_cycles, child.status) == (3, "cancelled")
     with pytest.raises(OlaneError, match="is cancelled"):
         await agent.run("Late.", parent_lane_id=parent.id)
+
+
+async def test_two_branches_that_come_back_for_their_lanes_slot_do_not_shut_each_other_out():
+    slots = asyncio.Semaphore(1)
+    slot = Slot(slots)
+    await slot.acquire()
+    first = asyncio.create_task(slot.released_during(slots.acquire()))  # another lane takes it
+    await asyncio.sleep(0)
+    second = asyncio.create_task(slot.released_during(asyncio.sleep(0)))
+    for _ in range(3):
+        await asyncio.sleep(0)
+    slots.release()
+    await asyncio.wait_for(asyncio.gather(first, second), 10)
+    slot.close()
+    assert not slots.locked()

@@ -18,6 +18,7 @@ class Slot:
         self._is_held = False
         self._is_closed = False
         self._waits = 0
+        self._turn: asyncio.Lock | None = None
 
     async def acquire(self) -> None:
         _current.set(self)
@@ -39,6 +40,13 @@ class Slot:
         finally:
             self._waits -= 1
             if not (self._waits or self._is_closed):
+                await self._acquire_again()
+
+    async def _acquire_again(self) -> None:
+        """One branch at a time, or a second would queue for the slot that the first has got."""
+        self._turn = self._turn or asyncio.Lock()
+        async with self._turn:
+            if not (self._is_held or self._waits or self._is_closed):
                 await self.acquire()
 
     def _release(self) -> None:
