@@ -36,7 +36,7 @@ from olane._nodes.tracer import Span, Tracer, traced
 from olane._schema.json import escape_surrogates, from_json, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
-from olane._values.errors import NotSentError, Suspended, did_you_mean, logger
+from olane._values.errors import DamageError, NotSentError, Suspended, did_you_mean, logger
 from olane._values.forks import check_not_forked, detach_descriptor
 from olane._values.secrets import redacted_message
 from olane._values.world import now_ms
@@ -52,6 +52,7 @@ __all__ = [
     "CallRequest",
     "CallState",
     "Catalog",
+    "DamageError",
     "Default",
     "Draft",
     "Journal",

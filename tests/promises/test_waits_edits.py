@@ -11,9 +11,9 @@ from pydantic import AfterValidator, StringConstraints
 
 from durability.victims import KILLED, die
 from helpers import answers, by_intent
-from olane import Call, Capability, CapabilityResult, LaneNode, OlaneError, Policy, tool
+from olane import Call, Capability, CapabilityResult, Host, LaneNode, Node, OlaneError, Policy, tool
 from olane.plugins.policy import PatternPolicy
-from olane.testing import FunctionModel
+from olane.testing import FunctionModel, ScriptedModel
 
 TURNS = [calling("refund", cents=500), "Done."]
 
@@ -303,3 +303,45 @@ async def test_the_input_of_a_gated_capability_can_be_edited(site):
         assert (await lane.wait()).result == "Done."
     assert purged == [Age(30)]
     assert '{"days":30}' in answers(lane)[0]
+
+
+async def test_a_value_that_a_sub_path_stands_for_can_be_edited(host):
+    refunded = []
+
+    class Orders(Node):
+        def resolve_path(self, path):
+            return "refund", {"cents": int(path)}
+
+    @tool(idempotent=True)
+    async def settle(call: Call) -> str:
+        return await call.use("o://orders/500")
+
+    await host.start(Orders("o://orders", tools=[refunding(refunded)]))
+    model = ScriptedModel([calling("settle"), "Done."])
+    lane = await (await host.start(LaneNode("o://shop", tools=[settle], model=model))).run("Go.")
+    await lane.approve(arguments={"cents": 5})
+    assert ((await lane.wait()).status, refunded) == ("completed", [5])
+
+
+async def test_a_call_that_started_before_it_was_gated_keeps_its_arguments():
+    """Or one idempotency key would stand for two amounts."""
+    charged = []
+
+    async def charge(cents: int, call: Call) -> str:
+        charged.append(cents)
+        return await call.ask("Is that all?")
+
+    def shop(**flags):
+        model = ScriptedModel([calling("charge", cents=500), "Done."])
+        return LaneNode("o://shop", tools=[tool(charge, idempotent=True, **flags)], model=model)
+
+    async with Host(adopt=False) as host:
+        await (await (await host.start(shop())).run("Go.", id="bill")).answer("Yes.")
+    async with Host(adopt=False) as host:
+        await host.start(shop(requires_approval=True))
+        lane = await host.lanes.resume("bill")
+        (wait,) = lane.waiting_on
+        with pytest.raises(OlaneError, match="Approve it as it is"):
+            await lane.approve(wait.id, arguments={"cents": 5})
+        await lane.approve(wait.id)
+        assert ((await lane.wait()).status, set(charged)) == ("completed", {500})

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from attrs import frozen
+from attrs import evolve, frozen
 from msgspec.structs import replace
 
 from olane._engine.call_request import CallRequest
@@ -65,6 +65,7 @@ async def authorize(
         message = f"{call.tool.name}() was not approved, and did not run.{reason}"
         raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
     seen = load_payload(wait.arguments)
+    target = evolve(target, path_params={})  # those were shown, and can be edited, like the rest
     if "arguments" in answer:
         try:
             edited = bind(target, answer["arguments"])

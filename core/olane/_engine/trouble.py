@@ -8,7 +8,15 @@ from olane._journal.state import LaneState
 from olane._nodes.registry import prefixes
 from olane._schema.json import load_payload
 from olane._values.address import CAPABILITIES
-from olane._values.errors import ErrorCode, NotSentError, OlaneError, Suspended, TransientError
+from olane._values.errors import (
+    DamageError,
+    ErrorCode,
+    NotSentError,
+    OlaneError,
+    StoreError,
+    Suspended,
+    TransientError,
+)
 from olane._values.secrets import redacted_message
 
 if TYPE_CHECKING:
@@ -20,21 +28,30 @@ _NO_NODE = (ErrorCode.NOT_FOUND, ErrorCode.FAILED_TO_DIAL_TARGET, ErrorCode.RECE
 def wait_if_it_passes(
     runner: "Runner", request: CallRequest, error: OlaneError, was_bound: bool, starts_before: int
 ) -> None:
-    """Raises `Suspended` if a guard could not decide, or the lane's node has gone away."""
+    """Raises `Suspended` if a guard could not decide, the store failed, or a node has gone."""
+    state = runner.state
+    call = state.calls.get(request.key)
+    is_safe_to_repeat = not (call and call.attempt) or call.attempt.repeatable
+    if is_safe_to_repeat and _is_a_store_outage(error):
+        error = TransientError(error.message, error.code)
     if isinstance(error, TransientError):
         runner.try_again_later(error)
         raise Suspended from None
-    state = runner.state
     node = _known_node(state, request.address)
     if node is None or not _is_gone(runner, request.address, error, was_bound):
         return
-    call = state.calls.get(request.key)
-    if starts_before and call and call.attempt and not call.attempt.repeatable:
+    if starts_before and not is_safe_to_repeat:
         return  # a person asked for this try, and is asked again
     why = redacted_message(error)
     runner.block(f"It needs {node}. {why} It goes on when that node is back.")
     wait = last_wait(state, "node", request.key)
     runner.calls.suspend(wait or new_wait(state, "node", request.key, address=node), True)
+
+
+def _is_a_store_outage(error: OlaneError) -> bool:
+    """A store that refuses something gives another code."""
+    is_a_failure = isinstance(error, StoreError) and error.code is ErrorCode.INTERNAL_ERROR
+    return is_a_failure and not isinstance(error, DamageError)
 
 
 def _known_node(state: LaneState, address: str) -> str | None:

@@ -10,7 +10,7 @@ from olane._journal.state import LaneState
 from olane._journal.steps import Step
 from olane._journal.store import Batch, LaneInfo, Store
 from olane._values import world
-from olane._values.errors import ErrorCode, OlaneError, StoreError
+from olane._values.errors import DamageError, ErrorCode, OlaneError, StoreError
 from olane._values.secrets import redacted_message
 from olane.records import Record, Start, Status
 
@@ -55,9 +55,9 @@ class Journal:
     def check_index(self, info: LaneInfo, blocks: Sequence[Block]) -> None:
         """A chain cannot show that its last blocks are gone, and no hash covers the index."""
         if not any(codec.cid_text(cid) == info.cid for cid, _ in reversed(blocks)):
-            raise StoreError(f"Lane {info.id} is damaged: its journal stops short of {info.cid}.")
+            raise DamageError(f"Lane {info.id} is damaged: its journal stops short of {info.cid}.")
         if info.scope != self.state.start.scope:
-            raise StoreError(f"Lane {info.id} is damaged: the index has it under another scope.")
+            raise DamageError(f"Lane {info.id} is damaged: the index has it under another scope.")
 
     def append(self, record: Record, at: int | None = None) -> None:
         """It works after a failed write too, so that `rewind` can hand the record back."""
@@ -254,7 +254,7 @@ class Journal:
                 raise
             except Exception as error:
                 name = codec.damaged_cid_text(cid)
-                raise StoreError(
+                raise DamageError(
                     f"Block {number} ({name}) of lane {self.id} is damaged: {error}",
                     details={"lane": self.id, "position": number, "cid": name},
                 ) from error

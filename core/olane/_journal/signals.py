@@ -26,5 +26,6 @@ def signal_record(stored: Signal) -> Signal:
     return Signal(stored.id, to_json(fields.get("text", fields)), str(by), int(at))
 
 
-def wake_signal(position: int) -> Signal:
-    return Signal(f"{WAKE}{position}", "null")
+def wake_signal() -> Signal:
+    """Each has a new id, since only the first signal of an id marks a lane."""
+    return Signal(f"{WAKE}{world.current.new_id()}", "null")

@@ -172,7 +172,11 @@ class Store(ABC):
 
     @abstractmethod
     async def unmark(self, lane: str) -> None:
-        """Clear the lane's `signalled`. Its owner then reads its signals."""
+        """Clear the `signalled` of a lane that this object owns, unless it is stored as waiting.
+
+        Its owner then reads its signals. One that has lost the lane, or whose waking of it was
+        lost, never acts on them.
+        """
 
     @abstractmethod
     async def owned_with(self, signal_id: str) -> Sequence[str]:

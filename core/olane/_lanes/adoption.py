@@ -12,7 +12,7 @@ from olane._journal.store import LaneInfo, Store
 from olane._lanes.claiming import claim, is_quarantined
 from olane._lanes.supervisor import Supervisor
 from olane._nodes.node import Node
-from olane._values.errors import OlaneError, logger
+from olane._values.errors import DamageError, OlaneError, logger
 from olane._values.secrets import redacted_message
 
 _RETRY_SECONDS = 30
@@ -66,10 +66,13 @@ class Adopter:
         room = max(1, supervisor.max_lanes - len(supervisor.owned))
         known = dict(supervisor.retry_at)
         ready = await self._store.claimable(list(supervisor.nodes()), room + len(known))
-        for lane_id in known.keys() - set(ready):
-            if known[lane_id] <= now:
-                del supervisor.retry_at[lane_id]
         due = [each for each in ready if supervisor.retry_at.get(each, now) <= now][:room]
+        for lane_id in sorted(known.keys() - set(ready)):
+            if known[lane_id] <= now:
+                info = await self._store.info(lane_id)
+                supervisor.retry_at.pop(lane_id, None)
+                if info and info.blocked:  # by another host, so no poll lists it
+                    due.append(lane_id)
         await asyncio.gather(*map(self._adopt_one, due))
         if now >= self._blocked_due:
             await self._try_blocked_lanes(room)
@@ -94,12 +97,10 @@ class Adopter:
             if supervisor.has_node(info.node)
             and (info.id, info.cycles) not in supervisor.passed_over
         ]
-        settled = await asyncio.gather(*(self._adopt_one(info.id) for info in untried))
-        if found and all(settled):
+        await asyncio.gather(*(self._adopt_one(info.id) for info in untried))
+        if found:
             self._last_blocked = found[-1][0]
-        if not all(settled):
-            self._blocked_due = supervisor.loop.time() + _STORE_SECONDS
-        elif len(found) < room:
+        if len(found) < room:
             self._blocked_due = supervisor.loop.time() + _BLOCKED_SECONDS
 
     async def _watch_for_missing_nodes(self) -> None:
@@ -111,27 +112,26 @@ class Adopter:
                     await router.locate(address)
                     self._must_try_everything |= router.registry.find(address)[0] is not known
 
-    async def _adopt_one(self, lane_id: str) -> bool:
-        """False if it is worth another look soon."""
+    async def _adopt_one(self, lane_id: str) -> None:
         supervisor = self._supervisor
-        info = await self._store.info(lane_id)
-        if info is None or supervisor.closed:
-            return True
-        lane = None
         try:
+            info = await self._store.info(lane_id)
+            if info is None or supervisor.closed:
+                return
             lane = await supervisor.cache.load(info)
-            if not await claim(supervisor, lane) and is_quarantined(supervisor, lane):
+            is_claimed = await claim(supervisor, lane)
+            # A host that has a blocked lane just now may die before it says what it lacks.
+            if not is_claimed and (info.blocked or is_quarantined(supervisor, lane)):
                 self._rest(lane_id, 1)
-                return False
         except MissingError as error:
+            assert info
             self._pass_over(info, error)
         except OlaneError as error:
             if lane_id not in supervisor.retry_at:
                 logger.warning("Lane %s was not resumed: %s", lane_id, redacted_message(error))
-            # One that cannot even be read must not hold up the blocked lanes behind it.
-            self._rest(lane_id, _STORE_SECONDS if lane else _RETRY_SECONDS)
-            return lane is None
-        return True
+            self._rest(
+                lane_id, _RETRY_SECONDS if isinstance(error, DamageError) else _STORE_SECONDS
+            )
 
     def _pass_over(self, info: LaneInfo, error: MissingError) -> None:
         supervisor = self._supervisor

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olane._engine.sub_lanes import child_id
 from olane._journal.signals import signal_record, stored_answer
-from olane._lanes.tracked import TrackedLane
+from olane._lanes.tracked import WAITS_FOR_PEOPLE, TrackedLane
 from olane._nodes.arguments import bind
 from olane._schema.json import canonical, load_payload
 from olane._schema.schema import Schema
@@ -16,8 +16,6 @@ from olane.records import Wait
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
-
-_FOR_PEOPLE = ("approval", "answer", "outcome")
 
 
 class OwnedWait(NamedTuple):
@@ -31,8 +29,10 @@ class OwnedWait(NamedTuple):
 
 async def current_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[OwnedWait]:
     """Those that it stopped for, answered or not, with each sub-lane replaced by its own."""
+    if lane.run and lane.run.runner.stopped:
+        await lane.run.done.wait()  # it is storing them
     found = []
-    for wait in lane.state.last_status.waits:
+    for wait in lane.waits_to_show:
         if not wait.lane:
             found.append(OwnedWait(lane, wait))
         elif child := await load_child(supervisor, lane, wait.lane):
@@ -43,7 +43,9 @@ async def current_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[Own
 async def _all_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[OwnedWait]:
     """All that the lane and its descendants have ever put to a person."""
     state = lane.state
-    found = [OwnedWait(lane, wait) for wait in state.waits.values() if wait.kind in _FOR_PEOPLE]
+    found = [
+        OwnedWait(lane, wait) for wait in state.waits.values() if wait.kind in WAITS_FOR_PEOPLE
+    ]
     children = [*state.children, *(child_id(state, key) for key in state.open_spawns)]
     for lane_id in children:
         if child := await load_child(supervisor, lane, lane_id):
@@ -139,6 +141,13 @@ async def _unnamed(
 def edited_arguments(supervisor: "Supervisor", waiting: OwnedWait, arguments: Any) -> Any:
     """They are checked now as far as this host can, so that a mistake leaves the wait open."""
     wait = waiting.wait
+    started = waiting.lane.state.calls.get(wait.key)
+    if started and started.attempt and not waiting.is_answered:
+        raise OlaneError(
+            f"Call {wait.call} had started before it needed an approval, so it can only go on "
+            "with the arguments that it has. Approve it as it is, or deny it.",
+            ErrorCode.INVALID_STATE,
+        )
     router = supervisor.services.router
     values = router.jsonable_params(wait.method, arguments)
     if not isinstance(values, dict):

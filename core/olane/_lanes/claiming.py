@@ -1,18 +1,17 @@
 """Becoming the owner of a stored lane, if this host can go on with it."""
 
-import asyncio
 from typing import TYPE_CHECKING, Any
 
 from olane._engine import resuming
 from olane._engine.equipment import Equipment, MissingError, is_its_model
 from olane._journal.holds import why_held
-from olane._journal.signals import CANCEL, WAKE, wake_signal
+from olane._journal.signals import CANCEL, wake_signal
 from olane._journal.store import LaneQuery
 from olane._lanes.model_change import change_the_model_below, model_of
 from olane._lanes.tracked import TrackedLane
 from olane._values import world
 from olane._values.model import Model
-from olane.records import LaneStatus, Signal, Status
+from olane.records import LaneStatus, Status
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
@@ -27,7 +26,7 @@ async def claim(supervisor: "Supervisor", lane: TrackedLane, **how: Any) -> bool
     Raises `MissingError`, and leaves the journal as it is, if this host lacks what the lane needs.
     `how` is as for `Claim`.
     """
-    return await asyncio.shield(supervisor.in_background(Claim(supervisor, lane, **how).make()))
+    return await supervisor.to_the_end(Claim(supervisor, lane, **how).make())
 
 
 def is_quarantined(supervisor: "Supervisor", lane: TrackedLane) -> bool:
@@ -73,28 +72,29 @@ class Claim:
                 # The store would grant the claim, since both are this host's.
                 return False
             await supervisor.save_unsaved(lane.id)
-            if self._must_wait() or not await self._store.claim(lane.id):
-                return False
+            may_own_it = True  # even if the claim raises, since only its answer may be lost
             try:
-                await lane.journal.refresh()
-                if lane.state.status.ended or self._must_wait():
-                    await self._store.release(lane.id)
-                    return lane.state.status.ended
-                equipment = None if self._to_cancel else await self._equip()
-                await self._wake_its_ancestors()
-                crash_was_in_child = await self._crash_was_in_child()
-            except BaseException:
-                lane.journal.rewind()
-                await self._store.release(lane.id)
-                raise
-            if equipment and self._must_wait():  # another may have started meanwhile
-                lane.journal.rewind()
-                await self._store.release(lane.id)
-                return False
-            self._record_why_it_had_no_owner(crash_was_in_child)
-            supervisor.register(lane, equipment, resumed=True)
-            supervisor.start(lane)
-            return True
+                may_own_it = not self._must_wait() and await self._store.claim(lane.id)
+                return may_own_it and await self._start()
+            finally:
+                if may_own_it and not lane.run:
+                    lane.journal.rewind()
+                    await supervisor.disown(lane.id)
+
+    async def _start(self) -> bool:
+        lane = self._lane
+        await lane.journal.refresh()
+        if lane.state.status.ended or self._must_wait():
+            return lane.state.status.ended
+        equipment = None if self._to_cancel else await self._equip()
+        await self._wake_its_ancestors()
+        crash_was_in_child = await self._crash_was_in_child()
+        if equipment and self._must_wait():  # another may have started meanwhile
+            return False
+        self._record_why_it_had_no_owner(crash_was_in_child)
+        self._supervisor.register(lane, equipment, resumed=True)
+        self._supervisor.start(lane)
+        return True
 
     def _must_wait(self) -> bool:
         return not self._to_cancel and is_quarantined(self._supervisor, self._lane)
@@ -141,24 +141,26 @@ class Claim:
         journal = self._lane.journal
         info = await self._store.info(journal.id)
         if info and not info.held and (info.blocked or info.can_go_on(world.now_ms())):
+            journal.held = False  # as it may have been when this host first read it
             journal.blocked = error.message
             journal.reindex()
             await journal.commit(release=True)
 
     async def _wake_if_released(self) -> None:
         """A release that came just before the note did not clear it, and no host would look."""
-        signals = await self._store.signals(self._lane.id)
-        if not why_held(signals):
-            await self._store.signal(self._lane.id, Signal(f"{WAKE}after:{len(signals)}", "null"))
+        if not why_held(await self._store.signals(self._lane.id)):
+            await self._store.signal(self._lane.id, wake_signal())
 
     async def _wake_its_ancestors(self) -> None:
-        """A parent looks again when its sub-lane is answered or due. Here neither may be so."""
+        """A parent looks again when its sub-lane is answered or due. Here neither may be so.
+
+        One that is running needs it too, since that branch of it may have stopped looking.
+        """
         lane = self._lane
-        parent = lane.state.start.parent
-        if parent and parent not in self._supervisor.owned:
+        if lane.state.start.parent:
             info = await self._store.info(lane.id)
             if info and (info.blocked or not (info.held or info.can_go_on(world.now_ms()))):
-                await self._store.signal(lane.id, wake_signal(lane.journal.saved))
+                await self._store.signal(lane.id, wake_signal())
 
     async def _crash_was_in_child(self) -> bool:
         """Then the crash is the sub-lane's to count, and that one's progress clears it."""

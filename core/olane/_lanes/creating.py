@@ -109,7 +109,7 @@ class NewLane:
 
     async def store(self, state: Literal["held", "queued"], nonce: str | None = None) -> "Lane":
         """Store it without starting it: for its holder to start, or for any host."""
-        return await asyncio.shield(self._supervisor.in_background(self._store(state, nonce)))
+        return await self._supervisor.to_the_end(self._store(state, nonce))
 
     async def _store(self, state: Literal["owned", "held", "queued"], nonce: str | None) -> "Lane":
         supervisor = self._supervisor
@@ -128,6 +128,7 @@ class NewLane:
                 if error.code is ErrorCode.NOT_FOUND:  # which no second try would mend
                     message = f"{error} It was deleted, so no lane can continue or join it."
                     raise OlaneError(message, ErrorCode.NOT_FOUND) from None
+                await supervisor.disown(start.id)  # it may be stored, with only the answer lost
                 raise
             else:
                 if state == "queued":

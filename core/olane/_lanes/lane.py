@@ -122,7 +122,7 @@ class Lane(Generic[Output]):
         return waits
 
     def _unanswered(self) -> list[Wait]:
-        return [wait for wait in self.state.last_status.waits if wait.id not in self._lane.answered]
+        return [wait for wait in self._lane.waits_to_show if wait.id not in self._lane.answered]
 
     @property
     def result(self) -> Output:

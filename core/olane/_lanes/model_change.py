@@ -55,7 +55,7 @@ async def _change(supervisor: "Supervisor", lane: TrackedLane, model: Model) -> 
                 journal.append(resuming.change_of_model(journal.state, model), journal.times[-1])
                 journal.reindex()
                 await journal.commit(sync=True)
-                await store.signal(lane.id, wake_signal(journal.saved))
+                await store.signal(lane.id, wake_signal())
                 lane.objects["model"] = model
                 supervisor.cache.keep_objects(lane)
         finally:

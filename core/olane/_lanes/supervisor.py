@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ from olane._lanes.listeners import Observer, attach_listeners
 from olane._lanes.remote import RemoteLanes
 from olane._lanes.slots import Slot
 from olane._lanes.tracked import Run, TrackedLane
-from olane._lanes.unsaved import Unsaved
+from olane._lanes.unsaved import RETRY_SECONDS, Unsaved
 from olane._lanes.watching import Watcher
 from olane._values.errors import ErrorCode, OlaneError, StoreError, logger
+from olane._values.secrets import redacted_message
 from olane.records import LaneStatus
 
 T = TypeVar("T")
@@ -64,6 +65,7 @@ class Supervisor:
         self.store_failed_at: float | None = None
         self._other_lanes = other_lanes(self)
         self._unsaved: dict[str, Unsaved] = {}
+        self._unreleased: dict[str, float] = {}  # with the time of the next try
         self._tasks: set[asyncio.Task[Any]] = set()
         self._stopping_nodes: set[str] = set()
         self._starting_nodes = 0
@@ -86,6 +88,12 @@ class Supervisor:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def to_the_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
+        """It goes on even if its caller is cancelled, and then nobody needs its error."""
+        task = self.in_background(work)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return asyncio.shield(task)
 
     def handle(self, lane: TrackedLane, output: Any = None) -> Lane:
         return Lane(lane, self, output)
@@ -110,6 +118,7 @@ class Supervisor:
         lane.is_enqueued = False
         lane.is_signalled = False
         self.owned[lane.id] = lane
+        self.passed_over.discard((lane.id, len(lane.state.steps)))  # it now has what it lacked
         self.cache.add(lane)
         if not self._is_flushing:
             self._flush_later()
@@ -173,6 +182,8 @@ class Supervisor:
                 lane.context = None
             self.cache.recent.append(lane)
             self.cache.keep_objects(lane)
+            if not lane.journal.saved:  # the store may have it after all, and must be asked afresh
+                self.cache.forget([lane.id])
             run.last = lane.journal.saved
             run.done.set()
             lane.feed.wake()
@@ -196,7 +207,7 @@ class Supervisor:
             with suppress(StoreError):  # a child that starts later finds its parent's end itself
                 await cancelling.cancel_children(self, lane)
         if last.status is LaneStatus.PENDING and isinstance(error, OlaneError):
-            logger.warning("Lane %s will be tried again. %s", lane.id, last.error)
+            logger.warning("Lane %s will be tried again. %s", lane.id, redacted_message(error))
             self._retry_later(lane, error)
         else:
             lane.cause = error
@@ -222,6 +233,22 @@ class Supervisor:
                 async with self.cache.lock(lane_id):
                     with suppress(StoreError):
                         await self.save_unsaved(lane_id)
+        for lane_id, retry_at in list(self._unreleased.items()):
+            if retry_at <= now:
+                async with self.cache.lock(lane_id):
+                    await self.disown(lane_id)
+
+    async def disown(self, lane_id: str) -> None:
+        """Free a lane that this host does not run, and may own. The caller has the lane's lock.
+
+        If the store fails, it is tried again, since no other host could ever take that lane.
+        """
+        self._unreleased.pop(lane_id, None)
+        if lane_id not in self.owned and lane_id not in self._unsaved:
+            try:
+                await self.store.release(lane_id)
+            except StoreError:
+                self._unreleased[lane_id] = self.loop.time() + RETRY_SECONDS
 
     def _flush_later(self) -> None:
         self._is_flushing = True

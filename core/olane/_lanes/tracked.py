@@ -14,9 +14,12 @@ from olane._journal.journal import Journal
 from olane._journal.state import LaneState
 from olane._lanes.slots import Slot
 from olane._values.errors import OlaneError
+from olane.records import Wait
 
 if TYPE_CHECKING:
     from olane._lanes.lane import Lane
+
+WAITS_FOR_PEOPLE = ("approval", "answer", "outcome")
 
 
 @define(eq=False)
@@ -71,6 +74,14 @@ class TrackedLane:
     @property
     def running_ms(self) -> int:
         return (self.run.runner.budgets if self.run else self.state).running_ms
+
+    @property
+    def waits_to_show(self) -> tuple[Wait, ...]:
+        """None can be answered until it is stored, or a crash could give its name to another."""
+        waits = self.state.last_status.waits
+        if self.run and self.journal.saved < len(self.journal.entries):
+            return tuple(wait for wait in waits if wait.kind not in WAITS_FOR_PEOPLE)
+        return waits
 
     @property
     def lacks_a_node(self) -> bool:

@@ -11,7 +11,7 @@ from olane._values.errors import ErrorCode, OlaneError, StoreError
 from olane._values.secrets import redacted_message
 from olane.records import LaneStatus, Result, Status
 
-_RETRY_SECONDS = 0.5
+RETRY_SECONDS = 0.5
 
 
 @define
@@ -38,26 +38,25 @@ class Unsaved:
     async def save(self) -> None:
         """Write it and give the lane up. Raises `StoreError` if it must be tried again."""
         journal = self.journal
-        self.retry_at = asyncio.get_running_loop().time() + _RETRY_SECONDS
-        if not journal.saved:
-            return await journal.store.release(journal.id)
+        self.retry_at = asyncio.get_running_loop().time() + RETRY_SECONDS
         try:
             if self.was_cancelled:
                 await journal.store.signal(journal.id, CANCEL)
                 self.was_cancelled = False
-            if await journal.store.claim(journal.id):
+            if not journal.saved:
+                await journal.store.release(journal.id)
+            elif await journal.store.claim(journal.id):
                 await self._write()
         except StoreError as error:
             journal.rewind()
             if error.code is ErrorCode.NOT_FOUND:
-                return None
+                return
             if self.results or self.was_cancelled:
                 raise
             await journal.store.release(journal.id)
         except OlaneError:  # it was deleted
             with suppress(StoreError):
                 await journal.store.release(journal.id)
-        return None
 
     async def _write(self) -> None:
         journal = self.journal
@@ -69,7 +68,7 @@ class Unsaved:
         if status in (LaneStatus.PREFLIGHT, LaneStatus.RUNNING):
             journal.append(Status(LaneStatus.PENDING, "store", redacted_message(self.error)))
         elif results and status is LaneStatus.WAITING:  # another host has asked how they went
-            await journal.store.signal(journal.id, wake_signal(journal.saved))
+            await journal.store.signal(journal.id, wake_signal())
         await journal.commit(sync=True, release=True)
 
 

@@ -97,6 +97,8 @@ class Router:
         tool = bound.tool
         if not call.approved:
             await self._authorize_client(bound, call)
+        if tool.before:
+            await tool.before(call)
         if not tool.is_async:
             await self.threads.reserve(tool)
         try:
@@ -156,8 +158,6 @@ class Router:
         if name := tool.signature.call_parameter:
             keywords = keywords | {name: call}
         try:
-            if tool.before:
-                await tool.before(call)
             if tool.is_async:
                 work = tool.function(**keywords)
             else:

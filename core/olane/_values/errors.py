@@ -93,6 +93,10 @@ class StoreError(OlaneError):
     code = ErrorCode.INTERNAL_ERROR
 
 
+class DamageError(StoreError):
+    """What the store holds is not what was written, so no second try would help."""
+
+
 class OwnershipError(StoreError):
     """Another host owns the lane, or wrote to it first."""
 

@@ -250,7 +250,8 @@ class MemoryStore(Store):
         return list(found.signals.values()) if found else []
 
     async def unmark(self, lane: str) -> None:
-        if found := self._data.lanes.get(lane):
+        found = self._data.lanes.get(lane)
+        if found and found.owner is self and found.info.status is not LaneStatus.WAITING:
             found.signalled = False
             self._requeue(found)
 

@@ -51,7 +51,7 @@ class SignalTests:
         self, store: Store
     ) -> None:
         for lane, parent in (("a", "gone"), ("b", "a"), ("c", "b"), ("d", "c"), ("e", "b")):
-            await add(store, lane, parent=parent)
+            await add(store, lane, owned=True, parent=parent)
         await store.signal("c", Signal("s", "1"))
         assert await marked(store) == set("abc")
         assert list(await store.signals("b")) == []
@@ -70,8 +70,19 @@ class SignalTests:
             store, Batch("a", 2, [], {}, info_of("a", status=LaneStatus.WAITING), release=True)
         )
         assert await ready(store) == ["a"]
+
+    async def test_only_an_owner_that_has_woken_a_lane_clears_its_mark(
+        self, store: Store, other: Store
+    ) -> None:
+        """A host may have lost either, at a database's restart. The answer would never be read."""
+        await add(store, "a", owned=True, status=LaneStatus.WAITING)
+        await other.signal("a", Signal("s", "1"))
         await store.unmark("a")
-        assert await ready(store) == []
+        await append(store, Batch("a", 2, [], {}, info_of("a", status=LaneStatus.PENDING)))
+        await other.unmark("a")
+        assert await marked(store) == {"a"}
+        await store.unmark("a")
+        assert await marked(store) == set()
 
     async def test_owned_with_names_only_own_lanes_with_that_signal(
         self, store: Store, other: Store

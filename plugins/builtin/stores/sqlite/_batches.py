@@ -15,7 +15,7 @@ import msgspec
 from attrs import fields
 
 from olane import ErrorCode, OwnershipError, StoreError
-from olane.kit import Batch, Block, LaneInfo
+from olane.kit import Batch, Block, DamageError, LaneInfo
 
 _WRITTEN = [field.name for field in fields(LaneInfo) if field.name != "signalled"]
 _CHANGING = [
@@ -122,7 +122,7 @@ def read(db: sqlite3.Connection, lane: str, position: int) -> list[Block]:
             found += _unpack(packed)[position - length :]
         except (msgspec.DecodeError, TypeError) as error:
             message = f"Lane {lane} is damaged: the blocks up to {length} cannot be read ({error})."
-            raise StoreError(message) from error
+            raise DamageError(message) from error
     return found
 
 

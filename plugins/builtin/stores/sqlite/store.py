@@ -165,8 +165,13 @@ class SqliteStore(Store):
         return [Signal(*row) for row in await self._rows(sql, lane)]
 
     async def unmark(self, lane: str) -> None:
-        sql = "UPDATE lanes SET signalled = 0 WHERE id = ? AND signalled"
-        await self._write(lambda db: db.execute(sql, (lane,)).rowcount, Mode.WRITE)
+        sql = (
+            "UPDATE lanes SET signalled = 0"
+            " WHERE id = ? AND signalled AND owner = ? AND status != 'waiting'"
+        )
+        await self._write(
+            lambda db: db.execute(sql, (lane, self._liveness.name)).rowcount, Mode.WRITE
+        )
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:
         sql = (

@@ -218,7 +218,10 @@ class PostgresStore(Store):
         return [Signal(name.decode(), value.decode()) for name, value in rows]
 
     async def unmark(self, lane: str) -> None:
-        sql = "UPDATE lanes SET signalled = false WHERE id = %(lane)s AND signalled"
+        sql = (
+            "UPDATE lanes SET signalled = false"
+            f" WHERE id = %(lane)s AND signalled AND owner = {ME} AND status != 'waiting'"
+        )
         await self._open.owner.query(sql, lane=name_of(lane))
 
     async def owned_with(self, signal_id: str) -> Sequence[str]:

@@ -1,0 +1,222 @@
+"""A store can fail at any call, also after it has done what was asked. No lane is left behind."""
+
+import asyncio
+from dataclasses import dataclass
+
+import pytest
+from calls_support import calling, paying, refunding
+from calls_time import clock as clock
+
+from helpers import Gate, answers, by_intent, until
+from olane import Call, Host, LaneNode, OlaneError, StoreError, tool
+from olane.plugins.capabilities.configure import Configurable, Setting
+from olane.plugins.stores.memory import MemoryStore
+from olane.records import Signal
+from olane.testing import ScriptedModel
+
+
+def connect(data):
+    store = data.connect()
+    store.failures = 0
+    return store
+
+
+def fail_once(store, method, *, after_it_worked=False, then=None):
+    real = getattr(store, method)
+
+    async def failing(*arguments):
+        delattr(store, method)
+        if after_it_worked and (pending := real(*arguments)):
+            await pending
+        if then:
+            fail_once(store, then)
+        store.failures += 1
+        raise StoreError("The connection was lost.")
+
+    setattr(store, method, failing)
+
+
+async def until_stored(store, lane_id, clock, condition):
+    """Let the pauses between a host's tries run out meanwhile."""
+    async with asyncio.timeout(30):
+        while not ((info := await store.info(lane_id)) and condition(info)):
+            clock.skip(1)
+            await asyncio.sleep(0.005)
+
+
+async def until_completed(store, lane_id, clock):
+    await until_stored(store, lane_id, clock, lambda info: info.status == "completed")
+
+
+def shop(paid):
+    model = ScriptedModel([calling("pay", cents=5), "Paid."])
+    return LaneNode("o://shop", tools=[paying(paid)], model=model)
+
+
+@pytest.mark.parametrize("release_fails_too", [False, True])
+async def test_a_lane_goes_on_after_a_claim_whose_answer_was_lost(clock, release_fails_too):
+    store = connect(MemoryStore())
+    paid = []
+    fail_once(store, "claim", after_it_worked=True)
+    if release_fails_too:
+        fail_once(store, "release")
+    async with Host(store=store) as host:
+        await host.lanes.enqueue("Pay.", await host.start(shop(paid)), id="bill")
+        await until_completed(store, "bill", clock)
+    assert (paid, store.failures) == ([5], 1 + release_fails_too)
+
+
+async def test_a_lane_goes_on_after_a_start_whose_answer_was_lost(clock):
+    store = connect(MemoryStore())
+    paid = []
+    async with Host(store=store) as host:
+        node = await host.start(shop(paid))
+        fail_once(store, "append", after_it_worked=True)
+        with pytest.raises(StoreError):
+            await node.submit("Pay.", id="bill")
+        await until_completed(store, "bill", clock)
+    assert paid == [5]
+
+
+async def test_a_host_reads_a_lane_afresh_if_it_never_learnt_that_it_was_stored(clock):
+    store = connect(MemoryStore())
+    paid = []
+    async with Host(store=store) as host:
+        node = await host.start(shop(paid))
+        fail_once(store, "append", after_it_worked=True)
+        with pytest.raises(StoreError):
+            await node.run("Pay.")
+        (info,) = await host.lanes.list()
+        await until_completed(store, info.id, clock)
+        assert (await host.lanes.load(info.id)).result == "Paid."
+    assert paid == [5]
+
+
+@dataclass
+class Receipt:
+    text: str
+
+    def __post_init__(self):
+        assert self.text
+
+
+async def test_a_blocked_lane_is_tried_again_if_the_store_failed_at_the_first_try(clock):
+    data = MemoryStore()
+    model = ScriptedModel([calling("final_answer", text="Paid.")])
+    async with Host(store=data.connect(), adopt=False) as new:
+        await new.lanes.enqueue(
+            "Pay.", await new.start(LaneNode("o://shop", model=model, output=Receipt)), id="bill"
+        )
+    async with Host(store=data.connect()) as old:
+        await old.start(LaneNode("o://shop", model=model))
+        await until_stored(data, "bill", clock, lambda info: info.blocked)
+    store = connect(data)
+    fail_once(store, "append", then="claim")  # with which it would note that it was stopped
+    async with Host(store=store) as new:
+        await new.start(LaneNode("o://shop", model=model, output=Receipt))
+        await until_completed(store, "bill", clock)
+    assert store.failures == 2
+
+
+async def test_a_host_that_is_given_what_a_lane_lacked_takes_it_up_again_later(clock):
+    data = MemoryStore()
+    refunded = []
+    model = ScriptedModel([calling("refund", cents=5), calling("final_answer", text="Done.")])
+
+    def node():
+        return LaneNode("o://shop", tools=[refunding(refunded)], model=model)
+
+    async with Host(store=data.connect(), adopt=False) as first:
+        await (await first.start(node())).run("Refund.", id="bill", output=Receipt)
+    async with Host(store=data.connect()) as host, Host(store=data.connect(), adopt=False) as other:
+        await host.start(node())
+        await other.start(node())
+        await data.signal("bill", Signal("wake:1", "null"))
+        await until_stored(data, "bill", clock, lambda info: info.blocked)
+        lane = await host.lanes.resume("bill", output=Receipt)
+        await lane.approve()
+        with pytest.raises(OlaneError, match="output class is missing"):
+            await other.lanes.resume("bill")  # it gets there first, and marks the lane as blocked
+        await until_completed(data, "bill", clock)
+    assert refunded == [5]
+
+
+async def test_a_wait_is_not_shown_until_it_is_stored():
+    """After a crash the model would be asked again, and another call would have that name."""
+    store = MemoryStore()
+    may_store = asyncio.Event()
+    append = store.append
+
+    async def later(batch):
+        await may_store.wait()
+        append(batch)
+
+    store.append = lambda batch: later(batch) if batch.release else append(batch)
+    model = ScriptedModel([calling("refund", cents=5), "Done."])
+    async with Host(store=store, model=model) as host:
+        node = await host.start(LaneNode("o://shop", tools=[refunding([])]))
+        lane = await node.submit("Refund.")
+        await until(lambda: lane.status == "waiting")
+        showing = asyncio.create_task(lane.open_waits())
+        await asyncio.sleep(0)
+        shown_early = lane.waiting_on, showing.done()
+        may_store.set()
+        assert shown_early == ([], False)
+        assert [wait.method for _, wait in await showing] == ["refund"]
+
+
+@pytest.mark.parametrize("flags", [{"read_only": True}, {}], ids=["a read", "a side effect"])
+async def test_the_model_is_not_told_that_a_setting_could_not_be_read(clock, flags):
+    class Reports(Configurable):
+        settings = {"region": Setting("The region.")}
+
+        @tool(**flags)
+        async def report(self, call: Call) -> str:
+            return self.setting("region", call)
+
+    def before_the_report(conversation, emit):
+        if len(conversation.messages) == 1:
+            fail_once(store, "get")
+        return reply(conversation, emit)
+
+    store = connect(MemoryStore())
+    model = ScriptedModel([calling("report"), "Done."])
+    reply, model.reply = model.reply, before_the_report
+    async with Host(store=store, model=model, disable=["schedules"]) as host:
+        await host.start(Reports("o://reports", settings={"region": "north"}))
+        await (await host.start(LaneNode("o://shop"))).submit("Report.", id="job")
+        await until_completed(store, "job", clock)
+        assert (answers(await host.lanes.load("job")), store.failures) == (["north"], 1)
+
+
+async def test_a_parent_hears_of_a_blocked_sub_lane_that_went_on_while_it_was_running(clock):
+    gate = Gate(read_only=True)
+    code = {"question": "Which?"}
+
+    @tool(read_only=True)
+    async def ask(call: Call) -> str:
+        return await call.ask(code["question"])
+
+    steps = [{"id": name, "intent": name} for name in ("asking", "slow")]
+    model = by_intent(
+        parent=[calling("multiple_step", steps=steps)],
+        asking=[calling("ask")],
+        slow=[calling("block")],
+    )
+    store = MemoryStore()
+    async with Host(store=store, model=model) as host:
+        node = LaneNode("o://shop", tools=[ask, gate.tool], offer=["multiple_step"])
+        await (await host.start(node)).submit("parent", id="job")
+        await gate.entered.wait()
+        (info,) = [each for each in await host.lanes.list() if each.intent == "asking"]
+        child = await (await host.lanes.load(info.id)).wait()
+        await host.stop(node)
+        code["question"] = "Which one?"
+        await child.answer("This.")
+        await host.start(node)
+        await until_stored(store, child.id, clock, lambda info: info.blocked and gate.calls == 2)
+        await until(lambda: len(host.lanes.active_lanes) == 2)
+        code["question"] = "Which?"
+        assert (await host.lanes.resume(child.id)).status == "completed"
+        gate.opened.set()
+        await until_completed(store, "job", clock)
