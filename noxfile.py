@@ -69,6 +69,20 @@ def soak(session):
 
 
 @nox.session
+def simulation(session):
+    """The simulator: `nox -s simulation -- --seed S --lanes N`."""
+    install(session, ".[test]")
+    session.run("python", "-m", "simulation", *session.posargs, env={"PYTHONPATH": "tests"})
+
+
+@nox.session
+def simulation_check(session):
+    """Puts old faults back, one at a time, to see that the simulator finds each."""
+    install(session, ".[test]")
+    session.run("python", "-m", "simulation.check", *session.posargs, env={"PYTHONPATH": "tests"})
+
+
+@nox.session
 def local_model(session):
     """The tests that run the real local model. It is downloaded once."""
     install(session, EVERYTHING, groups=["outside"])

@@ -1,0 +1,127 @@
+"""Once the trouble has stopped: every lane must end, and for a reason that its job gave it."""
+
+import asyncio
+from contextlib import suppress
+
+from olane import OlaneError
+from olane.kit import LaneQuery
+from simulation.application import Verdict
+from simulation.journals import check_is_lawful
+
+# A host tries a lane again at most 30 s after its store failed. A clock can be a minute behind.
+_PATIENCE_SECONDS = 130
+_QUIET_SECONDS = 1.5
+_LONGEST_SECONDS = 900
+
+
+async def see_every_lane_end(simulation):
+    """As an operator would, it starts each release, lets time pass and supplies what is missing."""
+    scheduler = simulation.scheduler
+    cluster = simulation.cluster
+    for release in dict.fromkeys(simulation.scenario.releases):
+        if all(process.release != release for process in cluster.serving):
+            await cluster.add(release)
+    deadline = scheduler.time + _LONGEST_SECONDS
+    helped = set()
+    while simulation.is_busy or simulation.unfinished_lanes():
+        await asyncio.sleep(1)
+        quiet = scheduler.time - simulation.last_activity
+        if quiet > _QUIET_SECONDS and await _help(simulation, helped):
+            simulation.last_activity = scheduler.time
+        elif quiet > _PATIENCE_SECONDS or scheduler.time > deadline:
+            stuck = [
+                (info.id, str(info.status), info.blocked) for info in simulation.unfinished_lanes()
+            ]
+            simulation.ledger.fail(
+                f"The trouble is over, and these neither end nor say why: {stuck}"
+            )
+
+
+async def _help(simulation, helped):
+    """Do one thing that a lane's stated reason asks for. False if there is none."""
+    scheduler = simulation.scheduler
+    unfinished = simulation.unfinished_lanes()
+    now = scheduler.now_ms()
+    if times := [info.due for info in unfinished if info.due and info.due > now + 2000]:
+        scheduler.clock_error += (min(times) - now) / 1000
+        return True
+    for info in unfinished:
+        if info.status == "waiting" and (info.id, info.cid) not in helped:
+            helped.add((info.id, info.cid))  # an answer may have been refused, with an error
+            simulation.in_background(simulation.people.look_at(info.id))
+    for info in unfinished:
+        attempt = info.id, info.created, info.cycles, info.blocked
+        if info.blocked and attempt not in helped:
+            helped.add(attempt)
+            if await _unblock(simulation, info):
+                return True
+    return False
+
+
+async def _unblock(simulation, info):
+    simulation.ledger.counts["blocked"] += 1
+    lane = simulation.ledger.by_id[info.id]
+    if lane.request.typed and not lane.parent:
+        for process in simulation.cluster.serving:
+            with suppress(OlaneError):
+                await process.request(lambda host: host.lanes.take_over(info.id, output=Verdict))[1]
+                return True
+    # One lane may have run a tool under each of two releases, and then neither can finish it.
+    if len({each.inner_code for each in simulation.scenario.releases}) > 1:
+        lane.family[-1].may_be_cancelled = lane.may_be_cancelled = True
+
+        async def cancel(host):
+            await (await host.lanes.load(info.id)).cancel()
+
+        await simulation.cluster.ask(cancel)
+        return True
+    return False
+
+
+async def check_the_store(simulation, host):
+    """Read every lane afresh, as a new client would. That checks its hashes too."""
+    ledger = simulation.ledger
+    infos = simulation.disk.peek("lanes", LaneQuery())
+    ids = {info.id for info in infos}
+    cids = {info.cid for info in infos}
+    live = {
+        lane.cid: lane
+        for process in simulation.cluster.serving
+        for lane in process.host.lanes.lanes
+    }
+    for lane in ledger.lanes.values():
+        if lane.is_acknowledged and lane.id not in ids:
+            ledger.fail(f"{lane.label} was acknowledged, and is lost.")
+    for info in infos:
+        lane = ledger.by_id[info.id]
+        if (info.previous and info.previous not in cids) or (
+            info.parent and info.parent not in ids
+        ):
+            ledger.fail(f"{lane.label} is stored without the lane that it continues or is part of.")
+        stored = await host.lanes.replay(info.id, scope=lane.scope)
+        ledger.check_outcome(lane, stored.status, stored.as_json()["result"])
+        ledger.counts[str(stored.status)] += 1
+        await check_is_lawful(stored, live.get(info.cid), ledger.fail)
+        if not _may_end_so(simulation, lane, stored):
+            ledger.fail(f"{lane.label} is {stored.status} for no reason of its own: {stored.error}")
+
+
+def _may_end_so(simulation, lane, stored):
+    if stored.status == "completed":
+        return True
+    if stored.status == "cancelled":
+        if lane.scope in simulation.erased_scopes:
+            return True
+        if any(each.may_be_cancelled for each in lane.family) or lane.is_spawned_by_a_tool:
+            return True
+        if lane.schedule:
+            return not lane.has_run
+        if lane.parent and lane.request.limit == "time":
+            return True  # the host on which its parent ran out of time may not have stored that
+        return lane.parent and simulation.disk.peek("info", lane.parent.id).status != "completed"
+    return {
+        "refused": any(turn.flaw == "refused" for turn in lane.job.turns),
+        "budget": lane.request.limit in ("tokens", "time"),
+        "max_cycles": lane.request.limit == "cycles",
+        "crashes": simulation.cluster.deaths >= 5,
+    }.get(stored.state.last_status.reason, False)

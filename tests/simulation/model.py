@@ -1,0 +1,205 @@
+"""A model that plays each lane's job, and checks all that it is told against the ledger.
+
+Like a real one, it knows how far it has come only from the conversation.
+"""
+
+import asyncio
+import re
+
+from olane import Delta, Model, ModelError
+from olane.kit import CAPABILITIES, from_json, to_json
+from olane.records import Notice, Reply, ToolCall, Usage
+from simulation.ledger import CARD, TROUBLE
+from simulation.scenario import Capability, Sleep, Spawn, Use
+from simulation.tools import request_for
+
+_PROGRESS = re.compile(r"(turn|flaw) <([^<>\s]+)> (\d+);")
+_SCOPE = re.compile(r"\b(north|south)(?=[\d.])")
+_USAGE = Usage(100, 10)
+_UNUSABLE = ("cut", "invalid")  # no call of such a reply may run
+
+
+class SimulatedModel(Model):
+    name = "simulated"
+
+    def __init__(self, endpoint, context_tokens):
+        self._endpoint = endpoint
+        self.context_tokens = context_tokens
+
+    def identity(self):
+        return {"endpoint": self._endpoint}
+
+    async def reply(self, conversation, emit):
+        process = asyncio.get_running_loop()
+        simulation = process.simulation
+        simulation.on_event(process, "asks the model")
+        lane = None if conversation.aside else self._check(simulation, conversation)
+        await asyncio.sleep(simulation.scheduler.uniform(0, 0.04))
+        if simulation.is_down("model"):
+            raise ModelError(f"Overloaded ({TROUBLE}).", retry_after=0)
+        if simulation.is_down("stream"):
+            emit(Delta("half a "))
+            raise ConnectionResetError(TROUBLE)
+        if lane is None:
+            return _summary(conversation)
+        reply = NextTurn(simulation, lane, conversation).reply()
+        simulation.tell_story(process, "model replies", reply.text, reply.stop, reply.calls)
+        emit(Delta(reply.text))
+        return reply
+
+    def _check(self, simulation, conversation):
+        ledger = simulation.ledger
+        lane = ledger.by_id[conversation.system.rpartition("You are lane ")[2].split()[0]]
+        ledger.lane_runs(lane, is_in_an_erased_scope=lane.scope in simulation.erased_scopes)
+        if simulation.scheduler.chance(0.1):
+            _check_runs_only_here(simulation, lane)
+        if self._endpoint != lane.release.endpoint:
+            ledger.fail(f"{lane.label} was sent to another endpoint than it started on.")
+        newest = []
+        for message in reversed(conversation.messages):
+            if isinstance(message, Reply):
+                break
+            newest.append(message)
+        for message in newest:
+            for each in [message] if isinstance(message, Notice) else message:
+                if set(_SCOPE.findall(each.text)) - {lane.scope}:
+                    ledger.fail(f"{lane.label} was shown another scope's text: {each.text[:300]}")
+                if not isinstance(each, Notice):
+                    _check_answer(ledger, lane, each)
+        return lane
+
+
+def _check_runs_only_here(simulation, lane):
+    for process in simulation.cluster.serving:
+        if process is not asyncio.get_running_loop() and not process.was_cut_off:
+            active = process.host.lanes.active_lanes
+            if any((each.id, each.status) == (lane.id, "running") for each in active):
+                simulation.ledger.fail(f"{lane.label} runs in {process} too.")
+
+
+def _check_answer(ledger, lane, answer):
+    entry = ledger.calls.get(answer.call.id)
+    if entry is None or entry.lane is not lane:
+        return
+    if CARD in answer.text and lane.release.lacks != "middleware":
+        ledger.fail(f"The result of {entry.purpose} got past its lane's middleware.")
+    arguments = from_json(answer.call.arguments, 10)
+    amount = arguments.get("params", arguments).get("amount")
+    ledger.check_told(entry, amount, answer.text, is_error=answer.is_error)
+    if isinstance(entry.action, Spawn):
+        for label in re.findall(r"done <(\S+?)>", answer.text):
+            if not label.startswith(entry.purpose):
+                ledger.fail(f"{entry.purpose} was given the result of {label}.")
+        if TROUBLE in answer.text:
+            ledger.fail(f"Trouble that passes ended a step of {entry.purpose}: {answer.text}")
+
+
+def _summary(conversation):
+    found = list(_PROGRESS.finditer(conversation.messages[0].text))
+    return Reply(found[-1][0] if found else "Nothing yet.", usage=_USAGE)
+
+
+def _garbled_calls(number):
+    """With the turn's number, since one failing call that is repeated ends a lane."""
+    return [
+        ToolCall("garbled", f"invented_{number}", "{}"),
+        ToolCall("garbled", "tool_0", "{\ud800" + str(number)),
+        ToolCall("garbled", "read_result", to_json({"call": f"{number}.1"})),
+    ]
+
+
+class NextTurn:
+    def __init__(self, simulation, lane, conversation):
+        self._simulation = simulation
+        self._lane = lane
+        self._messages = conversation.messages
+        self._names = {(spec.address, spec.method): spec.name for spec in conversation.tools}
+        self._own_tools = {spec.name for spec in conversation.tools if not spec.address}
+
+    def _progress(self):
+        """The number of the next turn, and whether its flaw has been played."""
+        for message in reversed(self._messages):
+            found = [] if isinstance(message, tuple) else _PROGRESS.findall(message.text)
+            for word, label, number in reversed(found):
+                if label == self._lane.label:
+                    return (int(number), True) if word == "flaw" else (int(number) + 1, False)
+        return 0, False
+
+    def _reply(self, word, number, calls=(), stop="end"):
+        # Twice, since a summary is made from parts, and a cut may go through one.
+        text = f"{word} <{self._lane.label}> {number}; " * 2
+        return Reply(text, tuple(calls), stop, _USAGE)
+
+    def reply(self):
+        number, has_had_its_flaw = self._progress()
+        turns = self._lane.job.turns
+        if number >= len(turns):
+            return self._answer(number, is_second_try=has_had_its_flaw)
+        turn = turns[number]
+        flaw = None if has_had_its_flaw else turn.flaw
+        if flaw == "refused":
+            return self._reply("flaw", number, stop="refused")
+        if flaw == "overflow" and isinstance(self._messages[-1], tuple):
+            return self._reply("flaw", number, stop="overflow")
+        if flaw == "paused":
+            return self._reply("flaw", number, stop="paused")
+        if flaw == "garbled":
+            return self._reply("flaw", number, _garbled_calls(number))
+        mark = "!" if flaw in _UNUSABLE else ""
+        calls = [
+            call
+            for index, action in enumerate(turn.calls)
+            for call in self._calls(f"{self._lane.label}/{number}.{index}{mark}", action)
+        ]
+        if flaw in _UNUSABLE:
+            return self._reply("flaw", number, calls, flaw)
+        return self._reply("turn", number, calls)
+
+    def _answer(self, number, *, is_second_try):
+        text = f"done <{self._lane.label}>"
+        if "final_answer" not in self._own_tools:
+            return Reply(text, usage=_USAGE)
+        answer = {"text": text if is_second_try else "DROP TABLE"}
+        return self._reply("flaw", number, [ToolCall("answer", "final_answer", to_json(answer))])
+
+    def _calls(self, purpose, action):
+        entry = self._simulation.ledger.plan_call(purpose, self._lane, action)
+        match action:
+            case Use():
+                amount = self._simulation.scheduler.random.randrange(1, 1000)
+                return [self._call(purpose, *request_for(self._simulation.scenario, entry, amount))]
+            case Sleep():
+                return [self._call(purpose, CAPABILITIES, "wait", {"seconds": action.seconds})]
+            case Spawn():
+                return [self._spawn(entry)]
+            case Capability(name="configure"):
+                supply = {"address": "o://reports", "values": {"region": self._lane.scope}}
+                return [
+                    self._call(purpose, CAPABILITIES, "configure", supply),
+                    self._call(purpose, "o://reports", "report", {}),
+                ]
+            case Capability(name="search"):
+                return [self._call(purpose, CAPABILITIES, "search", {"query": "something"})]
+        return [self._call(purpose, CAPABILITIES, "audit", {"purpose": purpose})]
+
+    def _spawn(self, entry):
+        action = entry.action
+        steps = []
+        for index in range(len(action.jobs)):
+            child = self._simulation.plan_sub_lane(entry, index)
+            step = {"id": f"s{index}", "intent": f"Do job <{child.label}>"}
+            if action.node == "expert":
+                step["node"] = "o://expert"
+            if action.chained and index:
+                step["needs"] = [f"s{index - 1}"]
+            steps.append(step)
+        if len(steps) == 1 and "node" in steps[0] and ("o://expert", "intent") in self._names:
+            return self._call(entry.purpose, "o://expert", "intent", {"intent": steps[0]["intent"]})
+        return self._call(entry.purpose, CAPABILITIES, "multiple_step", {"steps": steps})
+
+    def _call(self, purpose, address, method, values):
+        """It tries a tool that it was not offered too."""
+        if (address, method) not in self._names and "use" in self._own_tools:
+            use = {"address": address, "method": method, "params": values}
+            return ToolCall(purpose, "use", to_json(use))
+        return ToolCall(purpose, self._names.get((address, method), method), to_json(values))

@@ -1,0 +1,236 @@
+"""Running one scenario."""
+
+import asyncio
+import contextvars
+import gc
+import logging
+from contextlib import contextmanager
+from functools import cache
+from importlib.metadata import entry_points
+from unittest import mock
+
+from olane import Host
+from olane._host import plugins
+from olane.kit import Batch
+from simulation import ending
+from simulation.application import Application
+from simulation.chores import do_chore
+from simulation.clients import Client
+from simulation.cluster import Cluster
+from simulation.disk import Disk
+from simulation.ledger import TOKEN, Ledger
+from simulation.loop import Loop, Scheduler
+from simulation.people import People
+from simulation.scenario import Cleanup, Job, pick
+
+_DEEPEST = 2
+_MOST_LANES_THAT_ACT = 200  # many small scenarios find more than a few huge ones
+_cached_entry_points = cache(entry_points)  # reading them would take most of a simulation's time
+
+
+class Simulation:
+    def __init__(self, scenario):
+        self.scenario = scenario
+        self.scheduler = Scheduler(scenario.luck)
+        self.ledger = Ledger(self.scheduler)
+        self.disk = Disk(self)
+        self.cluster = Cluster(self)
+        self.people = People(self)
+        self.outages = []
+        self.erased_scopes = set()
+        self.schedules = set()  # their names and scopes
+        self.is_trouble_over = asyncio.Event()
+        self.has_a_lane_ended = asyncio.Event()
+        self.last_activity = 0.0
+        self.application = cache(lambda release: Application(scenario, release))
+        self._outside = Loop(self.scheduler)  # where people, clients and trouble live
+        self._tasks = set()
+        self._story = []
+        self._events = 0
+        self._armed = []  # pairs of an event's number and a future
+        self._stored = {}  # the ids of lanes that may not have ended
+        self._ends = {}  # futures, by the id of the lane whose end they wait for
+
+    def run(self):
+        """Returns the counts. Raises a `Violation`."""
+        with _isolated(self):
+            self.scheduler.run_until_done(self._outside.create_task(self._play()))
+        return self.ledger.counts
+
+    async def _play(self):
+        scenario = self.scenario
+        await self.cluster.start()
+        for number, request in enumerate(scenario.requests):
+            for copy in range(request.copies):
+                self.in_background(Client(self, request, f"{request.scope}{number}.{copy}").talk())
+        troubles = [self.cluster.strike(trouble) for trouble in scenario.troubles]
+        chores = [do_chore(self, chore, number) for number, chore in enumerate(scenario.chores)]
+        await asyncio.gather(*troubles, *chores)
+        self.tell_story(None, "the trouble is over")
+        self.is_trouble_over.set()
+        self.last_activity = self.scheduler.time
+        await ending.see_every_lane_end(self)
+        async with Host(store=self.disk.data.connect(), only=(), adopt=False) as host:
+            await ending.check_the_store(self, host)
+
+    def in_background(self, work):
+        """Something that a person or a client does. The simulation waits for it."""
+
+        def done(task):
+            self._tasks.discard(task)
+            self.last_activity = self.scheduler.time
+            if not task.cancelled() and task.exception():
+                self.scheduler.crash(task.exception())
+
+        task = self._outside.create_task(work, context=contextvars.Context())
+        self._tasks.add(task)
+        task.add_done_callback(done)
+
+    @property
+    def is_busy(self):
+        return bool(self._tasks)
+
+    def is_down(self, what):
+        for outage in self.outages:
+            if outage.what == what and self.scheduler.chance(outage.share):
+                return True
+        return False
+
+    def plan_sub_lane(self, call, index, **more):
+        parent = call.lane
+        is_deep = len(parent.family) > _DEEPEST - (index > 0)
+        is_crowded = len(self.ledger.lanes) > _MOST_LANES_THAT_ACT
+        job = Job() if is_deep or is_crowded else pick(self.scenario.jobs, call.action.jobs[index])
+        label = f"{call.purpose}+{index}"
+        return self.ledger.plan_lane(
+            label, job, parent.scope, parent.request, parent=parent, **more
+        )
+
+    async def until_ended(self, lane):
+        """False if the lane is not stored, or is no longer."""
+        while lane.id and (info := self.disk.peek("info", lane.id)):
+            if info.status.ended:
+                return True
+            self._ends[lane.id] = future = self._outside.create_future()
+            await future
+        return False
+
+    def unfinished_lanes(self):
+        infos = [self.disk.peek("info", lane_id) for lane_id in self._stored]
+        self._stored = {info.id: None for info in infos if info and not info.status.ended}
+        return [info for info in infos if info and not info.status.ended]
+
+    def on_power_lost(self):
+        """A lane that a client waits for may be gone, and one that had ended may run again."""
+        self._stored = dict.fromkeys(self.ledger.by_id)
+        while self._ends:
+            self._ends.popitem()[1].set_result(None)
+
+    # Events: each is a moment at which trouble can strike
+
+    def on_event(self, *story):
+        self.tell_story(*story)
+        self._count_event()
+
+    def _count_event(self):
+        self.last_activity = self.scheduler.time
+        self._events += 1
+        for number, future in self._armed:
+            if number <= self._events and not future.done():
+                future.set_result(None)
+
+    async def after_events(self, count):
+        """Or after a second, if that many do not come."""
+        if count:
+            armed = self._events + count, self._outside.create_future()
+            self._armed.append(armed)
+            await asyncio.wait([armed[1]], timeout=1)
+            self._armed.remove(armed)
+
+    def on_write_sent(self, method, arguments):
+        self._count_event()
+        info = arguments[0].info if method == "append" else None
+        if info and info.status == "waiting" and self.scheduler.chance(0.1):
+            self.in_background(self.people.look_at(info.id))  # somebody happens to look just now
+
+    def on_written(self, process, method, arguments):
+        self._count_event()
+        if method == "delete":
+            for lane_id in arguments[0]:
+                if lane_id in self.ledger.by_id and self.ledger.by_id[lane_id].id:
+                    self._on_erased(self.ledger.by_id[lane_id])
+        elif method == "append":
+            self._on_appended(process, arguments[0])
+
+    def _on_erased(self, lane):
+        prunes = any(
+            isinstance(each, Cleanup) and each.how != "erase" for each in self.scenario.chores
+        )
+        is_a_double = lane.schedule and not lane.has_run
+        if not (prunes or is_a_double or lane.scope in self.erased_scopes):
+            self.ledger.fail(f"{lane.label} was erased, and nobody asked for that.")
+        if lane.id in self._ends:
+            self._ends.pop(lane.id).set_result(None)
+        self.ledger.lane_was_erased(lane)
+
+    def _on_appended(self, process, batch):
+        for _, block in batch.blocks:
+            if TOKEN.encode() in block:
+                self.ledger.fail(f"A secret was stored in lane {batch.lane}.")
+        info = batch.info
+        if batch.position == 0:
+            self._stored[info.id] = None
+            label = info.intent.partition("<")[2].partition(">")[0]
+            self.ledger.lane_was_stored(label, info.id, info.node, process.release)
+        if info and info.status == "waiting" and batch.blocks:
+            self.in_background(self.people.look_at(info.id, self.scheduler.uniform(0, 0.1)))
+        if info and info.status.ended:
+            self.has_a_lane_ended.set()
+            if info.id in self._ends:
+                self._ends.pop(info.id).set_result(None)
+
+    # What happened, for whoever reads a failure
+
+    def tell_story(self, *parts):
+        if not self.scheduler.is_over:
+            self._story.append((self.scheduler.time, parts))
+
+    def story(self):
+        for time, (process, *parts) in self._story:
+            words = (_words(each) for each in parts if each not in (None, "", ()))
+            yield f"{time:9.4f} {process or ''!s:6} {' '.join(words)}"
+
+
+def _words(value):
+    if not isinstance(value, Batch):
+        return str(value)[:400]
+    flags = [name for name in ("sync", "release") if getattr(value, name)]
+    state = f"{value.info.status} {value.info.blocked or ''}" if value.info else ""
+    return f"{value.lane} {value.position}+{len(value.blocks)} {' '.join(flags)} {state}"
+
+
+class _Log(logging.Handler):
+    def __init__(self, simulation):
+        super().__init__()
+        self._simulation = simulation
+
+    def emit(self, record):
+        message = record.getMessage()
+        self._simulation.tell_story(None, "log:", message)
+        self._simulation.ledger.check_text(message, "the log")
+
+
+@contextmanager
+def _isolated(simulation):
+    """No collection runs meanwhile, since a host's weak references would make that show."""
+    logger = logging.getLogger("olane")
+    with (
+        mock.patch.object(plugins, "entry_points", _cached_entry_points),
+        mock.patch.object(logger, "handlers", [_Log(simulation)]),
+        mock.patch.object(logger, "propagate", False),
+    ):
+        gc.disable()
+        try:
+            yield
+        finally:
+            gc.enable()
