@@ -16,6 +16,7 @@ from olane import Call, LaneNode, Node, OlaneError, UnknownOutcomeError, tool
 from olane.plugins.policy import PatternPolicy
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.testing import CrashTestError, ScriptedModel, crash_test
+from test_docs import blocks
 
 SHOP = "o://shop"
 # Most of a run's time would go to loading the other plugins, and compiling the prompts.
@@ -528,6 +529,13 @@ def test_it_needs_none_of_the_test_extra():
         f"import sys; from olane.testing import crash_test; assert not {extra} & {{*sys.modules}}"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_manual_s_example_passes_as_a_test_of_its_own():
+    first = next(blocks(Path(__file__).parents[1] / "docs" / "testing.md"))
+    example = {}
+    exec(first, example)
+    example["test_a_refund_is_paid_once"]()
 
 
 @pytest.mark.outside
