@@ -6,7 +6,8 @@ import pytest
 from rules_support import ASK, WIPE, Watched, ask, delegate, delegating, running, say_yes
 
 from helpers import answers
-from olane import Call, Capability, CapabilityResult, LaneNode, Node, tool
+from olane import Call, Capability, CapabilityResult, Host, LaneNode, Node, OlaneError, tool
+from olane.testing import ScriptedModel
 
 GATED = {"requires_approval": True}
 
@@ -136,3 +137,21 @@ async def test_the_old_version_does_not_repeat_what_the_new_one_runs_only_once(a
     async with app.version(hangs=True, timeout=0.02, **{flag: True}) as old:
         lane = await old.lanes.resume("job")
         assert (app.wipes, await open_waits(lane)) == (1, [("outcome", "wipe")])
+
+
+async def test_an_old_version_leaves_a_call_of_a_tool_that_only_the_new_one_has():
+    shipped = []
+
+    @tool
+    async def ship() -> str:
+        shipped.append("A17")
+        return "Shipped."
+
+    model = ScriptedModel([ASK, [("ship", {})], "Done."])
+    async with Host(model=model, adopt=False) as new, Host(model=model, adopt=False) as old:
+        await old.start(LaneNode("o://depot", tools=[ask]))
+        depot = await new.start(LaneNode("o://depot", tools=[ask, ship]))
+        await (await depot.run("Ship it.", id="order")).answer("A17")
+        with pytest.raises(OlaneError, match="has no tool 'ship'"):
+            await old.lanes.resume("order")
+        assert ((await new.lanes.resume("order")).result, shipped) == ("Done.", ["A17"])

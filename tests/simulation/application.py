@@ -131,7 +131,8 @@ class Application:
 
     def needs_approval(self, number, target):
         spec = self.tools[number]
-        if spec.gated and spec.node != self._release.lacks:
+        is_here = spec.node != self._release.lacks and not self._is(number, self._release.drops)
+        if spec.gated and is_here:
             return True
         return target == "production" and self._release.lacks != "policy"
 
@@ -172,4 +173,8 @@ class Application:
         return nodes
 
     def _tools_of(self, node):
-        return [_as_olane_tool(*each) for each in enumerate(self.tools) if each[1].node == node]
+        return [
+            _as_olane_tool(number, spec)
+            for number, spec in enumerate(self.tools)
+            if spec.node == node and not self._is(number, self._release.drops)
+        ]

@@ -67,7 +67,7 @@ async def _unblock(simulation, info):
                 await process.request(lambda host: host.lanes.take_over(info.id, output=Verdict))[1]
                 return True
     # One lane may have run a tool under each of two releases, and then neither can finish it.
-    if len({each.inner_code for each in simulation.scenario.releases}) > 1:
+    if len({(each.inner_code, each.drops) for each in simulation.scenario.releases}) > 1:
         lane.family[-1].may_be_cancelled = lane.may_be_cancelled = True
 
         async def cancel(host):

@@ -83,6 +83,8 @@ def _check_answer(ledger, lane, answer):
         return
     if CARD in answer.text and lane.release.lacks != "middleware":
         ledger.fail(f"The result of {entry.purpose} got past its lane's middleware.")
+    if answer.call.name != "use" and re.match(r"o://\w+ has no tool", answer.text):
+        ledger.fail(f"{entry.purpose} was offered a tool, and then told that there is none.")
     arguments = from_json(answer.call.arguments, 10)
     amount = arguments.get("params", arguments).get("amount")
     ledger.check_told(entry, amount, answer.text, is_error=answer.is_error)

@@ -45,6 +45,7 @@ class Release:
     gates: int | None = None
     denies: int | None = None
     makes_idempotent: int | None = None
+    drops: int | None = None
     endpoint: str = "first"
     auditor: str = "first"
     lacks: str | None = None  # "policy", "middleware" or "bank"

@@ -70,6 +70,7 @@ RELEASES = st.builds(
     gates=rarely(NUMBER, 2),
     denies=rarely(NUMBER),
     makes_idempotent=rarely(NUMBER),
+    drops=rarely(NUMBER, 7),
     endpoint=mostly("first", "second", times=4),
     auditor=mostly("first", "second", times=4),
     lacks=mostly(None, "policy", "middleware", "bank"),

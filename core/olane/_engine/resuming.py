@@ -102,7 +102,7 @@ async def _check_nodes(state: LaneState, router: Router) -> None:
             continue
         node = await _node_at(each.address, router)
         if each.method and each.method not in node.olane_tools:
-            raise _tool_is_gone(each.address, each.method)
+            raise tool_is_gone(each.address, each.method)
 
 
 def _is_over(state: LaneState, key: str) -> bool:
@@ -129,7 +129,7 @@ def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router)
         elif found := router.registry.find(spec.address)[0].olane_tools.get(spec.method):
             tool = found
         else:
-            raise _tool_is_gone(spec.address, spec.method)
+            raise tool_is_gone(spec.address, spec.method)
         if not tool.signature.parameters.checks_the_same_as(spec.schema):
             raise MissingError(
                 f"The parameters of {spec.method}() at {spec.address} changed while a call to it "
@@ -143,7 +143,7 @@ def _node_is_gone(address: str, cause: OlaneError) -> MissingError:
     return MissingError(f"It needs {address}. {cause} {way}", address=address)
 
 
-def _tool_is_gone(address: str, method: str) -> MissingError:
+def tool_is_gone(address: str, method: str) -> MissingError:
     message = f"{address} has no tool {method!r}, and a call to it is pending. {_OLD_CODE}"
     return MissingError(message, address=address)
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from olane._engine.call_request import CallRequest
+from olane._engine.resuming import tool_is_gone
 from olane._engine.waits import last_wait, new_wait
 from olane._journal.state import LaneState
 from olane._nodes.registry import prefixes
@@ -28,7 +29,7 @@ _NO_NODE = (ErrorCode.NOT_FOUND, ErrorCode.FAILED_TO_DIAL_TARGET, ErrorCode.RECE
 def wait_if_it_passes(
     runner: "Runner", request: CallRequest, error: OlaneError, was_bound: bool, starts_before: int
 ) -> None:
-    """Raises `Suspended` if a guard could not decide, the store failed, or a node has gone."""
+    """Raises `Suspended` if a guard cannot decide, the store fails, or a node or tool is gone."""
     state = runner.state
     call = state.calls.get(request.key)
     is_safe_to_repeat = not (call and call.attempt) or call.attempt.repeatable
@@ -36,6 +37,9 @@ def wait_if_it_passes(
         error = TransientError(error.message, error.code)
     if isinstance(error, TransientError):
         runner.try_again_later(error)
+        raise Suspended from None
+    if not was_bound and _has_lost_its_tool(runner, request):
+        runner.block(tool_is_gone(request.address, request.method or "").message)
         raise Suspended from None
     node = _known_node(state, request.address)
     if node is None or not _is_gone(runner, request.address, error, was_bound):
@@ -52,6 +56,15 @@ def _is_a_store_outage(error: OlaneError) -> bool:
     """A store that refuses something gives another code."""
     is_a_failure = isinstance(error, StoreError) and error.code is ErrorCode.INTERNAL_ERROR
     return is_a_failure and not isinstance(error, DamageError)
+
+
+def _has_lost_its_tool(runner: "Runner", request: CallRequest) -> bool:
+    """The lane was offered it, and this version of its node lacks it."""
+    node = runner.router.registry.get(request.address)
+    if node is None or request.method in node.olane_tools:
+        return False
+    offered = runner.state.tools.values()
+    return any((spec.address, spec.method) == (request.address, request.method) for spec in offered)
 
 
 def _known_node(state: LaneState, address: str) -> str | None:
