@@ -33,7 +33,7 @@ async def test_the_log_stays_short_and_only_the_host_with_the_turn_copies_it(sit
             assert log.stat().st_size > 2 * LOG_BYTES
         await write(host, 5)
         assert site.path.stat().st_size > before
-        assert log.stat().st_size < 2 * LOG_BYTES
+        assert log.stat().st_size <= 2 * LOG_BYTES
 
 
 def can_write(path):

@@ -30,8 +30,16 @@ def turn_to_checkpoint(path: Path) -> Iterator[None]:
 
 
 def is_long(path: Path) -> bool:
-    """SQLite cuts the log back to this size whenever it starts it afresh."""
-    return _log_of(path).stat().st_size > LOG_BYTES
+    """Whether the log is due for a checkpoint.
+
+    The file's size does not tell, since a fresh log overwrites the last. Its frames have its salt.
+    """
+    with _log_of(path).open("rb", buffering=0) as log:
+        header = log.read(_HEADER_BYTES)
+        frame_bytes = _FRAME_HEADER_BYTES + int.from_bytes(header[8:12], "big")
+        log.seek(_HEADER_BYTES + LOG_BYTES // frame_bytes * frame_bytes)
+        frame = log.read(_FRAME_HEADER_BYTES)
+    return len(frame) == _FRAME_HEADER_BYTES and frame[8:16] == header[16:24]
 
 
 def touch(db: sqlite3.Connection) -> None:
@@ -58,10 +66,11 @@ def copy_all(db: sqlite3.Connection) -> int | None:
 def pages_in(path: Path, frames: int, page_size: int) -> set[int]:
     """The numbers of the pages that the first frames hold."""
     frame = struct.Struct(f">I{_FRAME_HEADER_BYTES - 4 + page_size}x")
-    with _log_of(path).open("rb") as log:  # SQLite has no lock on this file for a close to drop
+    with _log_of(path).open("rb") as log:
         log.seek(_HEADER_BYTES)
         return {number for (number,) in frame.iter_unpack(log.read(frames * frame.size))}
 
 
 def _log_of(path: Path) -> Path:
+    """It is safe to open and close, since SQLite holds no lock on it."""
     return path.with_name(f"{path.name}-wal")

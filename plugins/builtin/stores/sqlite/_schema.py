@@ -73,7 +73,7 @@ def connect(path: Path) -> sqlite3.Connection:
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
     db.execute("PRAGMA wal_autocheckpoint = 0")  # `_log` says why
-    db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+    db.execute(f"PRAGMA journal_size_limit = {2 * LOG_BYTES}")
     return db
 
 

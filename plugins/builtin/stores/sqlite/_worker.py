@@ -25,7 +25,7 @@ from olane.plugins.stores.sqlite.forks import ForkLock
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 120
-_LOG_SECONDS = 0.01  # between looks at the log's length
+_LOG_SECONDS = 0.025  # between looks at the log's length
 
 
 class TryAgainError(Exception):
