@@ -138,9 +138,11 @@ class Connection(Store):
                 error = refusal
         if is_write:
             simulation.tell_story(self.process, method, *arguments[:2], "->", error or value)
-        future.get_loop().call_later(
-            self._scheduler.uniform(0, 0.001), settle, future, value, error
-        )
+        if self._scheduler.chance(0.2):
+            delay = self._scheduler.uniform(0, 0.003)
+            future.get_loop().call_later(delay, settle, future, value, error)
+        else:
+            settle(future, value, error)
 
     def note_change(self):
         watchers, self._watchers = self._watchers, []
