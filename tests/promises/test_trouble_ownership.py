@@ -1,6 +1,7 @@
 """A store can fail at any call, also after it has done what was asked. No lane is left behind."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 
 import pytest
@@ -220,3 +221,27 @@ async def test_a_parent_hears_of_a_blocked_sub_lane_that_went_on_while_it_was_ru
         assert (await host.lanes.resume(child.id)).status == "completed"
         gate.opened.set()
         await until_completed(store, "job", clock)
+
+
+async def test_a_write_that_is_under_way_when_another_call_fails_does_not_break_the_chain(clock):
+    store = connect(MemoryStore())
+    may_store = asyncio.Event()
+    append = store.append
+
+    async def later(batch):
+        await may_store.wait()
+        append(batch)
+
+    async with Host(store=store) as host:
+        lane = await (await host.start(shop([]))).submit("Pay.", id="bill")
+        store.append = lambda batch: later(batch)
+        await until(lambda: lane.status == "running")
+        fail_once(store, "lanes")  # with which a cancelled lane looks for its sub-lanes
+        cancelling = lane.cancel()
+        await until(lambda: store.failures)
+        del store.append
+        may_store.set()
+        with suppress(StoreError):
+            await cancelling
+        await until_stored(store, "bill", clock, lambda info: info.status.ended)
+        assert (await host.lanes.replay("bill")).status == "cancelled"

@@ -51,6 +51,7 @@ async def _see_it_go_on(simulation, lane, name):
         lane.occurred = asyncio.Event()
         await lane.occurred.wait()
     await insist(simulation.cluster, lambda host: unschedule(host, name, scope=lane.scope))
+    lane.is_cancelled = True
 
 
 def _any_lane(simulation):

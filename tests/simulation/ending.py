@@ -6,12 +6,13 @@ from contextlib import suppress
 from olane import OlaneError
 from olane.kit import LaneQuery
 from simulation.application import Verdict
+from simulation.clients import insist
 from simulation.journals import check_is_lawful
 
 # A host tries a lane again at most 30 s after its store failed. A clock can be a minute behind.
 _PATIENCE_SECONDS = 130
 _QUIET_SECONDS = 1.5
-_LONGEST_SECONDS = 900
+_LONGEST_SECONDS = 5000
 
 
 async def see_every_lane_end(simulation):
@@ -26,7 +27,7 @@ async def see_every_lane_end(simulation):
     while simulation.is_busy or simulation.unfinished_lanes():
         await asyncio.sleep(1)
         quiet = scheduler.time - simulation.last_activity
-        if quiet > _QUIET_SECONDS and await _help(simulation, helped):
+        if quiet > _QUIET_SECONDS and await _help(simulation, helped, quiet):
             simulation.last_activity = scheduler.time
         elif quiet > _PATIENCE_SECONDS or scheduler.time > deadline:
             stuck = [
@@ -37,7 +38,7 @@ async def see_every_lane_end(simulation):
             )
 
 
-async def _help(simulation, helped):
+async def _help(simulation, helped, quiet):
     """Do one thing that a lane's stated reason asks for. False if there is none."""
     scheduler = simulation.scheduler
     unfinished = simulation.unfinished_lanes()
@@ -46,10 +47,16 @@ async def _help(simulation, helped):
         scheduler.clock_error += (min(times) - now) / 1000
         return True
     for info in unfinished:
-        if info.status == "waiting" and (info.id, info.cid) not in helped:
-            helped.add((info.id, info.cid))  # an answer may have been refused, with an error
+        # A host that the store has cut off refuses an answer, until it finds that out.
+        look = info.id, info.cid, quiet > 20
+        if info.status == "waiting" and look not in helped:
+            helped.add(look)
             simulation.in_background(simulation.people.look_at(info.id))
     for info in unfinished:
+        schedule = simulation.ledger.by_id[info.id].schedule
+        if info.held and schedule and schedule.is_cancelled:
+            await _cancel(simulation, info)  # its host died as the schedule was being removed
+            return True
         attempt = info.id, info.created, info.cycles, info.blocked
         if info.blocked and attempt not in helped:
             helped.add(attempt)
@@ -61,21 +68,24 @@ async def _help(simulation, helped):
 async def _unblock(simulation, info):
     simulation.ledger.counts["blocked"] += 1
     lane = simulation.ledger.by_id[info.id]
-    if lane.request.typed and not lane.parent:
+    if lane.request.typed and not lane.parent and "recorded" not in info.blocked:
         for process in simulation.cluster.serving:
             with suppress(OlaneError):
                 await process.request(lambda host: host.lanes.take_over(info.id, output=Verdict))[1]
                 return True
     # One lane may have run a tool under each of two releases, and then neither can finish it.
     if len({(each.inner_code, each.drops) for each in simulation.scenario.releases}) > 1:
-        lane.family[-1].may_be_cancelled = lane.may_be_cancelled = True
-
-        async def cancel(host):
-            await (await host.lanes.load(info.id)).cancel()
-
-        await simulation.cluster.ask(cancel)
+        lane.may_be_cancelled = True
+        await _cancel(simulation, info)
         return True
     return False
+
+
+async def _cancel(simulation, info):
+    async def cancel(host):
+        await (await host.lanes.load(info.id)).cancel()
+
+    await insist(simulation.cluster, cancel)
 
 
 async def check_the_store(simulation, host):

@@ -91,13 +91,14 @@ class Scheduler(world.World):
         world.current = self
         try:
             self._run(task)
+            if task.done() and task.exception():
+                self.crash(task.exception())
         finally:
             self._cancel_all_tasks()
             asyncio._set_running_loop(None)
             world.current = real_world
         if self.violation:
             raise self.violation
-        return task.result()
 
     def _run(self, task):
         ready_loops = self.ready_loops

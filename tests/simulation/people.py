@@ -131,7 +131,7 @@ class Decision:
         wait = self._wait
         method, keywords = answer
         naming = self._person.naming
-        if self._ledger.by_id[self._lane_id].family[-1].request.repeats_after is not None:
+        if self._simulation.has_cleanups:
             naming = "id"  # after a delete, a new lane of this id has the same names for its calls
 
         async def give(host):

@@ -37,6 +37,7 @@ class Simulation:
         self.cluster = Cluster(self)
         self.people = People(self)
         self.outages = []
+        self.has_cleanups = any(isinstance(chore, Cleanup) for chore in scenario.chores)
         self.erased_scopes = set()
         self.schedules = set()  # their names and scopes
         self.is_trouble_over = asyncio.Event()

@@ -102,6 +102,10 @@ class Journal:
             await self._end_of_write()
             is_written = self.try_commit()
 
+    async def until_no_write_is_under_way(self) -> None:
+        while self._writing:
+            await self._end_of_write()
+
     def _end_of_write(self) -> asyncio.Future[None]:
         """A future of the caller's own, so that its cancellation leaves the write alone."""
         waiter = asyncio.get_running_loop().create_future()
@@ -160,6 +164,7 @@ class Journal:
 
     def rewind(self) -> list[Record]:
         """Go back to what the store has. Returns what it lacks."""
+        assert not self._writing, "the write would be counted on top of the rewound records"
         if self.saved == len(self.entries):
             self.failure = None
             self._forget_unwritten()

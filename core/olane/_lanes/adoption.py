@@ -11,6 +11,7 @@ from olane._journal.signals import CANCEL
 from olane._journal.store import LaneInfo, Store
 from olane._lanes.claiming import claim, is_quarantined
 from olane._lanes.supervisor import Supervisor
+from olane._lanes.tracked import stage_of
 from olane._nodes.node import Node
 from olane._values.errors import DamageError, OlaneError, logger
 from olane._values.secrets import redacted_message
@@ -67,12 +68,12 @@ class Adopter:
         known = dict(supervisor.retry_at)
         ready = await self._store.claimable(list(supervisor.nodes()), room + len(known))
         due = [each for each in ready if supervisor.retry_at.get(each, now) <= now][:room]
-        for lane_id in sorted(known.keys() - set(ready)):
-            if known[lane_id] <= now:
-                info = await self._store.info(lane_id)
-                supervisor.retry_at.pop(lane_id, None)
-                if info and info.blocked:  # by another host, so no poll lists it
-                    due.append(lane_id)
+        unlisted = sorted(each for each in known.keys() - set(ready) if known[each] <= now)
+        # No poll lists one that another host has blocked meanwhile.
+        infos = [await self._store.info(lane_id) for lane_id in unlisted]
+        due += [info.id for info in infos if info and info.blocked]
+        for lane_id in unlisted:
+            supervisor.retry_at.pop(lane_id, None)
         await asyncio.gather(*map(self._adopt_one, due))
         if now >= self._blocked_due:
             await self._try_blocked_lanes(room)
@@ -94,8 +95,7 @@ class Adopter:
         untried = [
             info
             for _, info in found
-            if supervisor.has_node(info.node)
-            and (info.id, info.cycles) not in supervisor.passed_over
+            if supervisor.has_node(info.node) and stage_of(info) not in supervisor.passed_over
         ]
         await asyncio.gather(*(self._adopt_one(info.id) for info in untried))
         if found:
@@ -135,8 +135,8 @@ class Adopter:
 
     def _pass_over(self, info: LaneInfo, error: MissingError) -> None:
         supervisor = self._supervisor
-        if (info.id, info.cycles) not in supervisor.passed_over:
-            supervisor.passed_over.add((info.id, info.cycles))
+        if stage_of(info) not in supervisor.passed_over:
+            supervisor.passed_over.add(stage_of(info))
             level = logging.INFO if isinstance(error, OtherProgramError) else logging.WARNING
             logger.log(level, "%s", error)
         if error.address and supervisor.remote:

@@ -16,7 +16,7 @@ from olane._lanes.lane import Lane
 from olane._lanes.listeners import Observer, attach_listeners
 from olane._lanes.remote import RemoteLanes
 from olane._lanes.slots import Slot
-from olane._lanes.tracked import Run, TrackedLane
+from olane._lanes.tracked import Run, TrackedLane, stage_of
 from olane._lanes.unsaved import RETRY_SECONDS, Unsaved
 from olane._lanes.watching import Watcher
 from olane._values.errors import ErrorCode, OlaneError, StoreError, logger
@@ -60,7 +60,7 @@ class Supervisor:
         self.closed = False
         # When adoption may try each again, and the blocked lanes that it need not try at all.
         self.retry_at: dict[str, float] = {}
-        self.passed_over: set[tuple[str, int]] = set()
+        self.passed_over: set[tuple[str, int, int]] = set()  # see `stage_of`
         self.nodes_started = 0
         self.store_failed_at: float | None = None
         self._other_lanes = other_lanes(self)
@@ -118,7 +118,8 @@ class Supervisor:
         lane.is_enqueued = False
         lane.is_signalled = False
         self.owned[lane.id] = lane
-        self.passed_over.discard((lane.id, len(lane.state.steps)))  # it now has what it lacked
+        if resumed:
+            self.passed_over.discard(stage_of(journal.info()))  # it now has what it lacked
         self.cache.add(lane)
         if not self._is_flushing:
             self._flush_later()
@@ -168,6 +169,7 @@ class Supervisor:
             await self._store_last_records(lane, run)
         except StoreError as error:
             logger.error("Lane %s stopped, since it could not be stored: %s", lane.id, error)
+            await lane.journal.until_no_write_is_under_way()  # it may be another call that failed
             unsaved = Unsaved.take_from(lane.journal, error, run.runner.own_records)
             self._unsaved[lane.id] = unsaved
             with suppress(StoreError):
@@ -201,7 +203,7 @@ class Supervisor:
             logger.warning("Lane %s cannot go on. %s", lane.id, last.error)
             lane.journal.blocked = last.error
             if not lane.lacks_a_node:  # which adoption looks out for, once it has tried
-                self.passed_over.add((lane.id, len(lane.state.steps)))
+                self.passed_over.add(stage_of(lane.journal.info()))
         await lane.journal.commit(sync=True, release=True)
         if has_orphans and lane.state.open_spawns:
             with suppress(StoreError):  # a child that starts later finds its parent's end itself

@@ -12,6 +12,7 @@ from olane._engine.runner import Runner
 from olane._journal.events import Feed
 from olane._journal.journal import Journal
 from olane._journal.state import LaneState
+from olane._journal.store import LaneInfo
 from olane._lanes.slots import Slot
 from olane._values.errors import OlaneError
 from olane.records import Wait
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
     from olane._lanes.lane import Lane
 
 WAITS_FOR_PEOPLE = ("approval", "answer", "outcome")
+
+
+def stage_of(info: LaneInfo) -> tuple[str, int, int]:
+    """A host that cannot go on with a lane need not try again until this differs."""
+    return info.id, info.created, info.cycles  # an id can be used again after a delete
 
 
 @define(eq=False)
