@@ -16,8 +16,6 @@ import pytest
 from olane import ErrorCode, Host, LaneNode, StoreError
 from olane.testing import ScriptedModel
 
-pytestmark = pytest.mark.skipif(not shutil.which("pgbouncer"), reason="needs pgbouncer")
-
 CONFIGURATION = """
 [databases]
 * = host=127.0.0.1 port={server.port}
