@@ -1,11 +1,11 @@
-"""Deletes that meet a new follow-up or sub-lane, in either order."""
+"""Deletes that meet a new follow-up, sub-lane or import, in either order."""
 
 from datetime import timedelta
 
 import pytest
 
 from olane import Call, ErrorCode, Host, LaneNode, OlaneError, tool
-from olane.plugins.archive import verify
+from olane.plugins.archive import export_lane, import_lanes, verify
 from olane.plugins.retention import delete, prune
 from olane.plugins.stores.memory import MemoryStore
 from olane.testing import FunctionModel
@@ -94,6 +94,37 @@ async def test_no_lane_starts_on_one_that_is_deleted_meanwhile(hosts, start, tie
         await getattr(chat.lanes, start)("Go on.", "o://chat", **{tie: "first"})
     assert refused.value.code is ErrorCode.NOT_FOUND
     assert await stored(cleaner) == set()
+
+
+@pytest.fixture
+async def half_stored(hosts, tmp_path):
+    """An export of two lanes, of which the store still has the first."""
+    chat, _ = hosts
+    first = await chat.lanes.run("Hello.", "o://chat", id="first")
+    await first.follow_up("And?", id="second")
+    await export_lane(chat, "second", tmp_path / "chat.car")
+    await delete(chat, "second")
+    return tmp_path / "chat.car"
+
+
+async def test_an_import_brings_back_a_lane_that_is_pruned_meanwhile(hosts, half_stored):
+    chat, cleaner = hosts
+    just_before(chat.store, "restore", lambda: prune(cleaner, ALL))
+    await import_lanes(chat, half_stored)
+    assert (await verify(cleaner, "second")).lanes == ("second", "first")
+
+
+async def test_an_import_is_refused_if_another_lane_takes_an_id_meanwhile(hosts, half_stored):
+    chat, cleaner = hosts
+
+    async def replace():
+        await delete(chat, "first")
+        await chat.lanes.run("New.", "o://chat", id="first")
+
+    just_before(chat.store, "restore", replace)
+    with pytest.raises(OlaneError, match="another lane first"):
+        await import_lanes(chat, half_stored)
+    assert await stored(cleaner) == {"first"}
 
 
 async def test_a_sub_lane_can_name_a_parent_that_has_not_been_written_yet(host, play):

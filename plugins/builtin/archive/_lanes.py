@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import libipld
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from olane import ErrorCode, Host, OlaneError, StoreError
 from olane.kit import (
@@ -26,6 +26,7 @@ from olane.plugins.archive import _car
 from olane.plugins.stores.memory import MemoryStore
 
 MAX_BYTES = 2**30
+_IMPORT_TRIES = 3
 
 
 @frozen
@@ -129,18 +130,38 @@ async def import_lanes(
     host: Host, path: str | os.PathLike[str], *, scope: Any = ANY_SCOPE, max_bytes: int = MAX_BYTES
 ) -> Verified:
     """Store all the lanes of an export, or none. Importing it again changes nothing."""
-    bundle, new = await _unpack(Path(path), max_bytes), []
+    bundle = await _unpack(Path(path), max_bytes)
     for batch in bundle.batches:
         assert batch.info
         if scope is not ANY_SCOPE and batch.info.scope != scope_text(scope):
             raise OlaneError(f"{path} holds a lane of another scope.", ErrorCode.NOT_AUTHORIZED)
-        stored = await host.store.info(batch.lane)
-        if stored and stored.cid != batch.info.cid:
+    batches = sorted(bundle.batches, key=lambda batch: batch.info.created if batch.info else 0)
+    for tries_left in reversed(range(_IMPORT_TRIES)):
+        try:
+            await _restore_missing(host.store, batches)
+            break
+        except StoreError as error:
+            # A lane that was skipped has been deleted since. The next try takes it from the file.
+            if error.code is not ErrorCode.NOT_FOUND or not tries_left:
+                raise
+    return bundle.verified()
+
+
+async def _restore_missing(store: Store, batches: Sequence[Batch]) -> None:
+    missing = []
+    skipped = []
+    for batch in batches:
+        assert batch.info
+        stored = await store.info(batch.lane)
+        if stored is None:
+            missing.append(batch)
+        elif stored.cid == batch.info.cid:
+            skipped.append(stored.cid)  # not its id, which another lane could take
+        else:
             message = f"The store has another lane {batch.lane}, or another state of it."
             raise OlaneError(message, ErrorCode.INVALID_STATE)
-        new += [] if stored else [batch]
-    await host.store.restore(sorted(new, key=lambda batch: batch.info.created if batch.info else 0))
-    return bundle.verified()
+    if missing:
+        await store.restore([evolve(missing[0], needs=skipped), *missing[1:]])
 
 
 async def _unpack(path: Path, max_bytes: int) -> _Bundle:
