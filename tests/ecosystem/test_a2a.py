@@ -27,6 +27,7 @@ from olane import (
 from olane.plugins import a2a as bridge
 from olane.plugins.agents import Broker, InboxMessage
 from olane.plugins.capabilities.configure import Configurable, Setting
+from olane.plugins.retention import delete, erase_scope
 from olane.plugins.viewer.serving import listening, running
 from olane.records import Notice
 from olane.testing import FunctionModel, ScriptedModel
@@ -231,6 +232,34 @@ async def test_an_answer_sent_again_after_a_restart_counts_once_and_middleware_h
         task = await send(client, "blue", task_id=task.id, message_id="colour")
         assert task.status.message.parts[0].text == "Which size?"
         assert answer(await send(client, "large", task_id=task.id)) == "Got blue large"
+
+
+async def half_answered(host, client):
+    task = await send(client, "Ask.")
+    await send(client, "blue", task_id=task.id)
+    assert (await host.store.usage())["values"] == 1
+    return task
+
+
+async def test_erasing_a_callers_scope_leaves_nothing_of_its_answers(host, client):
+    await half_answered(host, client)
+    await erase_scope(host, {"a2a": "one"})
+    assert (await host.store.usage())["values"] == 0
+
+
+async def test_a_task_that_has_ended_keeps_nothing_beside_its_lane(host, client):
+    task = await half_answered(host, client)
+    assert state(await send(client, "large", task_id=task.id)) == "completed"
+    assert (await host.store.usage())["values"] == 0
+
+
+async def test_the_next_server_forgets_the_answers_of_a_deleted_task(host, client, connect):
+    task = await half_answered(host, client)
+    await (await host.lanes.load(task.id)).cancel()
+    await delete(host, task.id)
+    async with bridge.serve(host, "o://shop", tokens=TOKENS) as url:
+        await send(await connect(url, streaming=False), "Say it.")
+    assert (await host.store.usage())["values"] == 0
 
 
 async def test_a_client_is_not_asked_for_a_setting_that_a_person_must_supply(connect):

@@ -9,7 +9,7 @@ from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from attrs import evolve
 
 from olane import Call, Host, Lane, LaneNode, LaneStatus, OlaneError
-from olane.kit import CAPABILITIES, LaneOptions, load_payload, outer_keys, to_json
+from olane.kit import CAPABILITIES, LaneOptions, load_payload, outer_keys, scope_text, to_json
 from olane.plugins.a2a._parts import text_of
 from olane.plugins.a2a._tasks import (
     ENDS_A_STREAM,
@@ -31,8 +31,8 @@ _STATES = {
 }
 _WORKING = TaskState.TASK_STATE_WORKING
 _NEEDS_APPROVAL = "A call waits for the approval of whoever runs this agent."
-# It is not JSON, so it is no lane's scope.
-_REPLIES = "olane.a2a.replies"
+# Starts a key in the task's scope. `o://lane` takes only printable keys, so no lane can reach it.
+_REPLY = "\ta2a reply "
 
 
 class LaneTasks(Tasks):
@@ -43,11 +43,16 @@ class LaneTasks(Tasks):
         self._caller = f"o://a2a/{caller}"
         self._options = options | {"scope": self._scope, "caller": self._caller}
         self._store = host.store
+        self._scope_text = scope_text(self._scope)
+        self._has_tidied = False
 
     async def _load(self, task_id: str) -> Lane:
         return await self._lanes.load(task_id, scope=self._scope)
 
     async def start(self, context: str, message: Message) -> str:
+        if not self._has_tidied:  # after the tasks that ended, or were deleted, with no one asking
+            self._has_tidied = True
+            await self._forget_spent_replies(_REPLY)
         task_id, intent = self.id_of(context, message), text_of(message.parts)
         if await self._lanes.list(prefix=task_id, limit=1):
             if (await self._load(task_id)).intent != intent:
@@ -73,20 +78,27 @@ class LaneTasks(Tasks):
     async def reply(self, task: Task, message: Message) -> None:
         lane = await self._load(task.id)
         # Sent twice, an answer must not land on the next question, even after a restart.
-        sent = digest(task.id, str(lane.state.created), message.message_id)
+        sent = f"{_REPLY}{lane.id} {digest(str(lane.state.created), message.message_id)}"
         waits = await lane.open_waits()  # first, in case the repeat races with the original
-        wait_id = load_payload(await self._store.get(_REPLIES, sent))
+        wait_id = load_payload(await self._store.get(self._scope_text, sent))
         if wait_id is None:
             if not (question := _question(waits)):
                 raise UnsupportedOperationError(
                     "This task asks for no input. A client cannot approve a call."
                 )
             wait_id = question[1].id
-            await self._store.put(_REPLIES, sent, to_json(wait_id))
+            await self._store.put(self._scope_text, sent, to_json(wait_id))
         for owner, wait in waits:
             if wait.id == wait_id:
                 await owner.answer(text_of(message.parts), wait.id, by=self._caller)
                 await self._resume_with_own_objects(lane)
+
+    async def _forget_spent_replies(self, prefix: str) -> None:
+        """A task that has ended takes no message, so it need not know a repeat."""
+        for key in await self._store.keys(self._scope_text, prefix):
+            info = await self._store.info(key.removeprefix(_REPLY).split()[0])
+            if info is None or info.status.ended:
+                await self._store.put(self._scope_text, key, None)
 
     async def _resume_with_own_objects(self, lane: Lane) -> None:
         """After a restart, only this server has the objects that it gives its lanes."""
@@ -112,6 +124,8 @@ class LaneTasks(Tasks):
     async def _task(self, lane: Lane) -> Task:
         if lane.status.ended:
             await lane.store()  # an end is told only once it is synced
+            if lane.state.waits:
+                await self._forget_spent_replies(f"{_REPLY}{lane.id} ")
         task = Task(id=lane.id, context_id=str(lane.state.start.request_id))
         task.history.append(message_in(task, Role.ROLE_USER, f"{lane.id}.intent", lane.intent))
         state, said = await self._state(lane)
