@@ -63,7 +63,11 @@ class Broker:
                     self._db = _database.connect(str(self.home), _PATIENCE_SECONDS)
                     for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
                         self._db.execute(f"PRAGMA {setting}")
-                yield self._db
+                db = self._db
+                changes = db.total_changes
+                yield db
+                if db is self._db and db.total_changes > changes:  # a fork closes it
+                    _database.checkpoint_if_due(db, str(self.home))
         except (sqlite3.Error, OSError) as error:
             raise StoreError(f"{self.home / _database.NAME} cannot be used: {error}.") from error
         except UnicodeEncodeError as error:
@@ -367,7 +371,7 @@ class Broker:
             for address in gone:
                 _presence.forget(db, address)
         with self._reading() as db:
-            db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the log still holds the deleted text
+            _database.empty_log(db, str(self.home), _PATIENCE_SECONDS)
         return {"messages": messages, "sessions": len(gone)}
 
     def limits(

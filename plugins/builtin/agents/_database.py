@@ -6,6 +6,7 @@ import time
 
 NAME = "agents.db"
 VERSION = 1
+LOG_BYTES = 2**22  # a longer write-ahead log is due for a checkpoint
 CLAUDE_CODE, CODEX = "claude-code", "codex"
 
 # A session's `state` is busy, idle, waking (told to look at its mail), paused (idle, and deaf to
@@ -68,6 +69,8 @@ def connect(home: str, patience: float) -> sqlite3.Connection:
     db = sqlite3.connect(path, timeout=patience, isolation_level=None, check_same_thread=False)
     db.row_factory = sqlite3.Row
     try:
+        db.execute("PRAGMA wal_autocheckpoint = 0")  # `_checkpoint` says why
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")  # so that a fresh log is not due
         if (version := _version(db)) > VERSION:
             raise sqlite3.NotSupportedError(
                 f"it has format {version}, and this Olane reads up to {VERSION}. Upgrade Olane"
@@ -98,6 +101,60 @@ def _lay_out(db: sqlite3.Connection, deadline: float) -> None:
             for statement in _TABLES.split(";"):
                 db.execute(statement)
             db.execute(f"PRAGMA user_version = {VERSION}")
+
+
+def checkpoint_if_due(db: sqlite3.Connection, home: str) -> None:
+    """Call it after writing."""
+    if db.in_transaction or _log_bytes(home) <= LOG_BYTES:
+        return
+    try:
+        _checkpoint(db, home)
+    except sqlite3.Error:  # the log still has everything, and the next write brings another try
+        return
+
+
+def empty_log(db: sqlite3.Connection, home: str, patience: float) -> None:
+    """Cut off the log's old pages, which hold deleted text. It waits for those who read them."""
+    deadline = time.monotonic() + patience
+    (page_bytes,) = db.execute("PRAGMA page_size").fetchone()
+    db.execute("PRAGMA journal_size_limit = 0")
+    try:
+        while time.monotonic() < deadline:
+            if _checkpoint(db, home):
+                db.execute("PRAGMA application_id = 0")  # a write, which starts the log afresh
+                if _log_bytes(home) < 3 * page_bytes:  # that page, which SQLite may write twice
+                    return
+            time.sleep(0.005)
+    finally:
+        db.execute(f"PRAGMA journal_size_limit = {LOG_BYTES}")
+
+
+def _checkpoint(db: sqlite3.Connection, home: str) -> bool:
+    """Copy the log into the file, while another connection keeps writers out. True if all of it.
+
+    SQLite before 3.51.3 can corrupt a file if a writer starts the log afresh just as a checkpoint
+    begins (sqlite.org/wal.html#walresetbug). Its own stricter modes will not do: when they cannot
+    get the write lock, they go on without it. The checkpoint of the last to close is safe.
+    """
+    gate = sqlite3.connect(f"{home}/{NAME}", timeout=0, isolation_level=None)
+    try:
+        writing(gate)
+        is_busy, frames, copied = db.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchone()
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorname.startswith("SQLITE_BUSY"):
+            return False
+        raise
+    finally:
+        gate.close()
+    return not is_busy and copied == frames
+
+
+def _log_bytes(home: str) -> int:
+    path = os.path.realpath(f"{home}/{NAME}")  # SQLite follows links
+    try:
+        return os.stat(f"{path}-wal").st_size  # noqa: PTH116  (pathlib is slow to import)
+    except OSError:
+        return 0
 
 
 def writing(db: sqlite3.Connection) -> sqlite3.Connection:

@@ -66,6 +66,8 @@ def _run(kind: str, home: str, wait: bool) -> int:
 
             return wait_for_mail(db, kind, event["session_id"])
         _handle(db, home, kind, event)
+        if db.total_changes:
+            _database.checkpoint_if_due(db, home)
         return 0
     finally:
         db.close()
