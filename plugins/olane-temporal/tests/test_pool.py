@@ -8,11 +8,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
+from olane_temporal._plans import Plans
 from olane_temporal.pool import Pool
 from temporalio.client import Client, ScheduleIntervalSpec, ScheduleSpec, WorkflowFailureError
 
 from olane import Call, Host, LaneNode, OlaneError, tool
-from olane.kit import from_json
+from olane.kit import from_json, scope_text, to_json
+from olane.plugins.retention import erase_scope
 from olane.records import Reply, Signal
 from olane.testing import FunctionModel
 
@@ -270,6 +272,106 @@ async def test_a_schedule_starts_lanes_whose_intent_stays_in_the_store(host, poo
     for _ in range(2):
         await pool.unschedule(queue)
     assert (await host.store.usage())["values"] == 0
+
+
+async def is_paused(handle):
+    return (await handle.describe()).schedule.state.paused
+
+
+async def has_values(host, count):
+    return (await host.store.usage())["values"] == count
+
+
+async def fire(client, handle):
+    """Have a schedule fire once, and return what its workflow does."""
+
+    async def actions():
+        return (await handle.describe()).info.recent_actions
+
+    await handle.trigger()
+    await until(actions)
+    return await client.get_workflow_handle((await actions())[-1].action.workflow_id).result()
+
+
+async def test_a_schedule_is_erased_with_its_scope_and_can_be_made_again(
+    host, pool, worker, client, queue
+):
+    kept = await pool.schedule(f"{queue}-kept", ScheduleSpec(), "A wish", "o://shop", scope="bob")
+    handle = await pool.schedule(queue, ScheduleSpec(), "A private wish", "o://shop", scope="ann")
+    await erase_scope(host, "ann")
+    async with worker():
+        with pytest.raises(WorkflowFailureError):
+            await fire(client, handle)
+        await until(lambda: has_values(host, 2))  # the other's plan and pointer
+        await until(lambda: is_paused(handle))
+        assert await host.lanes.list() == []
+        assert (await fire(client, kept))["status"] == "completed"
+        await pool.schedule(queue, EVERY_SECOND, "Another wish", "o://shop", scope="ann")
+        await until(lambda: host.lanes.list(scope="ann"))
+    await pool.unschedule(queue)
+
+
+async def test_a_firing_that_an_erase_overtakes_leaves_no_lane(
+    host, pool, member, client, queue, log, monkeypatch
+):
+    handle = await pool.schedule(queue, ScheduleSpec(), "do mail", "o://shop", scope="ann")
+    async with member("worker") as (late, its_pool), its_pool.worker():
+        append = late.store.append
+
+        async def append_after_an_erase(batch):
+            monkeypatch.setattr(late.store, "append", append)
+            await erase_scope(host, "ann")
+            await append(batch)
+
+        monkeypatch.setattr(late.store, "append", append_after_an_erase)
+        with pytest.raises(WorkflowFailureError):
+            await fire(client, handle)
+    assert (await host.lanes.list(), log) == ([], [])
+
+
+async def test_a_schedule_that_moves_to_another_scope_leaves_nothing_in_the_first(
+    host, pool, worker, client, queue
+):
+    await pool.schedule(queue, ScheduleSpec(), "Hers", "o://shop", scope="ann")
+    handle = await pool.schedule(queue, ScheduleSpec(), "His", "o://shop", scope="bob")
+    assert await host.store.keys(scope_text("ann"), "") == []
+    async with worker():
+        await fire(client, handle)
+    assert [info.intent for info in await host.lanes.list(scope="bob")] == ["His"]
+
+
+async def test_a_schedule_of_0_1_0_fires_and_moves_into_its_scope(
+    host, pool, worker, client, queue
+):
+    handle = await pool.schedule(queue, ScheduleSpec(), "To make it in Temporal", "o://shop")
+    await Plans(host.store).remove(queue)
+    outside = scope_text({"olane-temporal": "schedules"})
+    for name in (queue, "idle"):
+        await host.store.put(outside, name, to_json(["Old", "o://shop", {"scope": "ann"}]))
+    async with worker():
+        assert (await fire(client, handle))["status"] == "completed"
+        await until(lambda: has_values(host, 4))
+    assert await host.store.keys(outside, "") == []
+    await erase_scope(host, "ann")
+    assert [await Plans(host.store).read(name) for name in (queue, "idle")] == [None, None]
+
+
+async def test_a_worker_follows_another_hosts_lane_through_the_shared_poll(
+    member, queue, log, monkeypatch
+):
+    async with member("worker") as (owner, pool), member("next") as (host, next_pool):
+        await owner.lanes.submit("do hang", "o://shop", id=queue)
+        await until_logged(log, "hang by worker")
+        await pool.submit("do hang", "o://shop", id=queue)
+        progress = host.store.progress
+
+        async def noting_progress(lanes):
+            log.extend(f"polled {lane}" for lane in lanes)
+            return await progress(lanes)
+
+        monkeypatch.setattr(host.store, "progress", noting_progress)
+        async with next_pool.worker(), asyncio.timeout(20):
+            await until_logged(log, f"polled {queue}")
 
 
 async def test_what_no_worker_could_run_is_refused_at_once(host, pool):

@@ -1,8 +1,8 @@
 """A pool of workers on one store and one Temporal task queue."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Unpack
@@ -14,6 +14,7 @@ from temporalio.client import (
     ScheduleAlreadyRunningError,
     ScheduleHandle,
     ScheduleSpec,
+    ScheduleState,
     ScheduleUpdate,
 )
 from temporalio.exceptions import WorkflowAlreadyStartedError
@@ -32,8 +33,9 @@ from olane.kit import (
     redacted_message,
     to_json,
 )
-from olane_temporal._activities import SCHEDULES, Activities
+from olane_temporal._activities import Activities
 from olane_temporal._blocked import BlockedLanes
+from olane_temporal._plans import Plans
 from olane_temporal._sweep import Sweep
 from olane_temporal._workflow import HEARTBEAT, PREFIX, LaneWorkflow
 
@@ -41,6 +43,8 @@ __all__ = ["Pool"]
 
 _RPC_TIMEOUT = timedelta(seconds=10)
 _NAME_LENGTH = 100  # so that with Temporal's timestamp it is still a lane's id
+_TIDY_SECONDS = 30
+_ERASED = "Olane paused it, since its scope was erased."
 
 
 class Pool:
@@ -71,7 +75,7 @@ class Pool:
     ) -> ScheduleHandle:
         """Make or replace a schedule, whose lanes have the ids `NAME-TIME`."""
         _check_name(name)
-        await self._host.store.put(SCHEDULES, name, self._plan(intent, node, options))
+        await Plans(self._host.store).write(name, self._plan(intent, node, options))
         action = ScheduleActionStartWorkflow(
             LaneWorkflow.run, name, id=PREFIX + name, task_queue=self._task_queue
         )
@@ -79,11 +83,7 @@ class Pool:
             return await self._client.create_schedule(PREFIX + name, Schedule(action, when))
         except ScheduleAlreadyRunningError:
             handle = self._client.get_schedule_handle(PREFIX + name)
-            await handle.update(
-                lambda old: ScheduleUpdate(
-                    replace(old.description.schedule, action=action, spec=when)
-                )
-            )
+            await handle.update(lambda old: _replaced(old.description.schedule, action, when))
             return handle
 
     def _plan(self, intent: str, node: Node | str, options: LaneOptions) -> str:
@@ -100,12 +100,31 @@ class Pool:
     async def unschedule(self, name: str) -> None:
         """Remove a schedule, if there is one. The lanes that it has started go on."""
         _check_name(name)
-        try:
+        with _unless_gone():
             await self._client.get_schedule_handle(PREFIX + name).delete()
-        except RPCError as error:
-            if error.status is not RPCStatusCode.NOT_FOUND:
-                raise
-        await self._host.store.put(SCHEDULES, name, None)
+        await Plans(self._host.store).remove(name)
+
+    async def _tidy_schedules(self) -> None:
+        plans = Plans(self._host.store)
+        while True:
+            try:
+                await plans.upgrade()
+                async for name in plans.erased():
+                    await self._pause_if_erased(name, plans)
+                    await plans.forget(name)
+            except Exception as error:
+                logger.warning("Schedules could not be tidied: %s", redacted_message(error))
+            await asyncio.sleep(_TIDY_SECONDS)
+
+    async def _pause_if_erased(self, name: str, plans: Plans) -> None:
+        """Not deleted, since that could not be undone if a client is just making it again."""
+        if await plans.read(name):
+            return
+        handle = self._client.get_schedule_handle(PREFIX + name)
+        with _unless_gone():
+            await handle.pause(note=_ERASED, rpc_timeout=_RPC_TIMEOUT)
+            if await plans.read(name):
+                await handle.unpause(rpc_timeout=_RPC_TIMEOUT)
 
     @asynccontextmanager
     async def worker(self) -> AsyncIterator[None]:
@@ -125,6 +144,7 @@ class Pool:
             tasks = [
                 asyncio.create_task(Sweep(self._host, self._hand_over_if_ours).run()),
                 asyncio.create_task(BlockedLanes(self._host, self._is_ours).run()),
+                asyncio.create_task(self._tidy_schedules()),
             ]
             try:
                 yield
@@ -157,6 +177,23 @@ class Pool:
         except WorkflowAlreadyStartedError:
             return False
         return True
+
+
+def _replaced(
+    old: Schedule, action: ScheduleActionStartWorkflow, when: ScheduleSpec
+) -> ScheduleUpdate:
+    """A pause stays if it is a person's."""
+    state = ScheduleState() if old.state.note == _ERASED else old.state
+    return ScheduleUpdate(replace(old, action=action, spec=when, state=state))
+
+
+@contextmanager
+def _unless_gone() -> Iterator[None]:
+    try:
+        yield
+    except RPCError as error:
+        if error.status is not RPCStatusCode.NOT_FOUND:
+            raise
 
 
 def _check_name(name: str) -> None:
