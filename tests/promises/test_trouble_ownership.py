@@ -245,3 +245,21 @@ async def test_a_write_that_is_under_way_when_another_call_fails_does_not_break_
             await cancelling
         await until_stored(store, "bill", clock, lambda info: info.status.ended)
         assert (await host.lanes.replay("bill")).status == "cancelled"
+
+
+async def test_a_result_is_kept_while_another_host_has_the_lane(clock):
+    """A database's restart frees every lane, though its host lives."""
+    data = MemoryStore()
+    store = connect(data)
+    other = data.connect()
+    gate = Gate()
+    async with Host(store=store, model=ScriptedModel([calling("block"), "Done."])) as host:
+        await (await host.start(LaneNode("o://shop", tools=[gate.tool]))).submit("Go.", id="job")
+        await gate.entered.wait()
+        await store.release("job")
+        assert await other.claim("job")
+        gate.opened.set()
+        await until(lambda: not host.lanes.active_lanes)
+        await other.release("job")
+        await until_stored(data, "job", clock, lambda info: info.status in ("completed", "waiting"))
+        assert (answers(await host.lanes.load("job")), gate.calls) == (["through"], 1)

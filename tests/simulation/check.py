@@ -29,10 +29,10 @@ def put_back(fault, folder):
 
 def simulate(folder, *arguments, timeout=None):
     """Run the simulator's command on the package in a folder."""
-    path = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
     return subprocess.run(
         [sys.executable, "-m", "simulation", *arguments],
-        env=os.environ | {"PYTHONPATH": path},
+        cwd=folder,  # which `-m` puts first on the path
+        env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])},
         capture_output=True,
         text=True,
         timeout=timeout,

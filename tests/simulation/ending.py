@@ -73,8 +73,9 @@ async def _unblock(simulation, info):
             with suppress(OlaneError):
                 await process.request(lambda host: host.lanes.take_over(info.id, output=Verdict))[1]
                 return True
-    # One lane may have run a tool under each of two releases, and then neither can finish it.
-    if len({(each.inner_code, each.drops) for each in simulation.scenario.releases}) > 1:
+    # A lane may have come to need a tool of each of two releases, and then neither can finish it.
+    releases = simulation.scenario.releases
+    if len({(each.inner_code, each.drops, each.lacks == "bank") for each in releases}) > 1:
         lane.may_be_cancelled = True
         await _cancel(simulation, info)
         return True

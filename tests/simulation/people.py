@@ -77,21 +77,30 @@ class Decision:
         purpose = self._values.get("purpose") or wait.question.removeprefix("What about ")
         self._entry = self._ledger.calls.get(purpose)
         self._ledger.check_text(wait.question, "a person")
-        if wait.kind == "outcome" and self._entry:
-            self._check_is_in_doubt()
 
-    def _check_is_in_doubt(self):
-        """Promise 4: a result that a living host has is not left for a person to find out."""
+    def _is_known_to_a_host(self):
+        """Whether the call runs or has returned in a living host, so that nobody need answer."""
         entry = self._entry
-        if not (entry.runs and isinstance(entry.action, Use)):
-            return
+        if not (self._wait.kind == "outcome" and entry and entry.runs):
+            return False
         run = entry.runs[-1]
-        is_plain = not (entry.action.steps or run.is_on_a_thread or entry.runs_allowed > 1)
-        is_known = run.has_returned and run.process.is_serving and not run.process.was_cut_off
-        if is_plain and is_known and not run.is_idempotent:
-            self._ledger.fail(f"A person was asked how {entry.purpose} went, and its host knows.")
+        if not isinstance(entry.action, Use) or entry.action.steps or entry.runs_allowed > 1:
+            return False
+        is_plain = not (run.is_on_a_thread or run.is_idempotent)
+        return is_plain and run.process.is_serving and (run.has_returned or not run.is_over)
+
+    def _check_it_is_about_to_say(self):
+        """Promise 4. Only a host that the store had cut off can be late with a result."""
+        simulation = self._simulation
+        quiet = simulation.scheduler.time - simulation.last_activity
+        is_late = simulation.is_trouble_over.is_set() and quiet > 15
+        if is_late or not self._entry.runs[-1].process.was_cut_off:
+            self._ledger.fail(f"A person was asked how {self._entry.purpose} went. Its host knows.")
 
     async def make(self):
+        if self._is_known_to_a_host():
+            self._check_it_is_about_to_say()
+            return
         person = self._person
         await asyncio.sleep(person.delay)
         verdicts = ["yes", "no"] if person.verdict == "both" else [person.verdict]

@@ -79,7 +79,6 @@ class Simulation:
 
         def done(task):
             self._tasks.discard(task)
-            self.last_activity = self.scheduler.time
             if not task.cancelled() and task.exception():
                 self.scheduler.crash(task.exception())
 

@@ -224,8 +224,8 @@ class Supervisor:
 
     async def save_unsaved(self, lane_id: str) -> None:
         """The caller has the lane's lock, or its run. Raises if the store still fails."""
-        if unsaved := self._unsaved.get(lane_id):
-            await unsaved.save()
+        unsaved = self._unsaved.get(lane_id)
+        if unsaved and await unsaved.save():
             del self._unsaved[lane_id]
 
     async def save_all_unsaved(self, *, even_if_not_due: bool = False) -> None:

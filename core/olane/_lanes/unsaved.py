@@ -1,7 +1,6 @@
 """After the store fails: keeping what a lane cannot work out again, until it can be written."""
 
 import asyncio
-from contextlib import suppress
 
 from attrs import define
 
@@ -35,28 +34,34 @@ class Unsaved:
         results = [each for each in lost if type(each) is Result and _is_open(journal, each)]
         return cls(journal, error, results, was_cancelled)
 
-    async def save(self) -> None:
-        """Write it and give the lane up. Raises `StoreError` if it must be tried again."""
+    async def save(self) -> bool:
+        """Write it and give the lane up. False if another host has the lane just now.
+
+        Then, or if it raises `StoreError`, it must be tried again.
+        """
         journal = self.journal
+        store = journal.store
         self.retry_at = asyncio.get_running_loop().time() + RETRY_SECONDS
         try:
             if self.was_cancelled:
-                await journal.store.signal(journal.id, CANCEL)
+                await store.signal(journal.id, CANCEL)
                 self.was_cancelled = False
             if not journal.saved:
-                await journal.store.release(journal.id)
-            elif await journal.store.claim(journal.id):
+                await store.release(journal.id)
+            elif await store.claim(journal.id):
                 await self._write()
+            elif self.results:
+                return await store.info(journal.id) is None
         except StoreError as error:
             journal.rewind()
             if error.code is ErrorCode.NOT_FOUND:
-                return
+                return True
             if self.results or self.was_cancelled:
                 raise
-            await journal.store.release(journal.id)
+            await store.release(journal.id)
         except OlaneError:  # it was deleted
-            with suppress(StoreError):
-                await journal.store.release(journal.id)
+            await store.release(journal.id)
+        return True
 
     async def _write(self) -> None:
         journal = self.journal
