@@ -8,8 +8,8 @@ import pytest
 from calls_support import agree_to_all, calling, paying, refunding
 from calls_support import site as site
 
-from helpers import answers
-from olane import Call, tool
+from helpers import answers, by_intent
+from olane import Call, LaneNode, tool
 from olane.testing import ScriptedModel
 
 BALANCES = {"north": 120, "south": 7}
@@ -281,3 +281,34 @@ async def test_two_different_calls_with_one_key_at_once_stop_the_lane_and_say_wh
     assert waits == []
     assert payments in ([], [5])
     assert "cannot share a key" in lane.get_execution_trace()
+
+
+@pytest.mark.parametrize("way", ["itself", "through another tool", "in a sub-lane"])
+async def test_a_tool_that_returns_before_its_approved_call_does_not_drop_it(host, way):
+    refunded = []
+    seen = set()
+
+    @tool(idempotent=True)
+    async def relay(call: Call) -> str:
+        return await call.use("o://shop", "refund", {"cents": 5})
+
+    @tool(idempotent=True)
+    async def settle(call: Call) -> str:
+        if call.idempotency_key in seen:
+            return "Already paid."
+        seen.add(call.idempotency_key)
+        if way == "in a sub-lane":
+            return (await call.spawn("child")).result
+        if way == "itself":
+            return await call.use("o://shop", "refund", {"cents": 5})
+        return await call.use("o://shop", "relay")
+
+    model = by_intent(parent=[calling("settle")], child=[calling("refund", cents=5)])
+    tools = [settle, relay, refunding(refunded)]
+    lane = await (await host.start(LaneNode("o://shop", tools=tools, model=model))).run("parent")
+    await lane.approve()
+    await lane.wait()
+    assert lane.status == "waiting"
+    assert "It returned without call 1.1.1" in lane.blocked
+    seen.clear()
+    assert ((await host.lanes.resume(lane.id)).status, refunded) == ("completed", [5])

@@ -203,6 +203,8 @@ class Calls:
                 self._router.threads.release()
             if lane_call.inner_calls:
                 await lane_call.inner_calls.finish()
+        if self._state.waits:
+            lane_call.check_nothing_was_left_out()
         if call.address == CAPABILITIES:
             return result_of(request.key, tool.name, value, self._router, runner.deps)
         return Result(request.key, self._router.encode(tool.name, value))

@@ -126,6 +126,12 @@ class InnerCalls:
         if self._must_wait or self._difference:
             raise Suspended
 
+    def check_nothing_was_left_out(self) -> None:
+        """The tool has returned. An approved call must not be dropped in silence."""
+        if difference := recovery.left_out(self._runner.state, self._key, self._asked):
+            self._runner.block(self._explain(difference))
+            raise Suspended
+
     def _explain(self, difference: str) -> str:
         outer = self._runner.state.calls.get(self._key)
         name = outer.attempt.method if outer and outer.attempt else self._runner.state.next

@@ -121,6 +121,10 @@ class LaneCall(Call):
 
         await self._do(InnerCall(key, "wait_until"), wait_until)
 
+    def check_nothing_was_left_out(self) -> None:
+        if self.may_suspend and self.key in self._runner.state.inner_calls:
+            self._inner().check_nothing_was_left_out()
+
     def _inner(self) -> InnerCalls:
         self.inner_calls = self.inner_calls or InnerCalls(self._runner, self.key, self.may_suspend)
         return self.inner_calls

@@ -170,6 +170,28 @@ def difference(state: LaneState, asked: InnerCall, replayed: Collection[str]) ->
     return f"{was}, and now has other {'arguments' if asked.action == 'use' else 'text'}."
 
 
+def left_out(state: LaneState, key: str, replayed: Collection[str]) -> str | None:
+    """A call that a tool was waiting for, if it has now returned without coming back to it.
+
+    It may leave out those that are done, as an idempotent tool does that finds its work done.
+    """
+    for recorded in state.inner_calls.get(key, {}).values():
+        if recorded.call not in replayed and _still_waits(state, recorded.call):
+            return f"It returned without call {recorded.call}, {_words(recorded)}."
+    return None
+
+
+def _still_waits(state: LaneState, key: str) -> bool:
+    call = state.calls.get(key)
+    if call and call.result:
+        return False
+    if key in state.open_spawns:
+        return key in state.waits_by_key
+    if state.waits_of(key, "approval") and not (call and call.attempt):
+        return state.inner_calls[outer_key(key)][key].action == "use"
+    return any(_still_waits(state, inner) for inner in state.inner_calls.get(key, ()))
+
+
 def is_the_same(recorded: InnerCall, asked: InnerCall) -> bool:
     if recorded.action == asked.action == "spawn" and not recorded.address:
         return True  # version 1 kept no more of it
