@@ -2,11 +2,12 @@
 
 import asyncio
 import hashlib
+import os
 import random
 import re
 import shutil
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -17,7 +18,7 @@ from upgrade_stores import FIXTURES, OldStore
 from olane import LaneStatus
 from olane.kit import Batch, LaneInfo
 from olane.plugins.retention import prune
-from olane.plugins.stores.sqlite import _pages, _schema, _scrubbing
+from olane.plugins.stores.sqlite import _descriptors, _pages, _schema, _scrubbing
 from olane.records import Signal
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.outside) for seed in range(1, 9))]
@@ -238,6 +239,61 @@ async def test_a_purge_keeps_this_process_s_lock_on_the_file(site):
         await host.lanes.run("Before.", "o://shop")
         assert await site.run(open_and_close) == 0
         assert site.path.with_name("lanes.db-wal").exists()
+
+
+async def test_a_host_that_purged_and_closed_leaves_another_host_its_lock(site):
+    async with site.host(tools=[]) as host:
+        await host.lanes.run("Before.", "o://shop")
+        async with site.host() as cleaner:
+            await cleaner.store.purge()
+        assert await site.run(open_and_close) == 0
+        assert site.path.with_name("lanes.db-wal").exists()
+
+
+def descriptors_of(path):
+    found = []
+    for descriptor in range(1024):
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                found.append(descriptor)
+    return found
+
+
+async def purge_and_fork(site):
+    async with site.host() as host:
+        await host.store.purge()
+        assert descriptors_of(site.path)
+        if not (child := os.fork()):
+            os._exit(len(descriptors_of(site.path)))
+        assert await asyncio.to_thread(os.waitpid, child, 0) == (child, 0)
+        await host.store.purge()
+    assert descriptors_of(site.path) == []
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="This system does not fork.")
+async def test_no_descriptor_of_the_file_outlives_the_last_host_or_reaches_a_child(site):
+    assert await site.run(purge_and_fork) == 0
+
+
+@pytest.mark.parametrize("purges_again", [True, False])
+async def test_a_file_that_took_the_descriptor_s_number_is_neither_written_nor_closed(
+    site, tmp_path_factory, purges_again
+):
+    workload = Workload(0)
+    theirs = tmp_path_factory.mktemp("application") / "app.db"
+    async with site.host() as host:
+        await host.store.purge()
+        await workload.delete(host.store, (await workload.fill(host.store, 240, 40))[::2])
+        shutil.copy(FIXTURES / "upgrade-1.sqlite", theirs)
+        number = _descriptors.descriptor_of(site.path)
+        with theirs.open("r+b") as opened:
+            os.dup2(opened.fileno(), number)
+        if purges_again:
+            await host.store.purge()
+            assert await workload.deleted_text_in(site) == set()
+    assert descriptors_of(theirs) == [number]
+    os.close(number)
+    assert theirs.read_bytes() == (FIXTURES / "upgrade-1.sqlite").read_bytes()
 
 
 async def open_and_close(site):

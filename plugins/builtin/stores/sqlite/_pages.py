@@ -8,8 +8,6 @@ copies between the old page's cell pointers and its cells. No SQL reaches those 
 import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
 
 # Without a pointer map, a page's first byte tells its kind only in a file of fewer pages than
 # this. Other pages start with a page's number, whose first byte is then 0 or 1.
@@ -20,9 +18,6 @@ _CELLS = struct.Struct(">3xHH")  # how many there are, and where they begin
 _TREE_PAGES = (b"\x01", b"\x05")  # in a pointer map: a root, and any other page of a b-tree
 _LOCK_BYTE = 2**30
 _PAGES_A_READ = 64  # each read lets the process's other threads run
-
-# Closing a descriptor would drop every lock that this process has on the file, so these stay open.
-_idle_descriptors: dict[tuple[int, int], int] = {}
 
 
 class Pages:
@@ -94,32 +89,3 @@ class Pages:
     def _read(self, position: int, length: int) -> bytes:
         os.lseek(self._descriptor, position, os.SEEK_SET)
         return os.read(self._descriptor, length)
-
-
-@contextmanager
-def open_pages(path: Path) -> Iterator[Pages]:
-    """Call it with the turn to checkpoint, so that nobody else uses the file's descriptor."""
-    flags = os.O_RDWR | getattr(os, "O_BINARY", 0)
-    if os.name != "posix":  # where a lock belongs to its descriptor
-        descriptor = os.open(path, flags)
-        try:
-            yield Pages(descriptor)
-        finally:
-            os.close(descriptor)
-        return
-    _close_removed_files()
-    status = path.stat()
-    key = status.st_dev, status.st_ino
-    descriptor = _idle_descriptors.pop(key) if key in _idle_descriptors else os.open(path, flags)
-    try:
-        yield Pages(descriptor)
-    finally:
-        _idle_descriptors[key] = descriptor
-
-
-def _close_removed_files() -> None:
-    """Or they would keep their space on the disk."""
-    for key, descriptor in list(_idle_descriptors.items()):
-        with suppress(KeyError, OSError):  # another thread has just closed it
-            if not os.fstat(descriptor).st_nlink:
-                os.close(_idle_descriptors.pop(key))

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from olane import ErrorCode, StoreError
+from olane.plugins.stores.sqlite._descriptors import CountedConnection
 
 VERSION = 2
 APPLICATION_ID = 0x4F4C414E  # "OLAN"
@@ -68,13 +69,24 @@ CREATE TABLE blockings AS SELECT 0 AS count
 
 def connect(path: Path) -> sqlite3.Connection:
     create_file(path)
-    db = sqlite3.connect(path, timeout=0.02, isolation_level=None, check_same_thread=False)
-    # A connection's settings all belong here, since a worker connects again after a fork.
+    db = sqlite3.connect(
+        path, timeout=0.02, isolation_level=None, check_same_thread=False, factory=CountedConnection
+    )
+    try:
+        db.count_in(path)
+        _configure(db)
+    except BaseException:
+        db.close()
+        raise
+    return db
+
+
+def _configure(db: sqlite3.Connection) -> None:
+    """A connection's settings all belong here, since a worker connects again after a fork."""
     db.execute("PRAGMA secure_delete = ON")
     db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
     db.execute("PRAGMA wal_autocheckpoint = 0")  # `_log` says why
     db.execute(f"PRAGMA journal_size_limit = {2 * LOG_BYTES}")
-    return db
 
 
 def create_file(path: Path) -> None:

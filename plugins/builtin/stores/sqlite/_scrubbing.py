@@ -11,7 +11,8 @@ from pathlib import Path
 
 from olane import StoreError
 from olane.plugins.stores.sqlite import _log
-from olane.plugins.stores.sqlite._pages import MOST_UNMAPPED_PAGES, Pages, open_pages
+from olane.plugins.stores.sqlite._descriptors import descriptor_of
+from olane.plugins.stores.sqlite._pages import MOST_UNMAPPED_PAGES, Pages
 from olane.plugins.stores.sqlite._schema import connect
 from olane.plugins.stores.sqlite._worker import TryAgainError, is_busy
 
@@ -42,8 +43,7 @@ class Scrubber:
             for each in (db, gate):
                 each.execute("PRAGMA synchronous = NORMAL")  # checkpoints still sync
             self._keep_trying(lambda: _empty_the_log(db))
-            with open_pages(self._path) as pages:
-                self._scrub(db, gate, pages)
+            self._scrub(db, gate, Pages(descriptor_of(self._path)))
             self._keep_trying(lambda: _empty_the_log(db))
 
     def _scrub(self, db: sqlite3.Connection, gate: sqlite3.Connection, pages: Pages) -> None:
