@@ -13,7 +13,7 @@ from sqlite3 import connect
 import pytest
 
 from olane import ErrorCode, StoreError
-from olane.plugins.stores.sqlite import _log
+from olane.plugins.stores.sqlite import _log, _worker
 from olane.plugins.stores.sqlite._schema import LOG_BYTES
 
 
@@ -94,3 +94,42 @@ async def test_a_store_needs_no_hard_links_and_is_still_its_owner_s_alone(site, 
         files = [path for path in site.folder.glob("*lane*") if path.is_file()]
         assert len(files) == 4
         assert {stat.S_IMODE(path.stat().st_mode) for path in files} == {0o600}
+
+
+@pytest.mark.skipif(os.name != "posix", reason="This system has no such modes.")
+@pytest.mark.parametrize(("mode", "folder_mode"), [(0o600, 0o700), (0o660, 0o770)])
+async def test_side_files_take_the_store_s_owner_and_mode(site, mode, folder_mode):
+    owner = (65534, 65534) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    site.path.touch()
+    site.path.chmod(mode)
+    os.chown(site.path, *owner)
+    async with site.host(tools=[]) as host:
+        await host.lanes.run("Go.", "o://shop")
+        await host.store.purge()
+        folder = site.path.with_name("lanes.db-owners")
+        made = [path.stat() for path in (folder, *folder.iterdir(), Path(f"{site.path}-lock"))]
+    assert [stat.S_IMODE(each.st_mode) for each in made] == [folder_mode, mode, mode]
+    assert {(each.st_uid, each.st_gid) for each in made} == {owner}
+
+
+async def test_a_lock_file_that_cannot_be_used_is_logged_once(site, caplog):
+    lock = site.path.with_name("lanes.db-lock")
+    lock.mkdir()  # which not even root can lock
+    async with site.host() as host:
+        await write(host, 5)
+        assert caplog.text.count("lanes.db-wal keeps growing") == 1
+        lock.rmdir()
+        await write(host, 5)
+        assert site.path.with_name("lanes.db-wal").stat().st_size <= 2 * LOG_BYTES
+
+
+async def test_another_host_s_turn_to_checkpoint_is_logged_only_if_it_lasts(
+    site, caplog, monkeypatch
+):
+    async with site.host() as host:
+        with _log.turn_to_checkpoint(site.path):
+            await write(host, 4)
+            assert "keeps growing" not in caplog.text
+            monkeypatch.setattr(_worker, "PATIENCE_SECONDS", 0)
+            await write(host, 3)
+    assert caplog.text.count("keeps growing") == 1

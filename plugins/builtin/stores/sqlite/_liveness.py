@@ -9,11 +9,13 @@ import uuid
 from contextlib import closing, suppress
 from pathlib import Path
 
+from olane.plugins.stores.sqlite._files import create_folder, create_unique_file
 from olane.plugins.stores.sqlite.forks import ForkLock
 
 
 class Liveness:
     def __init__(self, store: Path) -> None:
+        self._store = store
         self._folder = store.with_name(f"{store.name}-owners")
         self._lock: sqlite3.Connection | None = None
         self._name = uuid.uuid4().hex
@@ -27,11 +29,12 @@ class Liveness:
     def join(self) -> str:
         """Call it inside a write transaction, so that no sweep sees a file before it is locked."""
         if self._lock is None:
-            self._folder.mkdir(mode=0o700, exist_ok=True)
+            create_folder(self._folder, like=self._store)
             for other in self._folder.iterdir():
                 if not self.lives(other.name):
                     with suppress(OSError):
                         other.unlink()
+            create_unique_file(self._folder / self._name, like=self._store)
             lock = sqlite3.connect(
                 self._folder / self._name, isolation_level=None, check_same_thread=False
             )

@@ -6,13 +6,16 @@ So automatic checkpoints are off, one connection at a time has the turn to make 
 adds a page to the log, or else keeps all writers out.
 """
 
+import os
 import sqlite3
 import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from olane.plugins.stores.sqlite._schema import APPLICATION_ID, LOG_BYTES, create_file
+from olane import StoreError
+from olane.plugins.stores.sqlite._files import create_file
+from olane.plugins.stores.sqlite._schema import APPLICATION_ID, LOG_BYTES
 
 _HEADER_BYTES = 32
 _FRAME_HEADER_BYTES = 24
@@ -22,7 +25,9 @@ _FRAME_HEADER_BYTES = 24
 def turn_to_checkpoint(path: Path) -> Iterator[None]:
     """A lock on an empty file. Raises `SQLITE_BUSY` if another connection has it."""
     file = path.with_name(f"{path.name}-lock")
-    create_file(file)
+    create_file(file, like=path)
+    if not os.access(file, os.R_OK | os.W_OK, effective_ids=os.access in os.supports_effective_ids):
+        raise StoreError(f"This user cannot write to {file}. Give it the store's owner and mode.")
     with closing(sqlite3.connect(file, timeout=0, isolation_level=None)) as lock:
         lock.execute("PRAGMA journal_mode = OFF")
         lock.execute("BEGIN EXCLUSIVE")

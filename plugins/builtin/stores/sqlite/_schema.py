@@ -1,13 +1,11 @@
 """The file's layout, and opening it."""
 
-import os
 import sqlite3
-import tempfile
-from contextlib import closing, suppress
 from pathlib import Path
 
 from olane import ErrorCode, StoreError
 from olane.plugins.stores.sqlite._descriptors import CountedConnection
+from olane.plugins.stores.sqlite._files import create_file
 
 VERSION = 2
 APPLICATION_ID = 0x4F4C414E  # "OLAN"
@@ -87,31 +85,6 @@ def _configure(db: sqlite3.Connection) -> None:
     db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync alone does not reach the disk
     db.execute("PRAGMA wal_autocheckpoint = 0")  # `_log` says why
     db.execute(f"PRAGMA journal_size_limit = {2 * LOG_BYTES}")
-
-
-def create_file(path: Path) -> None:
-    """If there is none, and owner-only. SQLite gives its side files the same mode."""
-    if path.exists():
-        return
-    if not path.parent.is_dir():
-        raise StoreError(
-            f"There is no folder {path.parent} for the store. "
-            "sqlite:///NAME is relative, and sqlite:////NAME is absolute.",
-            ErrorCode.NOT_CONFIGURED,
-        )
-    # It is closed before it gets its name: closing drops every lock that this process has on it.
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".olane-")
-    os.close(descriptor)
-    try:
-        path.hardlink_to(draft)
-    except FileExistsError:
-        pass
-    except OSError:
-        # This file system has no hard links. SQLite knows how to close a file and keep its locks.
-        with closing(sqlite3.connect(path)), suppress(OSError):
-            path.chmod(0o600)
-    finally:
-        Path(draft).unlink()
 
 
 def prepare(db: sqlite3.Connection, path: Path) -> None:

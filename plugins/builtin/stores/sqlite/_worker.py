@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from attrs import define
 
 from olane import OlaneError, StoreError
-from olane.kit import Batch, check_not_forked, redacted_message
+from olane.kit import Batch, check_not_forked, logger, redacted_message
 from olane.plugins.stores.sqlite import _log
 from olane.plugins.stores.sqlite._batches import MOST_ROWS, append_all, append_rows, is_one_row
 from olane.plugins.stores.sqlite._liveness import Liveness
@@ -57,6 +57,8 @@ class Worker:
         self._closed = self._loop.create_future()
         self._closing = False
         self._log_due = 0.0
+        self._failing_since: float | None = None  # to checkpoint
+        self._has_warned = False
         self._pid = os.getpid()
         self._fork_lock = ForkLock(before_fork=self._disconnect)
         threading.Thread(target=self._serve, name="olane-sqlite", daemon=True).start()
@@ -98,12 +100,32 @@ class Worker:
         self._report([(self._closed, None)])
 
     def _checkpoint_if_due(self) -> None:
-        # After a failure the log still has everything, and the next write brings another try.
-        with self._fork_lock, suppress(sqlite3.Error, OSError, StoreError):
-            if self._db and _log.is_long(self._path):
-                with _log.turn_to_checkpoint(self._path):
-                    _log.checkpoint(self._db)
+        try:
+            with self._fork_lock:
+                if self._db and _log.is_long(self._path):
+                    with _log.turn_to_checkpoint(self._path):
+                        if not _log.checkpoint(self._db):
+                            raise TryAgainError
+        except (sqlite3.Error, OSError, StoreError, TryAgainError) as error:
+            self._note_failed_checkpoint(error)
+        else:
+            self._failing_since = None
+            self._has_warned = False
         self._log_due = time.monotonic() + _LOG_SECONDS
+
+    def _note_failed_checkpoint(self, error: Exception) -> None:
+        """The log still has everything, and the next write brings another try."""
+        now = time.monotonic()
+        if self._failing_since is None:
+            self._failing_since = now
+        may_pass = is_busy(error) and now - self._failing_since < PATIENCE_SECONDS
+        if not (may_pass or self._has_warned):
+            self._has_warned = True
+            logger.warning(
+                "%s-wal keeps growing, since it cannot be checkpointed. %s",
+                self._path,
+                self._explained(error),
+            )
 
     def _disconnect(self) -> None:
         """The next job connects again, so nothing may rest on a connection's own state."""
