@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+import threading
 from contextlib import closing
 from datetime import timedelta
 
@@ -135,3 +136,25 @@ async def test_a_value_can_be_deleted_and_a_lane_cannot_that_way(host, play):
     with pytest.raises(OlaneError, match="names a lane") as refused:
         await host.use("o://lane", "delete", {"key": lane.id})
     assert refused.value.code is ErrorCode.INVALID_ACTION
+
+
+async def test_a_sync_tool_that_outlasts_the_erasure_brings_nothing_back(site):
+    may_end = threading.Event()
+    steps = []
+
+    @tool
+    def pay() -> str:
+        steps.append("began")
+        may_end.wait(30)
+        steps.append("ended")
+        return "SECRET"
+
+    async with site.host([[("pay", {})], "Done."], [pay]) as host:
+        await host.lanes.submit("SECRET", "o://shop", scope=MINE)
+        await until(lambda: steps)
+        await erase_scope(host, MINE)
+        may_end.set()
+        await until(lambda: "ended" in steps)
+        await host.lanes.run("Later.", "o://shop", id="later", model=ScriptedModel(["Done."]))
+        assert [info.id for info in await host.lanes.list()] == ["later"]
+    assert b"SECRET" not in await read_files(site)

@@ -8,7 +8,10 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
+from olane import run
 from olane.plugins.cli.main import command
+from olane.plugins.stores.sqlite.store import SqliteStore
+from olane.testing import ScriptedModel
 
 TOOLS = """
 from pathlib import Path
@@ -108,3 +111,36 @@ def test_erase_takes_a_scope_and_needs_a_yes(olane):
     assert "Would erase 1 lane" in olane("erase", "--scope", "null", "--dry-run")
     assert olane("erase", "--scope", "null", "--yes", "--json")["lanes"] == [lane]
     assert olane("lanes", "--json") == []
+
+
+def test_erase_says_that_nothing_matched_and_fails_if_the_shell_took_the_quotes(olane):
+    run("Go.", model=ScriptedModel(["Done."]), scope="7")
+    for options in ([], ["--yes"], ["--dry-run"]):
+        assert """write --scope '"7"'.""" in olane("erase", "--scope", "7", *options, status=1)
+    assert "Erased 1 lane" in olane("erase", "--scope", '"7"', "--yes")
+    assert 'No lane, schedule or value has the scope "7"' in olane(
+        "erase", "--scope", '"7"', "--yes"
+    )
+
+
+def test_a_repeated_delete_purges_and_takes_no_lane_whose_id_starts_the_same(olane, monkeypatch):
+    purged = []
+
+    async def purge(store):
+        purged.append(store)
+
+    monkeypatch.setattr(SqliteStore, "purge", purge)
+    for lane_id in ("order-1", "order-12", "order-13"):
+        run("Go.", model=ScriptedModel(["Done."]), id=lane_id)
+    for lane_id in ("order-1", "order-12", "order-13"):
+        assert olane("delete", lane_id, "--json") == {"deleted": [lane_id]}
+        purged.clear()
+        assert "it is now finished" in olane("delete", "order-1", status=1)
+        assert purged
+
+
+def test_delete_takes_a_unique_prefix_of_a_uuid_or_a_cid(olane):
+    first, second = (olane(*RUN, "--json") for _ in range(2))
+    assert "could be any of" in olane("delete", "bafy", status=1)
+    assert olane("delete", first["id"][:-2], "--json") == {"deleted": [first["id"]]}
+    assert olane("delete", "bafy", "--json") == {"deleted": [second["id"]]}

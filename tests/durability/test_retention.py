@@ -200,3 +200,19 @@ async def test_prune_keeps_what_is_recent_marked_or_needed(host, play, long_ago)
 async def test_prune_refuses_a_negative_age(host):
     with pytest.raises(OlaneError, match="negative"):
         await prune(host, -MONTH)
+
+
+async def test_a_delete_that_was_cut_off_is_finished_by_repeating_it(site):
+    async with site.host(tools=[]) as host:
+        await host.lanes.run("SECRET", "o://shop", id="one")
+        await host.lanes.erase(["one"], purge=False)
+        assert b"SECRET" in await read_files(site)
+        with pytest.raises(OlaneError, match=r"No lane 'one'.*now finished"):
+            await delete(host, "one")
+        assert b"SECRET" not in await read_files(site)
+
+
+@pytest.mark.parametrize("age", [30, "30d", None])
+async def test_prune_asks_for_a_timedelta(host, age):
+    with pytest.raises(OlaneError, match=r"such as timedelta\(days=30\)"):
+        await prune(host, age)

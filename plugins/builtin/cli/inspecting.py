@@ -30,6 +30,7 @@ from olane.plugins.cli.support import (
     as_text,
     command,
     find_id,
+    is_uuid,
     parse_json,
     reading_host,
     store_option,
@@ -108,7 +109,7 @@ def _blocked(lanes: Sequence[LaneInfo]) -> list[str]:
 
 def _short_id(info: LaneInfo) -> str:
     """The start of a UUID is enough to name it. An id that the user chose is shown whole."""
-    return info.id[:13] if len(info.id) == 36 and info.id[8] == "-" else info.id
+    return info.id[:13] if is_uuid(info.id) else info.id
 
 
 def _row(info: LaneInfo) -> tuple[str, ...]:

@@ -1,14 +1,17 @@
 """Verifying, moving, rerunning and deleting lanes."""
 
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
 from attrs import asdict
 from msgspec import structs
 
-from olane import ErrorCode, Host, OlaneError
+from olane import ErrorCode, Host, OlaneError, StoreError
+from olane.kit import scope_text
 from olane.plugins import retention
 from olane.plugins.cli._person import check_is_a_person
 from olane.plugins.cli.support import (
@@ -17,6 +20,7 @@ from olane.plugins.cli.support import (
     command,
     count,
     find_id,
+    is_uuid,
     parse_age,
     parse_json,
     reading_host,
@@ -26,6 +30,7 @@ from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
 from olane.plugins.rerun import rerun
 from olane.records import Attempt
 
+_NOTHING = retention.Erased([], [], [])
 _max_bytes_option = click.option(
     "--max-bytes",
     type=int,
@@ -141,8 +146,27 @@ async def rerun_command(
 async def delete_command(console: Console, ref: str, cascade: bool, store: str | None) -> None:
     """Erase a lane, with its sub-lanes and its reruns."""
     async with reading_host(store) as host:
-        ids = await retention.delete(host, await find_id(host, ref), cascade=cascade)
+        ids = await retention.delete(host, await _ref_to_delete(host, ref), cascade=cascade)
     console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
+
+
+async def _ref_to_delete(host: Host, ref: str) -> str:
+    """One that names no lane is passed on as it is, since its delete may have been cut off.
+
+    An id that the user chose must be whole, or deleting `order-1` twice would take `order-12`.
+    """
+    ref = ref.strip()
+    spellings = (ref, ref.lower())
+    try:
+        lane_id = await find_id(host, ref)
+    except OlaneError as error:
+        starting_so = await host.lanes.list(prefix=ref, limit=2)
+        is_ambiguous = any(is_uuid(info.id) or info.cid.startswith(ref) for info in starting_so)
+        if isinstance(error, StoreError) or is_ambiguous:
+            raise
+        return ref
+    is_cut_short = lane_id not in spellings and lane_id.startswith(spellings)
+    return ref if is_cut_short and not is_uuid(lane_id) else lane_id
 
 
 @command("prune")
@@ -176,15 +200,39 @@ async def erase_command(
     wanted = parse_json("--scope", scope)
     async with reading_host(store) as host:
         if not (dry_run or yes):
-            found = _summary(await retention.erase_scope(host, wanted, dry_run=True))
+            planned = await retention.erase_scope(host, wanted, dry_run=True)
+            await _explain_if_nothing_matched(console, host, wanted, planned)
+            found = _summary(planned)
             question = f"Erase {found} for good?"
             if not (console.can_ask and await console.choose(question, "yes", "no") == "yes"):
                 message = f"Nothing was erased. To erase {found}, add --yes."
                 raise OlaneError(message, ErrorCode.INVALID_STATE)
         erased = await retention.erase_scope(host, wanted, dry_run=dry_run)
+        if dry_run or yes:
+            await _explain_if_nothing_matched(console, host, wanted, erased)
     console.report(
         asdict(erased) | {"dry_run": dry_run},
         f"{'Would erase' if dry_run else 'Erased'} {_summary(erased)}.",
+    )
+
+
+async def _explain_if_nothing_matched(
+    console: Console, host: Host, scope: Any, found: retention.Erased
+) -> None:
+    """It is an error only if the string of that spelling does match, since a repeat must pass."""
+    if found != _NOTHING:
+        return
+    text = scope_text(scope)
+    message = f"No lane, schedule or value has the scope {text}."
+    if await retention.erase_scope(host, text, dry_run=True) != _NOTHING:
+        raise OlaneError(
+            f"{message} Some have the string {scope_text(text)}, whose quotes a shell removes. "
+            f"For those, write --scope {shlex.quote(scope_text(text))}.",
+            ErrorCode.NOT_FOUND,
+        )
+    console.note(
+        f"{message} It may be erased already, or be in another store. A scope must match whole "
+        "and in type, and `olane lanes --json` shows each lane's."
     )
 
 

@@ -196,6 +196,10 @@ def reading_host(store: str | None) -> Host:
     return Host(store=store, adopt=False)
 
 
+def is_uuid(lane_id: str) -> bool:
+    return len(lane_id) == 36 and lane_id[8] == "-"
+
+
 async def find_id(host: Host, ref: str) -> str:
     """The lane that an id, a CID or a unique prefix of either stands for."""
     ref = ref.strip()

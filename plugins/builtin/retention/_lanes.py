@@ -22,9 +22,17 @@ async def delete(
 ) -> Sequence[str]:
     """Erase a lane, its sub-lanes, its reruns and, with `cascade`, its follow-ups.
 
-    Returns their ids.
+    Returns their ids. If this is cut off, call it again: that finishes the work, even if it then
+    raises `NOT_FOUND`.
     """
-    first = await host.lanes.info(ref, scope=scope)
+    try:
+        first = await host.lanes.info(ref, scope=scope)
+    except OlaneError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise
+        await host.store.purge()
+        message = f"{error.message} If a delete was cut off, it is now finished."
+        raise OlaneError(message, ErrorCode.NOT_FOUND) from None
     doomed, queue, continued = {first.id: first}, [first], {}
     for info in queue:
         if _is_live(info):
@@ -54,6 +62,11 @@ async def prune(
 
     It keeps lanes marked `rerun_on_start`, and all that a kept lane links to or is a part of.
     """
+    if not isinstance(older_than, timedelta):
+        raise OlaneError(
+            f"older_than must be a timedelta, such as timedelta(days=30), got {older_than!r:.80}.",
+            ErrorCode.INVALID_PARAMETERS,
+        )
     if older_than < timedelta(0):
         raise OlaneError("older_than must not be negative.", ErrorCode.INVALID_PARAMETERS)
     cutoff = now_ms() - older_than.total_seconds() * 1000
