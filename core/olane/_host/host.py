@@ -1,6 +1,5 @@
 """The host: nodes, lanes, a store and plugins in one process."""
 
-import asyncio
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -152,7 +151,8 @@ class Host:
             self._plugins.check_guards()
             for node in system_nodes.values():
                 await self.start(node, public=False)  # every host has its own
-            stack.callback(asyncio.create_task(Adopter(supervisor).watch()).cancel)
+            # The supervisor waits for its end, so that it does not outlive the store.
+            stack.callback(supervisor.in_background(Adopter(supervisor).watch()).cancel)
             self._exit = stack.pop_all()
         return self
 
