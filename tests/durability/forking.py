@@ -163,6 +163,36 @@ async def use_the_inherited_host(store):
             lane.wait,
             lane.approve,
             lane.cancel,
+            lane.execute,
+            lane.deny,
+            lane.open_waits,
+            lane.store,
+            lane.relay,
+            lambda: lane.answer("Yes."),
+            lambda: lane.resolve(retry=True),
+            lambda: lane.replay(ended.cid),
+            lambda: lane.add_sequence(None),
+            lambda: setattr(lane, "on_chunk", print),
+            lambda: ended.follow_up("More."),
+            lambda: ended.follow_up("More.", id="more"),
+            lambda: shop.submit("Pay."),
+            lambda: host.stop(shop),
+            host.addresses,
+            lambda: lanes.run("Pay.", shop, id="run"),
+            lambda: lanes.submit("Pay.", shop),
+            lambda: lanes.enqueue("Pay.", shop),
+            lambda: lanes.create_lane("Pay.", shop),
+            lambda: lanes.take_over("parent"),
+            lambda: lanes.resume("parent"),
+            lambda: lanes.load("parent"),
+            lambda: lanes.replay("parent"),
+            lambda: lanes.info("parent"),
+            lambda: lanes.erase([ended.id]),
+            lambda: lanes.cancel_lane(lane),
+            lambda: lanes.for_store(inherited_store),
+            lanes.teardown,
+            viewed.wait,
+            lambda: viewed.follow_up("More."),
         ]
         for way in ways:
             try:
@@ -171,12 +201,17 @@ async def use_the_inherited_host(store):
                 note("refusals", error.message)
             else:
                 note("refusals", "It was not refused.")
+        for caller in (host, shop):
+            envelope = await caller.request("o://shop", "ping")
+            note("refusals", envelope["result"]["error"]["message"])
         await host.__aexit__(None, None, None)
 
     async with Host(model=MODEL, store=store) as host:
         shop = await host.start(LaneNode("o://shop", tools=[pay_slowly]))
         lanes = host.lanes
         inherited_store = host.store
+        ended = await shop.run("Greet me.", model=ScriptedModel(["Hello."]))
+        viewed = await lanes.for_store(host.store).load(ended.id)  # as a remote lane is
         lane = await shop.submit("Pay.", id="parent")
         await started.wait()
         check_ends_well(start_child(lambda: asyncio.run(try_everything())))

@@ -46,6 +46,7 @@ class NewLane:
         options: Mapping[str, Any],
         origin: Origin | None = None,
     ) -> None:
+        supervisor.services.router.check_not_inherited()
         check_options(options)
         self._supervisor = supervisor
         self._intent = intent

@@ -228,6 +228,7 @@ class Lane(Generic[Output]):
 
     @on_chunk.setter
     def on_chunk(self, listener: Callable[[Event], Any] | None) -> None:
+        self._supervisor.services.router.check_not_inherited()
         listeners.set_on_chunk(self._supervisor, self._lane, listener)
 
     def cancel(self) -> Awaitable[None]:
@@ -333,6 +334,7 @@ class Lane(Generic[Output]):
 
         A `stop` is the lane's last step, and its result the lane's.
         """
+        self._supervisor.services.router.check_not_inherited()
         run = self._lane.run
         if not run or run.task or self.state.next == STOP:
             message = "Steps can be added only before the lane runs, and none after a stop."
@@ -359,6 +361,7 @@ class Lane(Generic[Output]):
 
     async def replay(self, cid: str) -> CapabilityResult:
         """What a stored lane of this scope recorded, after checking its hashes. Nothing runs."""
+        self._supervisor.services.router.check_not_inherited()
         store = self._supervisor.store
         state = (await Journal.read(store, await finding.info(store, cid, self.scope))).state
         error = state.last_status.error if state.status.ended else None
@@ -366,6 +369,7 @@ class Lane(Generic[Output]):
 
     async def relay(self, delta: Delta | None = None) -> None:
         """For a transport: the lane has stored more in another process, or has typed this."""
+        self._supervisor.services.router.check_not_inherited()
         if delta:
             self._lane.feed.emit(delta)
         else:

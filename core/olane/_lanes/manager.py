@@ -73,6 +73,7 @@ class LaneManager:
 
     async def teardown(self) -> None:
         """Cancel every lane that this host owns."""
+        self._supervisor.services.router.check_not_inherited()
         await asyncio.gather(*(lane.cancel() for lane in self.active_lanes))
         self.clean_lanes()
 
@@ -169,6 +170,7 @@ class LaneManager:
         self, ref: str, *, scope: Any = ANY_SCOPE, output: "OutputForm[Output]" = None
     ) -> Lane[Output]:
         """A stored lane, with every block checked against its CID. `output` types its result."""
+        self._supervisor.services.router.check_not_inherited()
         supervisor = self._supervisor
         lane = await finding.load(supervisor, ref, scope)
         if output is not None and output_type(lane.state, {"output": output}, supervisor.services):
@@ -182,6 +184,7 @@ class LaneManager:
 
     async def info(self, ref: str, *, scope: Any = ANY_SCOPE) -> LaneInfo:
         """A lane's line in the index, without reading its journal."""
+        self._supervisor.services.router.check_not_inherited()
         return await finding.info(self._store, ref, scope)
 
     async def list(
@@ -195,6 +198,7 @@ class LaneManager:
         limit: int | None = 100,
     ) -> Sequence[LaneInfo]:
         """Stored lanes, newest first. For the next page, pass the last one's id as `before`."""
+        self._supervisor.services.router.check_not_inherited()
         if limit is not None and (type(limit) is not int or not 0 <= limit < 2**63):
             raise OlaneError(
                 f"limit must be a whole number or None, got {limit!r:.80}.",
@@ -222,6 +226,7 @@ class LaneManager:
         in several steps, pass `purge=False`, and call `host.store.purge()` after the last.
         `olane.plugins.retention` knows which belong together.
         """
+        self._supervisor.services.router.check_not_inherited()
         await self._store.delete(lane_ids)
         self._supervisor.cache.forget(set(lane_ids))
         if purge:
@@ -241,8 +246,10 @@ class LaneManager:
 
     def for_store(self, store: Store) -> "LaneManager":
         """A view of the lanes in another host's store. It can follow and answer them."""
+        self._supervisor.services.router.check_not_inherited()
         here = self._supervisor
         router = Router(here.services.router.limits)
+        router.opened_by = here.services.router.opened_by  # so that a forked child is refused
         router.transport = here.services.router.transport
         services = evolve(here.services, store=store, router=router)
         return LaneManager(Supervisor(services, Family, remote=here.remote, is_view=True))
