@@ -22,6 +22,7 @@ from olane.kit import (
     why_held,
 )
 from olane.plugins.schedules.skipping import skip_due_occurrences
+from olane.plugins.stores.sqlite.store import SqliteStore
 
 __all__ = ["held", "hold", "release", "release_all"]
 
@@ -65,6 +66,12 @@ async def hold(host: Host, *, by: str = "") -> Sequence[str]:
         raise OwnershipError(
             f"A host is already running lane {min(running)} ({len(running):,} in all), and may "
             "repeat its effects. Stop every host on this store, and hold the lanes again."
+        )
+    if isinstance(store, SqliteStore) and await store.has_other_owners():
+        raise OwnershipError(
+            "The unfinished lanes are now held, but a host already runs on this store, and may "
+            "have repeated effects. If this is the restored store, stop every host on it, and hold "
+            "the lanes again. If it is not, undo the hold with `olane release --all --store URL`."
         )
     return [info.id for info in unfinished]
 

@@ -36,6 +36,9 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
+from olane.records import Signal
+
+_HOLD_ACTIONS = {"hold": "held", "release": "released"}  # by how the id of a signal starts
 
 
 def local_time(ms: int) -> str:
@@ -130,18 +133,22 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     """Print a lane's steps and result. With --json, nothing is shortened."""
     async with reading_host(store) as host:
         lane = await host.lanes.load(await find_id(host, ref))
-        answers = await _answers(host, lane)
+        signals = await _signals(host, lane)
         where = ["--store", redacted_message(store)] if store else []
         waits = ""
         info = await _with_its_hold(host, await host.lanes.info(lane.id))
         blocked = lane.blocked or info.blocked
         if lane.status is LaneStatus.WAITING or blocked:
             waits = await next_steps(host, lane, where, ["--tools", "FILE.py"])
+    answers = _answers(lane, signals)
+    holds = _holds(signals)
     start = lane.state.start
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "parent")
     }
     data |= {"model": lane.state.model, "answers": answers}
+    if holds:
+        data["holds"] = holds
     if blocked:
         data["blocked"] = blocked
     console.report(
@@ -153,6 +160,7 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
                     _heading(lane),
                     lane.get_execution_trace(),
                     _answers_text(answers),
+                    _holds_text(holds),
                     _answer(lane),
                     waits,
                 ),
@@ -179,14 +187,18 @@ def _heading(lane: Lane) -> str:
     return table([(name, one_line(value)) for name, value in facts.items() if value])
 
 
-async def _answers(host: Host, lane: Lane) -> list[dict[str, Any]]:
+async def _signals(host: Host, lane: Lane) -> list[Signal]:
     """The store has an answer before the lane resumes and records it."""
     stored = map(signal_record, await host.store.signals(lane.id))
     signals = {signal.id: signal for signal in stored} | lane.state.signals
+    return list(signals.values())
+
+
+def _answers(lane: Lane, signals: Sequence[Signal]) -> list[dict[str, Any]]:
     waits = lane.state.waits
     return [
         {"call": waits[s.id].call, "answer": load_payload(s.value), "by": s.by, "at": s.at}
-        for s in signals.values()
+        for s in signals
         if s.id in waits
     ]
 
@@ -194,12 +206,27 @@ async def _answers(host: Host, lane: Lane) -> list[dict[str, Any]]:
 def _answers_text(answers: Sequence[dict[str, Any]]) -> str:
     lines = []
     for each in answers:
-        who = f" by {one_line(each['by'], 80)}" if each["by"] else ""
-        when = f" at {local_time(each['at'])}" if each["at"] else ""
-        lines.append(
-            f"Call {each['call']} was answered{who}{when}: {one_line(to_json(each['answer']))}"
-        )
+        answer = one_line(to_json(each["answer"]))
+        lines.append(f"Call {each['call']} was answered{_who_and_when(each)}: {answer}")
     return "\n".join(lines)
+
+
+def _holds(signals: Sequence[Signal]) -> list[dict[str, Any]]:
+    found = []
+    for signal in signals:
+        if action := _HOLD_ACTIONS.get(signal.id.partition(":")[0]):
+            found.append({"action": action, "by": signal.by, "at": signal.at})
+    return found
+
+
+def _holds_text(holds: Sequence[dict[str, Any]]) -> str:
+    return "\n".join(f"It was {each['action']}{_who_and_when(each)}." for each in holds)
+
+
+def _who_and_when(signal: dict[str, Any]) -> str:
+    who = f" by {one_line(signal['by'], 80)}" if signal["by"] else ""
+    when = f" at {local_time(signal['at'])}" if signal["at"] else ""
+    return who + when
 
 
 def _answer(lane: Lane) -> str:

@@ -56,6 +56,10 @@ class Liveness:
                 self._lock.close()
             self._lock = None
 
+    def others_live(self) -> bool:
+        owners = [path.name for path in self._folder.glob("*")]
+        return any(self.lives(owner) for owner in owners if owner != self.name)
+
     def lives(self, owner: str | None) -> bool:
         if owner is None or owner == self.name:
             return owner is not None

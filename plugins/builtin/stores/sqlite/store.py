@@ -123,6 +123,10 @@ class SqliteStore(Store):
             lambda db: db.execute(sql, (lane, self._liveness.name)).rowcount, Mode.WRITE
         )
 
+    async def has_other_owners(self) -> bool:
+        """Whether another host that has written to a lane still has the store open."""
+        return await self._read(lambda _: self._liveness.others_live())
+
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         return await self._read(lambda db: _index.claimable(db, nodes, limit, self._liveness))
 
