@@ -207,7 +207,7 @@ async def test_a_delete_that_was_cut_off_is_finished_by_repeating_it(site):
         await host.lanes.run("SECRET", "o://shop", id="one")
         await host.lanes.erase(["one"], purge=False)
         assert b"SECRET" in await read_files(site)
-        with pytest.raises(OlaneError, match=r"No lane 'one'.*now finished"):
+        with pytest.raises(OlaneError, match="No lane 'one'"):
             await delete(host, "one")
         assert b"SECRET" not in await read_files(site)
 

@@ -146,7 +146,13 @@ async def rerun_command(
 async def delete_command(console: Console, ref: str, cascade: bool, store: str | None) -> None:
     """Erase a lane, with its sub-lanes and its reruns."""
     async with reading_host(store) as host:
-        ids = await retention.delete(host, await _ref_to_delete(host, ref), cascade=cascade)
+        try:
+            ids = await retention.delete(host, await _ref_to_delete(host, ref), cascade=cascade)
+        except OlaneError as error:
+            if error.code is not ErrorCode.NOT_FOUND:
+                raise
+            hint = "`olane lanes` lists them. If a delete was cut off, it is now finished."
+            raise OlaneError(f"{error.message} {hint}", ErrorCode.NOT_FOUND) from None
     console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
 
 

@@ -28,11 +28,9 @@ async def delete(
     try:
         first = await host.lanes.info(ref, scope=scope)
     except OlaneError as error:
-        if error.code is not ErrorCode.NOT_FOUND:
-            raise
-        await host.store.purge()
-        message = f"{error.message} If a delete was cut off, it is now finished."
-        raise OlaneError(message, ErrorCode.NOT_FOUND) from None
+        if error.code is ErrorCode.NOT_FOUND:
+            await host.store.purge()
+        raise
     doomed, queue, continued = {first.id: first}, [first], {}
     for info in queue:
         if _is_live(info):
