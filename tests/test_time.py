@@ -12,7 +12,7 @@ import pytest
 from helpers import answers, until
 from olane import Host, LaneNode, OlaneError
 from olane.plugins.policy import PatternPolicy
-from olane.plugins.schedules import schedule, schedules, unschedule
+from olane.plugins.schedules import next_occurrence, schedule, schedules, unschedule
 from olane.testing import FunctionModel, ScriptedModel
 from terminal import olane
 
@@ -84,10 +84,11 @@ async def test_each_occurrence_starts_once_on_any_number_of_hosts_and_sees_the_l
 async def test_a_host_that_lacks_a_policy_starts_no_occurrence(tmp_path, caplog):
     store = f"sqlite:///{tmp_path}/lanes.db"
     async with Host(store=store, plugins=[PatternPolicy()], adopt=False) as host:
-        await schedule(host, "strict", "Go.", "o://monitor", every=SECOND)
+        await schedule(host, "strict", "Go.", "o://monitor", every=SECOND, scope="acme")
     async with Host(store=store, model=ScriptedModel(["Done."])) as host:
         await host.start(LaneNode("o://monitor"))
         await until(lambda: "lacks the policy 'patterns'" in caplog.text)
+        assert """The schedule 'strict' of the scope "acme" did not start""" in caplog.text
         assert not await host.lanes.list()
 
 
@@ -106,10 +107,9 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
         scope="acme",
         token_budget=500,
     )
-    for _ in range(2):
-        assert not await schedules(host)
-        await lane.approve()
-        await lane.wait()
+    assert not await schedules(host)
+    await lane.approve()
+    await lane.wait()
 
     (made,) = await schedules(host, scope="acme")
     assert "at least 60" in answers(lane)[0]
@@ -137,7 +137,12 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
         ({"timezone": "Europe/Berlin"}, "timezone goes with cron"),
         ({"first": datetime.max.replace(tzinfo=UTC)}, "before the year 9000"),
         (cron(""), "Give five fields"),
-        (cron("@daily"), "Give five fields"),
+        (cron("@reboot"), "Use one of @hourly, @daily"),
+        (cron("0 22-2 * * *"), "Bad hour: a range must go upwards"),
+        (cron("0 9 * * FRI-MON"), "Bad day-of-week: a range must go upwards"),
+        ({"model": "nonesuch"}, "No plugin has the model 'nonesuch'"),
+        ({"offer": ["wiat"]}, "Did you mean wait"),
+        ({"enabled_capability_types": ["evalute"]}, "Did you mean evaluate"),
         (cron("0 0 9 * * *"), "Give five fields"),
         (cron("0 25 * * *"), "Bad hour"),
         (cron("0 9 32 * *"), "Bad day-of-month"),
@@ -154,9 +159,33 @@ async def test_a_model_s_schedule_needs_approval_and_keeps_its_lane_s_bounds(hos
     ],
 )
 async def test_a_bad_schedule_is_refused_when_it_is_made(host, options, message):
+    await host.start(LaneNode("o://monitor"))
     with pytest.raises(OlaneError, match=message):
         await schedule(host, "bad", "Go.", "o://monitor", **{"every": SECOND} | options)
     assert (await host.store.usage())["values"] == 0
+
+
+@pytest.mark.parametrize(
+    ("short", "long"),
+    [
+        ("@hourly", "0 * * * *"),
+        ("@daily", "0 0 * * *"),
+        ("@weekly", "0 0 * * SUN"),
+        ("@monthly", "0 0 1 * *"),
+        ("@YEARLY", "0 0 1 JAN *"),
+        ("0 9 * * SAT-SUN", "0 9 * * SAT,SUN"),
+        ("0 9 * * mon,5-0", "0 9 * * MON,FRI,SAT,SUN"),
+        ("0 9 * * SUN-SUN", "0 9 * * SUN"),
+    ],
+)
+async def test_a_nickname_or_a_range_to_sunday_means_what_its_long_form_does(host, short, long):
+    async def next_from(first, expression):
+        made = await schedule(host, "job", "Go.", "o://monitor", cron=expression, first=first)
+        return next_occurrence(made)
+
+    for day in range(1, 8):
+        first = datetime(2999, 3, day, 0, 30, tzinfo=UTC)
+        assert await next_from(first, short) == await next_from(first, long)
 
 
 async def test_a_model_schedules_by_the_calendar_and_must_name_the_zone(host, play):
@@ -167,15 +196,27 @@ async def test_a_model_schedules_by_the_calendar_and_must_name_the_zone(host, pl
         asking(cron="0 9 * * *"),
         asking(cron="0 9 30 2 *", timezone="UTC"),
         asking(every_seconds=10**30),
+        asking(),
+        asking(cron="0 9 * * *", timezone="Berlin"),
+        asking(every_seconds=60, first="2999-01-01T00:00:00"),
+        asking(every_seconds=60, intent=" "),
         asking(cron="0 9 * * *", timezone="Asia/Tokyo"),
     ]
     lane = await play([*turns, "Set."], offer=["schedule"])
-    for _ in turns:
-        assert not await schedules(host)
-        await lane.approve()
-        await lane.wait()
+    assert not await schedules(host)
+    await lane.approve()  # only the one that is valid
+    await lane.wait()
 
-    told = ["cron and timezone go together", "never comes", "ten years", "T09:00:00+09:00"]
+    told = [
+        "cron and timezone go together",
+        "never comes",
+        "ten years",
+        "either every_seconds or cron",
+        "Did you mean Europe/Berlin",
+        "with a time zone",
+        "says what to do",
+        "T09:00:00+09:00",
+    ]
     assert all(part in answer for part, answer in zip(told, answers(lane), strict=True))
     (made,) = await schedules(host)
     assert (made.cron, made.timezone) == ("0 9 * * *", "Asia/Tokyo")

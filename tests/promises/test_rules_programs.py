@@ -5,6 +5,9 @@ import sys
 import pytest
 from rules_support import REFUND, Shop, Watched, command, delegating, process, running, say_yes
 
+from olane import OlaneError
+from olane.plugins.schedules import schedule, schedules
+
 PROGRAM = '''
 import asyncio, sys
 from datetime import timedelta
@@ -156,6 +159,21 @@ def test_a_program_does_not_replace_anothers_schedule_of_the_same_name(programs)
     newsletter.write_text(f"import sys; sys.tracebacklimit = 0\n{PROGRAM}")
     done = process(sys.executable, newsletter, "schedule")
     assert "is taken by a schedule of the program" in done.stderr
+
+
+async def test_on_the_default_store_a_schedule_needs_its_node_and_so_has_a_program():
+    async with running() as host:
+        with pytest.raises(OlaneError, match="Start o://agent before you schedule for it"):
+            await schedule(host, "daily", "read", "o://agent", cron="@daily")
+        assert not await schedules(host)
+
+
+async def test_a_schedule_that_the_command_replaces_keeps_its_program(programs):
+    programs.run("payroll", "schedule")
+    command("schedules", "add", "daily", "Other.", "--node", "o://agent", "--every", "1h")
+    async with running() as host:
+        (made,) = await schedules(host)
+    assert (made.intent, made.program) == ("Other.", str(programs.path("payroll").resolve()))
 
 
 SETTINGS = """

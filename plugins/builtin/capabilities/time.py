@@ -24,6 +24,7 @@ from olane.kit import (
 )
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.schedules import SCHEDULER, next_occurrence, schedule, settings_of_model
+from olane.plugins.schedules.checks import check_intent, check_times
 
 _SHORTEST_SECONDS = 60
 _LONGEST_SECONDS = 3660 * 86400
@@ -107,7 +108,14 @@ class Schedule(Capability):
     def tool(self) -> Tool:
         plain: Tool = super().tool
         parameters = plain.signature.parameters
-        return evolve(plain, schema=_RecurrenceSchema(parameters.schema, parameters.convert))
+
+        def convert(value: Any) -> Any:
+            # Here, a mistake goes back to the model before a person is asked to approve it.
+            arguments = parameters.convert(value)
+            _check_recurrence(arguments["config"])
+            return arguments
+
+        return evolve(plain, schema=_RecurrenceSchema(parameters.schema, convert))
 
     async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         start = call.runner.state.start
@@ -119,16 +127,13 @@ class Schedule(Capability):
 
     async def run(self, call: LaneCall) -> CapabilityResult:
         start, given = call.runner.state.start, call.config
-        if problem := _problem_with_times(given):
-            return CapabilityResult(error=problem)
-        seconds = given.get("every_seconds")
         rules = _rules_of(call.runner, self._host)
         made = await schedule(
             self._host,
             f"auto-{call.idempotency_key[:13]}",
             given["intent"],
             start.node,
-            every=None if seconds is None else timedelta(seconds=seconds),
+            every=_interval(given),
             cron=given.get("cron"),
             timezone=given.get("timezone"),
             first=given.get("first"),
@@ -136,6 +141,17 @@ class Schedule(Capability):
         )
         first = next_occurrence(made) if made.cron else made.first
         return CapabilityResult(result={"schedule": made.name, "first": first})
+
+
+def _interval(given: Mapping[str, Any]) -> timedelta | None:
+    return timedelta(seconds=given["every_seconds"]) if "every_seconds" in given else None
+
+
+def _check_recurrence(given: Mapping[str, Any]) -> None:
+    check_intent(given["intent"])
+    if problem := _problem_with_times(given):
+        raise OlaneError(problem, ErrorCode.INVALID_PARAMETERS)
+    check_times(_interval(given), given.get("cron"), given.get("timezone"), given.get("first"))
 
 
 def _problem_with_times(given: Mapping[str, Any]) -> str | None:

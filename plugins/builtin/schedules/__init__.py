@@ -10,6 +10,7 @@ from olane.plugins.schedules._schedule import SCHEDULER, Schedule, settings_of_m
 __all__ = [
     "SCHEDULER",
     "Schedule",
+    "Scheduler",
     "next_occurrence",
     "schedule",
     "schedules",

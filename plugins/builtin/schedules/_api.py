@@ -8,7 +8,7 @@ from zoneinfo import ZoneInfo
 
 from olane import Address, ErrorCode, Host, OlaneError
 from olane.kit import ANY_SCOPE, LaneOptions, now_ms, options_as_json, scope_text
-from olane.plugins.schedules import _cron, _storage
+from olane.plugins.schedules import _storage
 from olane.plugins.schedules._occurrences import Occurrences
 from olane.plugins.schedules._schedule import (
     Schedule,
@@ -19,6 +19,7 @@ from olane.plugins.schedules._schedule import (
 )
 from olane.plugins.schedules._storage import Place
 from olane.plugins.schedules._upgrade import upgrade
+from olane.plugins.schedules.checks import check_intent, check_lane, check_times
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
 _OF_ONE_LANE = frozenset({"id", "caller", "previous", "parent_lane_id"})
@@ -40,18 +41,41 @@ async def schedule(
 
     Give `every`, or `cron` with a `timezone` (UTC by default). Nothing starts before `first`.
     """
+    node = str(Address(node))
+    is_default_store = any(map(host.lanes.program_of, host.nodes))
+    if is_default_store and node not in host.nodes:
+        raise OlaneError(
+            f"Start {node} before you schedule for it. All your programs share the default store, "
+            "and a schedule belongs to that of its node. For another program's node, name a store.",
+            ErrorCode.INVALID_STATE,
+        )
+    return await make_schedule(host, name, intent, node, every, cron, timezone, first, options)
+
+
+async def make_schedule(
+    host: Host,
+    name: str,
+    intent: str,
+    node: str,
+    every: timedelta | None,
+    cron: str | None,
+    timezone: str | ZoneInfo | None,
+    first: datetime | None,
+    options: LaneOptions,
+) -> Schedule:
+    """For the command too, which has no node, and is no program."""
     if not _NAME.fullmatch(name):
         raise _bad(f"{name!r:.100} cannot name a schedule. Use up to 80 of A-Z a-z 0-9 _ . -")
-    if not intent.strip():
-        raise _bad("The intent must be text that says what to do.")
+    check_intent(intent)
     zone = timezone.key if isinstance(timezone, ZoneInfo) else timezone
     if cron is not None and timezone is None:
         zone = "UTC"
-    _check_times(every, cron, zone, first)
+    check_times(every, cron, zone, first)
     if option := min(_OF_ONE_LANE.intersection(options), default=None):
         raise _bad(f"A schedule cannot keep the option {option}.")
     stored = options_as_json(options)
     node = str(Address(node))
+    check_lane(host, intent, node, stored)
     made = Schedule(
         name,
         intent,
@@ -75,30 +99,11 @@ async def schedule(
             raise OlaneError(
                 f"{message} Choose another, or unschedule it.", ErrorCode.INVALID_STATE
             )
+        made = made._replace(program=made.program or old.program)
         if first is None and _keeps_its_first(old, made):
             made = made._replace(first=old.first, first_was_given=old.first_was_given)
     await _storage.write(host.store, made)
     return made
-
-
-def _check_times(
-    every: timedelta | None, cron: str | None, zone: str | None, first: datetime | None
-) -> None:
-    if (every is None) == (cron is None):
-        raise _bad("Give either every or cron.")
-    if first is not None:
-        if not isinstance(first, datetime) or first.utcoffset() is None:
-            raise _bad(f"first must be a datetime with a time zone, got {first!r:.80}.")
-        if not 1970 < first.year < 9000:
-            raise _bad(f"first must be after 1970 and before the year 9000, got {first}.")
-    if cron is not None:
-        _cron.check(cron, zone or "")
-    elif zone is not None:
-        raise _bad("timezone goes with cron. every is a fixed interval, the same in all zones.")
-    elif not isinstance(every, timedelta):
-        raise _bad(f"every must be a timedelta, got {every!r:.80}.")
-    elif not timedelta(seconds=1) <= every <= timedelta(days=3660):
-        raise _bad(f"every must be a second or more, and at most ten years, got {every}.")
 
 
 def _keeps_its_first(old: Schedule, new: Schedule) -> bool:

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from attrs import define
 
 from olane import Host, Node
-from olane.kit import logger, now_ms, redacted_message
+from olane.kit import logger, now_ms, one_line, redacted_message
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.schedules import _storage
 from olane.plugins.schedules._occurrences import Occurrences
-from olane.plugins.schedules._schedule import SCHEDULER, next_time
+from olane.plugins.schedules._schedule import SCHEDULER, Schedule, next_time, scope_of
 from olane.plugins.schedules._upgrade import upgrade
 
 _TICK_SECONDS = 0.25
@@ -129,21 +129,22 @@ class Scheduler(Node):
 
     async def _attend_to(self, watched: _Watched) -> None:
         watched.since = now = now_ms()
+        schedule = None
         try:
-            watched.until = await self._start_if_due(watched, now)
+            schedule = await _storage.follow(self._host.store, watched.pointer)
+            watched.until = await self._start_if_due(watched, schedule, now)
             watched.failures = 0
         except Exception as error:
             if not watched.failures:
-                logger.warning("A scheduled lane was not started: %s", redacted_message(error))
+                logger.warning("%s: %s", _what_failed(schedule), redacted_message(error))
             watched.until = now + min(250 * watched.failures, _FOLLOW_UP_MS)
             watched.failures += 1
         if now_ms() < now:  # the clock went back meanwhile, so an occurrence may have been unseen
             watched.until = 0
 
-    async def _start_if_due(self, watched: _Watched, now: int) -> float:
+    async def _start_if_due(self, watched: _Watched, schedule: Schedule | None, now: int) -> float:
         """Returns when to look again."""
         host = self._host
-        schedule = await _storage.follow(host.store, watched.pointer)
         if schedule is None:
             self._watched.pop(watched.pointer, None)
             return math.inf
@@ -155,3 +156,10 @@ class Scheduler(Node):
         )
         coming = next_time(schedule, now) or math.inf
         return coming if is_settled else min(coming, now + _FOLLOW_UP_MS)
+
+
+def _what_failed(schedule: Schedule | None) -> str:
+    if schedule is None:
+        return "A schedule could not be read"
+    scope = "" if schedule.scope is None else f" of the scope {one_line(scope_of(schedule), 100)}"
+    return f"The schedule {schedule.name!r}{scope} did not start its lane"

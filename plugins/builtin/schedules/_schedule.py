@@ -3,7 +3,7 @@
 from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
-from olane import Host, OlaneError
+from olane import Host, Model, OlaneError
 from olane.kit import model_settings, scope_text
 from olane.plugins.schedules import _cron
 
@@ -107,9 +107,13 @@ def settings_of_model(host: Host, node: str, name: str | None) -> str | None:
     """Those of the model that a lane of this node would get by this name, if it would get one."""
     if name is None or node not in host.nodes:
         return None
-    of_node = host.nodes[node].olane_defaults.get("model")
     try:
-        model = host.model(of_node if getattr(of_node, "name", None) == name else name)
+        model = model_of(host, node, name)
     except OlaneError:
         return None
     return model_settings(model)
+
+
+def model_of(host: Host, node: str, name: str) -> Model:
+    of_node = host.nodes[node].olane_defaults.get("model")
+    return host.model(of_node if getattr(of_node, "name", None) == name else name)

@@ -15,7 +15,8 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
-from olane.plugins.schedules import Schedule, next_occurrence, schedule, schedules, unschedule
+from olane.plugins.schedules import Schedule, next_occurrence, schedules, unschedule
+from olane.plugins.schedules._api import make_schedule
 
 
 @click.group("schedules")
@@ -80,7 +81,7 @@ async def add_command(
 ) -> None:
     """Make or replace a schedule."""
     async with Host(store=store, adopt=False) as host:
-        made = await schedule(
+        made = await make_schedule(
             host,
             name,
             intent,
@@ -88,7 +89,8 @@ async def add_command(
             every=None if every is None else parse_age(every),
             cron=cron,
             timezone=timezone,
-            scope=parse_json("--scope", scope),
+            first=None,
+            options={"scope": parse_json("--scope", scope)},
         )
     coming = f", next at {_next_as_text(made)}" if made.cron else ""
     console.report(
