@@ -16,7 +16,7 @@ from olane import Call, Host, LaneNode, OlaneError, tool
 from olane.kit import from_json, scope_text, to_json
 from olane.plugins.retention import erase_scope
 from olane.records import Reply, Signal
-from olane.testing import FunctionModel
+from olane.testing import FunctionModel, ScriptedModel
 
 EVERY_SECOND = ScheduleSpec(intervals=[ScheduleIntervalSpec(timedelta(seconds=1))])
 
@@ -329,6 +329,38 @@ async def test_a_firing_that_an_erase_overtakes_leaves_no_lane(
     assert (await host.lanes.list(), log) == ([], [])
 
 
+async def test_a_scheduled_lane_that_ran_and_is_gone_is_not_made_again(
+    host, pool, worker, client, queue, log
+):
+    handle = await pool.schedule(queue, ScheduleSpec(), "do mail, do hang", "o://shop")
+    async with worker():
+        firing = asyncio.create_task(fire(client, handle))
+        await until_logged(log, "hang by worker")
+    (info,) = await host.lanes.list()
+    await (await host.lanes.load(info.id)).cancel()
+    await host.lanes.erase([info.id])
+    async with worker("next"):
+        with pytest.raises(WorkflowFailureError):
+            await firing
+    assert (await host.lanes.list(), log) == ([], ["mail by worker", "hang by worker"])
+
+
+async def test_workers_start_the_lanes_of_a_model_s_schedule(store, client, queue):
+    model = ScriptedModel([[("schedule", {"intent": "Report.", "every_seconds": 60})], "Done."])
+    async with Host(store=store, model=model, adopt=False) as host:
+        pool = Pool(host, client, queue)
+        lane = await pool.submit("Go.", await host.start(LaneNode("o://a")), offer=["schedule"])
+        nodes = set(host.nodes)
+
+        async def has_reported():
+            return "Report." in [info.intent for info in await host.lanes.list(status="completed")]
+
+        async with pool.worker(), asyncio.timeout(30):
+            await (await lane.wait()).approve()
+            await until(has_reported)
+        assert set(host.nodes) == nodes
+
+
 async def test_a_schedule_that_moves_to_another_scope_leaves_nothing_in_the_first(
     host, pool, worker, client, queue
 ):
@@ -381,6 +413,7 @@ async def test_what_no_worker_could_run_is_refused_at_once(host, pool):
         ("Did you mean o://shop", pool.schedule("a", EVERY_SECOND, "do mail", "o://shpo")),
         ("cannot name a schedule", pool.schedule("a b", EVERY_SECOND, "do mail", "o://shop")),
         ("needs an intent", pool.schedule("a", EVERY_SECOND, " ", "o://shop")),
+        ("nonesuch", pool.schedule("a", EVERY_SECOND, "do mail", "o://shop", model="nonesuch")),
         ("max_cycles", pool.schedule("a", EVERY_SECOND, "do mail", "o://shop", max_cycles=0)),
     ):
         with pytest.raises(OlaneError, match=words):

@@ -22,10 +22,15 @@ class Activities:
 
     @activity.defn(name=ADVANCE)
     async def advance(self, lane_id: str, schedule: str | None) -> Progress:
-        """Run the lane until it ends or waits. If another host has it, wait for that one."""
+        """Run the lane until it ends or waits. If another host has it, wait for that one.
+
+        Given a schedule, only store the lane. So Temporal knows that it was stored before it does
+        anything, and no retry makes it anew after a delete or a restore.
+        """
         async with _reporting(lane_id):
             if schedule:
                 await self._enqueue(lane_id, schedule)
+                return _progress(await self._info(lane_id))
             while (info := await self._info(lane_id)).can_go_on(now_ms()):
                 try:
                     await self._run_or_follow(lane_id)

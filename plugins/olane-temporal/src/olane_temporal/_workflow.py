@@ -46,7 +46,11 @@ class LaneWorkflow:
     async def _drive(self, schedule: str | None) -> Progress:
         while True:
             self._woken = False
-            progress, schedule = await self._do(ADVANCE, schedule), None
+            progress = await self._do(ADVANCE, schedule)
+            is_only_stored = schedule and progress.status in ("pending", "running")
+            schedule = None
+            if is_only_stored:
+                continue
             if progress.status != "waiting" or not (progress.due or self._woken):
                 return progress
             if progress.due:

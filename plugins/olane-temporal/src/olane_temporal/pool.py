@@ -33,6 +33,8 @@ from olane.kit import (
     redacted_message,
     to_json,
 )
+from olane.plugins.schedules import SCHEDULER, Scheduler
+from olane.plugins.schedules.checks import check_lane
 from olane_temporal._activities import Activities
 from olane_temporal._blocked import BlockedLanes
 from olane_temporal._plans import Plans
@@ -93,9 +95,9 @@ class Pool:
         if "id" in options or not (isinstance(intent, str) and intent.strip()):
             message = "A schedule needs an intent, and gives its lanes their ids itself."
             raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
-        plan = to_json([intent, address, options_as_json(options)])
-        self._host.router.limits.check_size("The intent with its context", plan, "input_bytes")
-        return plan
+        stored = options_as_json(options)
+        check_lane(self._host, intent, address, stored)
+        return to_json([intent, address, stored])
 
     async def unschedule(self, name: str) -> None:
         """Remove a schedule, if there is one. The lanes that it has started go on."""
@@ -130,7 +132,7 @@ class Pool:
     async def worker(self) -> AsyncIterator[None]:
         """Run the pool's lanes in this host, `max_lanes` at a time, until the block ends."""
         activities = Activities(self._host)
-        async with Worker(
+        worker = Worker(
             self._client,
             task_queue=self._task_queue,
             workflows=[LaneWorkflow],
@@ -140,7 +142,8 @@ class Pool:
             max_concurrent_workflow_tasks=10,  # any more would time out in a worker that is behind
             max_concurrent_activities=self._host.lanes.max_lanes,
             max_heartbeat_throttle_interval=HEARTBEAT / 5,
-        ):
+        )
+        async with worker, self._own_schedules():
             tasks = [
                 asyncio.create_task(Sweep(self._host, self._hand_over_if_ours).run()),
                 asyncio.create_task(BlockedLanes(self._host, self._is_ours).run()),
@@ -151,6 +154,20 @@ class Pool:
             finally:
                 for task in tasks:
                     task.cancel()
+
+    @asynccontextmanager
+    async def _own_schedules(self) -> AsyncIterator[None]:
+        """Start Olane's own too, such as a model makes. No host of a pool does so by itself."""
+        host = self._host
+        has_the_plugin = any(each.name == "schedules" for each in host.plugins)
+        if SCHEDULER in host.nodes or not has_the_plugin:
+            yield
+            return
+        scheduler = await host.start(Scheduler(host), public=False)
+        try:
+            yield
+        finally:
+            await host.stop(scheduler)
 
     async def _is_ours(self, info: LaneInfo) -> bool:
         """On the default store, another program may have a node at the same address."""
