@@ -264,6 +264,38 @@ async def test_a_tool_that_is_idempotent_only_when_it_is_not_interrupted_is_caug
     assert (error.tool, error.point) == ("pay", "at await 1 in pay() (call 1.1)")
 
 
+async def in_a_task_group(work):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(work)
+
+
+@pytest.mark.parametrize(
+    "in_a_task",
+    [
+        asyncio.gather,
+        in_a_task_group,
+        lambda work: asyncio.wait_for(work, 5),
+        lambda work: asyncio.gather(in_a_task_group(work)),
+    ],
+)
+async def test_a_lie_inside_a_task_of_the_tool_is_caught(in_a_task):
+    def make_tools(bank):
+        async def charge(key):
+            if key not in bank.keys:
+                bank.pay()
+                await asyncio.sleep(0)
+                bank.keys.add(key)
+
+        @tool(idempotent=True)
+        async def pay(call: Call) -> None:
+            await in_a_task(charge(call.idempotency_key))
+
+        return [pay]
+
+    error = await caught(make_tools, "pay")
+    assert (error.tool, "await" in error.point) == ("pay", True)
+
+
 async def test_a_tool_that_keeps_its_keys_in_the_host_s_memory_is_caught():
     def make_tools(bank):
         seen = set()
@@ -500,8 +532,91 @@ async def test_a_run_that_goes_wrong_with_no_crash_says_why(options, message):
         await crash(lambda bank: [*tools, *paying()(bank)], **options)
 
 
+def use_deps(call: Call) -> None:
+    call.deps.pay()
+
+
+@pytest.mark.parametrize("verdict", [True, False])
+@pytest.mark.parametrize(
+    ("calls", "message"),
+    [
+        ([("pay", {}), ("pya", {})], r"pya\(\) failed: "),
+        ([("pay", {"cents": 1})], r"pay\(\) failed: .*'cents' is not expected"),
+        ([("ask", {})], r"ask\(\) failed: .*Mark that tool read_only or idempotent"),
+        ([("use_deps", {})], r"use_deps\(\) failed: .*call.deps is None.*host_options="),
+    ],
+)
+async def test_a_tool_that_did_not_run_fails_the_test_with_its_error(calls, message, verdict):
+    with pytest.raises(CrashTestError, match=f"(?s)even with no crash.*{message}"):
+        await crash(
+            lambda bank: [ask, tool(use_deps, idempotent=True), *paying()(bank)],
+            model=ScriptedModel([calls, "Done."]),
+            check=lambda *_: verdict,
+        )
+
+
+async def test_a_model_that_calls_no_tool_tests_nothing():
+    error = await caught(paying(), model=ScriptedModel(["Done."]), check=lambda *_: True)
+    assert "called no tool" in str(error)
+
+
+async def test_a_call_that_the_model_corrects_or_a_policy_denies_is_an_outcome():
+    async def with_a_policy(_):
+        return {**LEAN_HOST, "plugins": [PatternPolicy(deny=[f"{SHOP}/hang"])]}
+
+    report = await crash_test(
+        "Pay.",
+        setup=Bank,
+        nodes=lambda bank: LaneNode(SHOP, tools=[hang, *paying()(bank)]),
+        check=paid_once,
+        host_options=with_a_policy,
+        model=ScriptedModel([[("hang", {}), ("pay", {"cents": 1})], [("pay", {})], "Done."]),
+    )
+    assert report.checked
+
+
+async def test_a_lock_that_the_dead_host_holds_is_named_as_the_likely_cause():
+    def make_tools(bank):
+        lock = vars(bank).setdefault("lock", asyncio.Lock())
+
+        @tool(idempotent=True)
+        async def pay(call: Call) -> None:
+            async with lock:
+                await asyncio.sleep(0)
+                bank.pay(call.idempotency_key)
+
+        return [pay]
+
+    error = await caught(make_tools, "pay", timeout=1.5)
+    assert "pay() is still running. Does it wait for a lock" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        ({"setup": Bank()}, "setup must be a function such as `lambda: "),
+        ({"nodes": LaneNode(SHOP)}, "nodes must be a function such as `lambda state: "),
+        ({"nodes": lambda: LaneNode(SHOP)}, "nodes must be a function"),
+        ({"check": lambda _: True}, "check must be a function such as `lambda state, lane: "),
+        ({"answer": "Yes."}, "answer must be a function"),
+        ({"timeout": "3"}, "timeout must be a number"),
+        ({"host_options": {"deps": print}}, "host_options must be a function"),
+        ({"host_options": lambda _: None}, "host_options must return a dict"),
+        ({"host_options": lambda bank: {"deps": bank}}, "deps of host_options must be a function"),
+        ({"host_options": lambda _: {"scope": 1}}, "host_options returned 'scope'"),
+        ({"host_options": lambda _: {"store": "memory:"}}, "sets each host's store itself"),
+        ({"store": "memory:"}, "sets each host's store itself"),
+        ({"deps": print}, "deps is an argument of the host. Give it as host_options="),
+    ],
+)
+async def test_an_argument_of_the_wrong_kind_is_named_with_the_way_out(wrong, message):
+    right = {"setup": Bank, "nodes": lambda _: LaneNode(SHOP), "check": paid_once}
+    with pytest.raises(TypeError, match=message):
+        await crash_test("Pay.", **right | wrong)
+
+
 async def test_nodes_that_are_not_new_or_take_no_intent_are_refused():
-    node = LaneNode(SHOP)
+    node = LaneNode(SHOP, tools=paying()(Bank()))
     for nodes, message in [(node, "anew each time"), (Node(SHOP), "must return a LaneNode")]:
         with pytest.raises(TypeError, match=message):
             await crash_test(
@@ -509,7 +624,7 @@ async def test_nodes_that_are_not_new_or_take_no_intent_are_refused():
                 setup=Bank,
                 nodes=lambda _, nodes=nodes: nodes,
                 check=lambda *_: None,
-                model=ScriptedModel(["Done."]),
+                model=calling("pay"),
             )
 
 

@@ -2,31 +2,17 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
 
-from attrs import frozen
-
 from olane import CapabilityResult, Host, Lane, LaneNode, LaneStatus, Node, UnknownOutcomeError
 from olane.records import Wait
+from olane.testing import _crash_calls
+from olane.testing._crash_arguments import Application, check_host_options
 from olane.testing._mortal_host import TIME_IS_UP, MortalHost, Point, ToolRun
 
 _ENGINE_SAYS_IT_STRAYED = "must make the same calls with the same values"
-
-
-@frozen(kw_only=True)
-class Application:
-    """The arguments of `crash_test`."""
-
-    intent: str
-    setup: Callable[[], Any]
-    nodes: Callable[[Any], Any]
-    check: Callable[[Any, Lane], Any]
-    answer: Callable[[Any, Lane, Wait], Any] | None
-    host_options: Callable[[Any], Mapping[str, Any]] | None
-    timeout: float
-    options: Mapping[str, Any]
 
 
 class RunFailedError(Exception):
@@ -58,6 +44,7 @@ class Run:
         self._spared = spared or {}
         self._hosts: list[MortalHost] = []
         self._state: Any = None
+        self._newest_host: Host | None = None
         self.points: Sequence[Point] = ()
 
     @property
@@ -73,6 +60,10 @@ class Run:
             again = {each.call for each in first if sum(each.call == x.call for x in first) > 1}
         found = {each.call: each for each in first if each.call in again}
         return sorted(found.values(), key=lambda each: -each.call.count("."))
+
+    @property
+    def _tool_runs(self) -> list[ToolRun]:
+        return [run for host in self._hosts for run in host.tool_runs]
 
     async def make(self) -> None:
         """Raises `RunFailedError` or `UnresolvedError`."""
@@ -107,15 +98,30 @@ class Run:
         except TimeoutError:
             seconds = self._application.timeout
             problem = f"The lane did not end within timeout={seconds:g} seconds."
-            raise RunFailedError(problem) from None
+            raise RunFailedError(f"{problem}{self._why_it_hangs(mortal)}") from None
         if main.done():
             main.result()
         return ended.result()
 
+    def _why_it_hangs(self, mortal: MortalHost) -> str:
+        running = [each.tool.name for each in mortal.tool_runs if not each.has_ended]
+        if not running:
+            return ""
+        if not self.has_crashed:
+            return f" {running[-1]}() is still running."
+        return (
+            f" {running[-1]}() is still running. Does it wait for a lock that the dead host holds? "
+            "A dead host releases nothing. Make the lock in `nodes`, so that each host has its own."
+        )
+
     async def _serve(self, mortal: MortalHost, ended: asyncio.Future[Lane]) -> None:
         application = self._application
-        options = application.host_options(self._state) if application.host_options else {}
+        options = {}
+        if application.host_options:
+            options = await _awaited(application.host_options(self._state))
+            check_host_options(options)
         async with mortal.make_host({"model": application.options.get("model"), **options}) as host:
+            self._newest_host = host
             node = await self._start_nodes(host)
             # On the second host this finds the first one's lane, if its start was stored.
             lane = await node.submit(application.intent, **application.options)
@@ -161,12 +167,13 @@ class Run:
         elif wait.kind == "outcome":
             await self._resolve_truthfully(lane, wait, call)
         elif wait.kind == "answer":
-            raise RunFailedError(f"The lane asks {wait.question!r}. Answer it in `answer=`.")
+            advice = "Answer it in `answer=`, with `await lane.answer(...)`."
+            raise RunFailedError(f"The lane asks {wait.question!r}. {advice}")
         else:
             raise RunFailedError(f"The lane waits for its {wait.kind}. {wait.question}")
 
     async def _resolve_truthfully(self, lane: Lane, wait: Wait, call: str) -> None:
-        runs = [run for host in self._hosts for run in host.tool_runs if run.call == call]
+        runs = [run for run in self._tool_runs if run.call == call]
         last = runs[-1] if runs else None
         was_cut_off = self.has_crashed and not any(
             run.call == call for run in self._hosts[-1].tool_runs
@@ -188,6 +195,20 @@ class Run:
             raise UnresolvedError
 
     async def _check(self, lane: Lane) -> None:
+        assert self._newest_host
+        try:
+            await self._check_outcome(lane)
+        except CheckFailedError as failure:
+            calls = await _crash_calls.calls_of(self._newest_host)
+            lines = [str(failure), *_crash_calls.failures(calls, self._tool_runs)]
+            raise CheckFailedError("\n".join(lines)) from failure.__cause__
+        if self._fatal is None:
+            calls = await _crash_calls.calls_of(self._newest_host)
+            if why := _crash_calls.why_untested(calls, self._tool_runs):
+                lines = [why, *_crash_calls.failures(calls, self._tool_runs)]
+                raise RunFailedError("\n".join(lines))
+
+    async def _check_outcome(self, lane: Lane) -> None:
         if lane.status is LaneStatus.FAILED:  # or a lane that did nothing could pass
             raise CheckFailedError(f"The lane failed: {lane.error}")
         try:

@@ -8,8 +8,8 @@ from attrs import frozen
 from olane import Lane, Node
 from olane.kit import LaneOptions
 from olane.records import Wait
+from olane.testing._crash_arguments import Application
 from olane.testing._crash_run import (
-    Application,
     CheckFailedError,
     Run,
     RunFailedError,
@@ -18,6 +18,7 @@ from olane.testing._crash_run import (
 from olane.testing._mortal_host import Point, ToolRun
 
 State = TypeVar("State")
+_HostOptions = Mapping[str, Any]
 
 
 class CrashTestError(AssertionError):
@@ -48,7 +49,7 @@ async def crash_test(
     nodes: Callable[[State], Node | Sequence[Node] | Awaitable[Node | Sequence[Node]]],
     check: Callable[[State, Lane], object],
     answer: Callable[[State, Lane, Wait], object] | None = None,
-    host_options: Callable[[State], Mapping[str, Any]] | None = None,
+    host_options: Callable[[State], _HostOptions | Awaitable[_HostOptions]] | None = None,
     timeout: float = 30,
     **options: Unpack[LaneOptions],
 ) -> CrashReport:

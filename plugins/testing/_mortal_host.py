@@ -1,7 +1,7 @@
 """One host of a crash test: the points that it passes, and what its tools really did."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from olane.testing._process import Process, step_by_step
 # A timer becomes this question, so the lane stops and goes on as it would, but no time passes.
 TIME_IS_UP = "Is the time up? (crash_test)"
 _MOST_AWAITS = 10  # of one run of a tool, which may be polling
+_MOST_AWAITS_IN_TASKS = 30  # of all the tasks that it makes
 
 
 class Point(NamedTuple):
@@ -35,6 +36,8 @@ class ToolRun:
 
     call: str
     tool: Tool
+    has_deps: bool
+    has_ended: bool = False
     has_returned: bool = False
     value: Any = None
     error: OlaneError | None = None
@@ -93,13 +96,15 @@ class MortalHost:
 
         self._reach(f"just before {name}", key)
         await self.process.stop_if_dead()
-        run = ToolRun(key, bound.tool)
+        run = ToolRun(key, bound.tool, has_deps=call.deps is not None)
         self.tool_runs.append(run)
         try:
             run.value = await self._watch(invoke(bound, call, **options), run, name)
             run.has_returned = True
         except OlaneError as error:
             run.error = error
+        finally:
+            run.has_ended = True
         self._reach(f"just after {name}", key)
         await self.process.stop_if_dead()
         if run.error:
@@ -107,25 +112,38 @@ class MortalHost:
         return run.value
 
     async def _watch(self, work: Awaitable[Any], run: ToolRun, name: str) -> Any:
-        """Each await at which a tool pauses has a point before it and one after it."""
-        awaits = 0
+        if not run.tool.is_async:
+            return await step_by_step(work, on_pause=partial(self._note_thread, run))
+        # `gather`, `wait_for` and task groups do a tool's work in other tasks.
+        in_tasks = partial(
+            self._with_points, run, f"a task of {name}", iter(range(1, _MOST_AWAITS_IN_TASKS + 1))
+        )
+        with self.process.watching_new_tasks(in_tasks):
+            return await self._with_points(run, name, iter(range(1, _MOST_AWAITS + 1)), work)
 
-        def on_pause(future: Any) -> None:
-            nonlocal awaits
-            if run.tool.is_async:
-                awaits += 1
-                if awaits <= _MOST_AWAITS:
-                    self._reach(f"at await {awaits} in {name}", run.call)
-            elif isinstance(future, asyncio.Future) and not isinstance(future, asyncio.Task):
-                self._threads.add(future)
-                future.add_done_callback(partial(self._on_thread_end, run))
+    async def _with_points(
+        self, run: ToolRun, where: str, numbers: Iterator[int], work: Awaitable[Any]
+    ) -> Any:
+        """Each await at which it pauses has a point before it and one after, while numbers last."""
+        number = None
+
+        def on_pause(_future: Any) -> None:
+            nonlocal number
+            number = None if run.has_ended else next(numbers, None)
+            if number:
+                self._reach(f"at await {number} in {where}", run.call)
 
         async def before_step() -> None:
-            if 0 < awaits <= _MOST_AWAITS and not self.process.is_dead:
-                self._reach(f"after await {awaits} in {name}", run.call)
+            if number and not (run.has_ended or self.process.is_dead):
+                self._reach(f"after await {number} in {where}", run.call)
                 await self.process.stop_if_dead()
 
         return await step_by_step(work, before_step, on_pause)
+
+    def _note_thread(self, run: ToolRun, future: Any) -> None:
+        if isinstance(future, asyncio.Future) and not isinstance(future, asyncio.Task):
+            self._threads.add(future)
+            future.add_done_callback(partial(self._on_thread_end, run))
 
     def _on_thread_end(self, run: ToolRun, future: asyncio.Future[Any]) -> None:
         self._threads.discard(future)

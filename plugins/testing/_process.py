@@ -2,12 +2,15 @@
 
 import asyncio
 import types
-from collections.abc import Awaitable, Callable, Coroutine, Generator
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 _CLEAN_UP_SECONDS = 15  # longer than a closing host waits for a side effect
+
+# It runs the coroutine of a new task.
+Watcher = Callable[[Awaitable[Any]], Awaitable[Any]]
 
 
 class Process:
@@ -21,6 +24,7 @@ class Process:
         self._loop = asyncio.get_running_loop()
         self._other_factory: Any = self._loop.get_task_factory()
         self._tasks: set[asyncio.Future[Any]] = set()
+        self._watchers: dict[asyncio.Future[Any] | None, Watcher | None] = {}
         self._is_over = False
         self.died: asyncio.Future[None] = self._loop.create_future()
         self.cleaning_up: asyncio.Future[None] = self._loop.create_future()
@@ -32,6 +36,17 @@ class Process:
     def start(self, main: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         self._loop.set_task_factory(self._make_task)
         return self._make_own_task(main)
+
+    @contextmanager
+    def watching_new_tasks(self, watcher: Watcher) -> Iterator[None]:
+        """The tasks that this one makes meanwhile, and theirs, unless they are Olane's own."""
+        task = asyncio.current_task()
+        outer = self._watchers.get(task)
+        self._watchers[task] = watcher
+        try:
+            yield
+        finally:
+            self._watchers[task] = outer
 
     def kill(self) -> None:
         self.died.set_result(None)
@@ -77,18 +92,23 @@ class Process:
         return asyncio.Task(coroutine, loop=self._loop, **options)
 
     def _make_own_task(self, coroutine: Any, **options: Any) -> asyncio.Future[Any]:
+        watcher = None if _is_olane_s(coroutine) else self._watchers.get(asyncio.current_task())
+
         async def run() -> Any:
             itself = asyncio.current_task()
             assert itself
             self._tasks.add(itself)  # an eager task can make others before it is returned
+            self._watchers[itself] = watcher
             try:
                 await self._freeze_if_dead()
             except asyncio.CancelledError:
                 itself.cancel()  # at its first await, since anyio counts on a task's start
-            return await step_by_step(coroutine, before_step=self._freeze_if_dead)
+            work = watcher(coroutine) if watcher else coroutine
+            return await step_by_step(work, before_step=self._freeze_if_dead)
 
         def forget(task: asyncio.Future[Any]) -> None:
             self._tasks.discard(task)
+            self._watchers.pop(task, None)
             coroutine.close()  # it may never have started
 
         task = self._make_plain_task(run(), **options)
@@ -101,10 +121,15 @@ class Process:
             await self.stop_if_dead()
 
 
+def _is_olane_s(coroutine: Any) -> bool:
+    frame = getattr(coroutine, "cr_frame", None)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith("olane.")
+
+
 @types.coroutine
 def step_by_step(
     work: Awaitable[T],
-    before_step: Callable[[], Awaitable[None]],
+    before_step: Callable[[], Awaitable[None]] | None = None,
     on_pause: Callable[[Any], None] = lambda _: None,
 ) -> Generator[Any, Any, T]:
     """Await `work`. `on_pause` is given each future that it waits for."""
@@ -112,7 +137,8 @@ def step_by_step(
     error: BaseException | None = None
     while True:
         try:
-            yield from before_step().__await__()
+            if before_step:
+                yield from before_step().__await__()
         except asyncio.CancelledError as cancelled:
             error = cancelled
         try:
