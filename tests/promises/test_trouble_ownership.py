@@ -263,3 +263,25 @@ async def test_a_result_is_kept_while_another_host_has_the_lane(clock):
         await other.release("job")
         await until_stored(data, "job", clock, lambda info: info.status in ("completed", "waiting"))
         assert (answers(await host.lanes.load("job")), gate.calls) == (["through"], 1)
+
+
+async def test_a_result_that_the_store_took_and_then_lost_is_stored_again(clock):
+    """As a database server does that crashes before it has synced."""
+    store = connect(MemoryStore())
+    paid = []
+    append = store.append
+
+    def forgetting(batch):
+        if not paid:
+            return append(batch)
+        if batch.sync:
+            del store.append
+            raise StoreError("The connection was lost.")
+        return None
+
+    store.append = forgetting
+    async with Host(store=store) as host:
+        await (await host.start(shop(paid))).submit("Pay.", id="bill")
+        await until(lambda: paid and "append" not in vars(store))
+        await until_completed(store, "bill", clock)
+        assert (answers(await host.lanes.replay("bill")), paid) == (["paid"], [5])

@@ -27,6 +27,7 @@ class Journal:
         self.times: list[int] = []
         self.head = b""
         self.saved = 0
+        self.unsynced = 0  # how many of those this host wrote since its last sync
         # These two are in the store's index, and not in the chain.
         self.held = False
         self.blocked: str | None = None
@@ -60,7 +61,7 @@ class Journal:
             raise DamageError(f"Lane {info.id} is damaged: the index has it under another scope.")
 
     def append(self, record: Record, at: int | None = None) -> None:
-        """It works after a failed write too, so that `rewind` can hand the record back."""
+        """It works after a failed write too, so that a result can be kept for later."""
         now = at or world.current.now_ms()
         try:
             block = codec.encode(record, self.head or None, now, self._shared)
@@ -158,17 +159,18 @@ class Journal:
             self.failure = StoreError(redacted_message(error))
         elif batch.blocks:
             self.saved += len(batch.blocks)
+            self.unsynced = 0 if batch.sync else self.unsynced + len(batch.blocks)
             self._saved_head = batch.blocks[-1][0]
             if self.on_saved:
                 self.on_saved()
 
-    def rewind(self) -> list[Record]:
-        """Go back to what the store has. Returns what it lacks."""
+    def rewind(self) -> None:
+        """Go back to what the store has."""
         assert not self._writing, "the write would be counted on top of the rewound records"
         if self.saved == len(self.entries):
             self.failure = None
             self._forget_unwritten()
-            return []
+            return
         records = [each.record if isinstance(each, Step) else each for each in self.entries]
         times = self.times
         kept = max(self.saved, 1)
@@ -179,7 +181,6 @@ class Journal:
         self._forget_unwritten()
         for record, time in zip(records[:kept], times, strict=False):
             self._fold(record, head, time)
-        return records[kept:]
 
     def reindex(self) -> None:
         """Have the next write bring the store's index up to date, as a change of status does."""

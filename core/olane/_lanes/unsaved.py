@@ -30,8 +30,10 @@ class Unsaved:
     def take_from(cls, journal: Journal, error: StoreError, own_records: int) -> "Unsaved":
         """Rewind the journal. Records past `own_records` only closed the run."""
         was_cancelled = journal.state.status is LaneStatus.CANCELLED
-        lost = journal.rewind()[: max(0, own_records - journal.saved)]
-        results = [each for each in lost if type(each) is Result and _is_open(journal, each)]
+        # A database server that crashes loses what it had taken and not synced.
+        at_risk = journal.entries[max(0, journal.saved - journal.unsynced) : own_records]
+        results = [each for each in at_risk if type(each) is Result and _is_effect(journal, each)]
+        journal.rewind()
         return cls(journal, error, results, was_cancelled)
 
     async def save(self) -> bool:
@@ -77,6 +79,10 @@ class Unsaved:
         await journal.commit(sync=True, release=True)
 
 
-def _is_open(journal: Journal, result: Result) -> bool:
+def _is_effect(journal: Journal, result: Result) -> bool:
     call = journal.state.calls.get(result.call)
-    return bool(call and call.attempt and not call.attempt.read_only and not call.result)
+    return bool(call and call.attempt and not call.attempt.read_only)
+
+
+def _is_open(journal: Journal, result: Result) -> bool:
+    return _is_effect(journal, result) and not journal.state.calls[result.call].result
