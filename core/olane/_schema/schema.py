@@ -67,7 +67,8 @@ class Schema:
             problems = " ".join(self._explain(error) for error in errors)
             only_missing = all(error.kind.name == "required" for error in errors)
         except Exception as error:  # a user's validator may raise anything
-            problems = f"{str(error)[:500].removesuffix('.')}."
+            problems = str(error)[:500]
+            problems += "" if problems.endswith((".", "?")) else "."
         code = ErrorCode.MISSING_PARAMETERS if only_missing else ErrorCode.INVALID_PARAMETERS
         raise OlaneError(f"{name}(): {problems}", code)
 
