@@ -285,3 +285,21 @@ async def test_a_result_that_the_store_took_and_then_lost_is_stored_again(clock)
         await until(lambda: paid and "append" not in vars(store))
         await until_completed(store, "bill", clock)
         assert (answers(await host.lanes.replay("bill")), paid) == (["paid"], [5])
+
+
+async def test_a_lane_whose_code_has_changed_still_says_so_after_a_failed_resume():
+    store = connect(MemoryStore())
+    questions = iter(["Which?", "Which one?"])
+
+    @tool(read_only=True)
+    async def ask(call: Call) -> str:
+        return await call.ask(next(questions))
+
+    async with Host(store=store, model=ScriptedModel([calling("ask")]), adopt=False) as host:
+        lane = await (await host.start(LaneNode("o://shop", tools=[ask]))).run("Go.", id="job")
+        await lane.answer("This.")
+        await lane.wait()
+        fail_once(store, "append")
+        with pytest.raises(StoreError):
+            await host.lanes.resume("job")
+        assert "no longer does what it recorded" in (await store.info("job")).blocked

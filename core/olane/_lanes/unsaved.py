@@ -76,7 +76,10 @@ class Unsaved:
             journal.append(Status(LaneStatus.PENDING, "store", redacted_message(self.error)))
         elif results and status is LaneStatus.WAITING:  # another host has asked how they went
             await journal.store.signal(journal.id, wake_signal())
-        await journal.commit(sync=True, release=True)
+        if journal.saved < len(journal.entries):
+            await journal.commit(sync=True, release=True)
+        else:  # a commit would write the index again, without the reason why it is blocked
+            await journal.store.release(journal.id)
 
 
 def _is_effect(journal: Journal, result: Result) -> bool:
