@@ -303,3 +303,21 @@ async def test_a_lane_whose_code_has_changed_still_says_so_after_a_failed_resume
         with pytest.raises(StoreError):
             await host.lanes.resume("job")
         assert "no longer does what it recorded" in (await store.info("job")).blocked
+
+
+async def test_a_host_that_has_lost_a_lane_unawares_takes_an_answer_to_its_new_wait():
+    data = MemoryStore()
+    store = data.connect()
+    gate = Gate()
+    model = ScriptedModel([calling("block"), "Done."])
+    async with Host(store=store, model=model) as host:
+        shop = await host.start(LaneNode("o://shop", tools=[gate.tool]))
+        lane = await shop.submit("Go.", id="job")
+        await gate.entered.wait()
+        await store.release("job")  # as a database's restart does
+        async with Host(store=data.connect(), model=model, adopt=False) as other:
+            await other.start(LaneNode("o://shop", tools=[gate.tool]))
+            (wait,) = (await other.lanes.resume("job")).waiting_on
+            assert (await lane.resolve(wait.call, result="By hand.")).id == wait.id
+            assert answers(await other.lanes.resume("job")) == ["By hand."]
+        gate.opened.set()

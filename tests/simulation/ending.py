@@ -47,7 +47,7 @@ async def _help(simulation, helped, quiet):
         scheduler.clock_error += (min(times) - now) / 1000
         return True
     for info in unfinished:
-        # A host that the store has cut off refuses an answer, until it finds that out.
+        # Twice, since a person gives a host that knows an outcome time to store it.
         look = info.id, info.cid, quiet > 20
         if info.status == "waiting" and look not in helped:
             helped.add(look)

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olane._engine.sub_lanes import child_id
+from olane._journal.journal import Journal
 from olane._journal.signals import signal_record, stored_answer
 from olane._lanes.tracked import WAITS_FOR_PEOPLE, TrackedLane
 from olane._nodes.arguments import bind
@@ -42,6 +43,9 @@ async def current_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[Own
 
 async def _all_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[OwnedWait]:
     """All that the lane and its descendants have ever put to a person."""
+    if lane.run and (info := await supervisor.store.info(lane.id)):
+        # After a database's restart, another host may have gone on with it unknown to this one.
+        lane = TrackedLane(await Journal.read(supervisor.store, info), {})
     state = lane.state
     found = [
         OwnedWait(lane, wait) for wait in state.waits.values() if wait.kind in WAITS_FOR_PEOPLE
@@ -110,7 +114,7 @@ def _named(lane: TrackedLane, kind: str, name: str, waits: list[OwnedWait]) -> l
     # A call's key, as a trace shows it, will do where it has only ever meant one wait.
     by_lane = [each for each in waits if name == f"{each.lane.id}/{each.wait.key}"]
     by_key = [each for each in waits if name == each.wait.key]
-    return by_name or by_lane or [each for each in by_key if each.lane is lane] or by_key
+    return by_name or by_lane or [each for each in by_key if each.lane.id == lane.id] or by_key
 
 
 async def _unnamed(
