@@ -42,7 +42,7 @@ def _report(search, seed, shrink):
         click.echo(f"{summary}\nShrinking it, for up to five minutes.")
         search.shrink()
     failure = search.failure
-    click.echo("\n".join(failure.story()))
+    click.echo("\n".join(failure.story.lines()))
     click.echo(f"\n{failure.scenario!r}\n{failure.scheduler.violation}\n\n{summary}")
 
 

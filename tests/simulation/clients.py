@@ -1,9 +1,10 @@
-"""The application's clients: they start, follow, continue, cancel and delete lanes."""
+"""The application's clients: they start, follow, continue and cancel lanes."""
 
 import asyncio
 
 from olane import LaneFailedError, OlaneError
 from simulation.application import Verdict
+from simulation.ledger import BROKEN_OFF
 from simulation.people import may_pass
 from simulation.scenario import pick
 
@@ -57,13 +58,13 @@ class Client:
             try:
                 return await reply
             except (OlaneError, ConnectionError) as error:
-                self._simulation.tell_story(process, lane.label, "raised", error)
+                self._simulation.story.tell(process, lane.label, "raised", error)
                 may_retry = request.has_id and request.leaves_after is None
                 if not (may_retry and may_pass(error)):
                     return None
             await asyncio.sleep(0.5)
 
-    def _options(self, host, lane, previous):
+    def _options(self, lane, previous):
         request = self._request
         options = {"id": lane.label} if request.has_id else {}
         if request.typed:
@@ -79,11 +80,11 @@ class Client:
         erasures = lane.erasures
         try:
             handle = await start(
-                f"Do job <{lane.label}>", "o://desk", **self._options(host, lane, previous)
+                f"Do job <{lane.label}>", "o://desk", **self._options(lane, previous)
             )
         except LaneFailedError as error:
             handle = error.lane
-        self._simulation.tell_story(None, lane.label, "is acknowledged as", handle.status)
+        self._simulation.story.tell(None, lane.label, "is acknowledged as", handle.status)
         if erasures == lane.erasures:
             lane.is_acknowledged = True
         if style == "stream":
@@ -97,10 +98,15 @@ class Client:
 
     async def _read_stream(self, lane, handle):
         position = 0
+        text = ""
         async for event in handle:
             if event.position not in (None, position + 1):
                 self._ledger.fail(f"The stream of {lane.label} skipped or repeated a record.")
             position = event.position or position
+            if event.type == "delta":
+                text = "" if event.data.reset else text + event.data.text
+            if event.type == "reply" and BROKEN_OFF in text:
+                self._ledger.fail(f"The stream of {lane.label} kept the text of a broken reply.")
 
     async def _cancel(self, lane):
         await asyncio.sleep(self._request.cancels_after)
@@ -109,7 +115,7 @@ class Client:
         async def cancel(host):
             erasures = lane.erasures
             await (await host.lanes.load(lane.id)).cancel()
-            self._simulation.tell_story(None, lane.label, "cancel is acknowledged")
+            self._simulation.story.tell(None, lane.label, "cancel is acknowledged")
             if erasures == lane.erasures:
                 lane.is_cancelled = True
             self._ledger.counts["cancels"] += 1

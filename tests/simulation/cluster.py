@@ -67,13 +67,13 @@ class Process(Loop):
 
     async def close(self):
         self.is_serving = False
-        self.simulation.tell_story(self, "closes")
+        self.simulation.story.tell(self, "closes")
         await self.request(lambda host: host.__aexit__())[1]
         self.kill()
 
     def kill(self):
         if self.is_alive:
-            self.simulation.tell_story(self, "is gone")
+            self.simulation.story.tell(self, "is gone")
             self.is_serving = False
             self.die()
             self.store.die()
@@ -105,7 +105,7 @@ class Cluster:
     async def _start(self, slot, release):
         process = self._slots[slot] = Process(self._simulation, release)
         self.all.append(process)
-        self._simulation.tell_story(process, "starts", release)
+        self._simulation.story.tell(process, "starts", release)
         try:
             await process.start()
         except ConnectionError:
@@ -123,7 +123,7 @@ class Cluster:
     async def strike(self, trouble):
         await asyncio.sleep(trouble.at)
         await self._simulation.after_events(trouble.after)
-        self._simulation.tell_story(None, trouble)
+        self._simulation.story.tell(None, trouble)
         self._simulation.ledger.counts["troubles"] += 1
         match trouble:
             case Restart():

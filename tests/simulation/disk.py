@@ -137,7 +137,7 @@ class Connection(Store):
             except StoreError as refusal:
                 error = refusal
         if is_write:
-            simulation.tell_story(self.process, method, *arguments[:2], "->", error or value)
+            simulation.story.tell(self.process, method, *arguments[:2], "->", error or value)
         if self._scheduler.chance(0.2):
             delay = self._scheduler.uniform(0, 0.003)
             future.get_loop().call_later(delay, settle, future, value, error)

@@ -17,6 +17,7 @@ from simulation.scenario import Job, Release, Request, Use
 TROUBLE = "simulated trouble"
 TOKEN = "tok3n-of-the-deps"
 CARD = "card-4111"
+BROKEN_OFF = "half a "
 BY_HAND = "by hand"
 
 _RECEIPT = re.compile(r"receipt (\S+) for (\d+)")

@@ -9,7 +9,7 @@ import re
 from olane import Delta, Model, ModelError
 from olane.kit import CAPABILITIES, from_json, to_json
 from olane.records import Notice, Reply, ToolCall, Usage
-from simulation.ledger import CARD, TROUBLE
+from simulation.ledger import BROKEN_OFF, CARD, TROUBLE
 from simulation.scenario import Capability, Sleep, Spawn, Use
 from simulation.tools import request_for
 
@@ -38,12 +38,12 @@ class SimulatedModel(Model):
         if simulation.is_down("model"):
             raise ModelError(f"Overloaded ({TROUBLE}).", retry_after=0)
         if simulation.is_down("stream"):
-            emit(Delta("half a "))
+            emit(Delta(BROKEN_OFF))
             raise ConnectionResetError(TROUBLE)
         if lane is None:
             return _summary(conversation)
         reply = NextTurn(simulation, lane, conversation).reply()
-        simulation.tell_story(process, "model replies", reply.text, reply.stop, reply.calls)
+        simulation.story.tell(process, "model replies", reply.text, reply.stop, reply.calls)
         emit(Delta(reply.text))
         return reply
 
@@ -97,8 +97,9 @@ def _check_answer(ledger, lane, answer):
 
 
 def _summary(conversation):
-    found = list(_PROGRESS.finditer(conversation.messages[0].text))
-    return Reply(found[-1][0] if found else "Nothing yet.", usage=_USAGE)
+    """How far each lane had come, since a result can quote another's words."""
+    last = {found[2]: found[0] for found in _PROGRESS.finditer(conversation.messages[0].text)}
+    return Reply(" ".join(last.values()) or "Nothing yet.", usage=_USAGE)
 
 
 def _garbled_calls(number):

@@ -27,7 +27,6 @@ class People:
     def __init__(self, simulation):
         self._simulation = simulation
         self._ledger = simulation.ledger
-        self._random = simulation.scheduler.random
         self._taken = set()  # the waits that somebody has in hand
 
     async def look_at(self, lane_id, delay=0):
@@ -55,7 +54,7 @@ class People:
         if wait.kind in _FOR_PEOPLE and (owner_id, wait.id) not in self._taken:
             self._taken.add((owner_id, wait.id))
             self._ledger.counts["waits"] += 1
-            self._simulation.tell_story(
+            self._simulation.story.tell(
                 None, "a person sees", wait.id, wait.arguments, wait.question
             )
             self._simulation.in_background(self._decide(lane_id, owner_id, wait))
@@ -156,7 +155,7 @@ class Decision:
                 answered = await self._simulation.cluster.ask(give, "operator")
                 break
             except (OlaneError, ConnectionError) as error:
-                self._simulation.tell_story(None, method, wait.id, "raised", error)
+                self._simulation.story.tell(None, method, wait.id, "raised", error)
                 if may_pass(error) and getattr(error, "code", None) is not ErrorCode.NOT_FOUND:
                     await asyncio.sleep(0.5)
                 elif naming == "nothing":
@@ -165,7 +164,7 @@ class Decision:
                     method, keywords = self._answer("yes")
                 else:
                     return
-        self._simulation.tell_story(None, method, wait.id, "by", naming, "is acknowledged")
+        self._simulation.story.tell(None, method, wait.id, "by", naming, "is acknowledged")
         if answered.id != wait.id:
             self._ledger.fail(f"An answer to {wait.id} landed on {answered.id}.")
         self._ledger.answered.add((self._owner_id, wait.id))

@@ -11,7 +11,6 @@ from unittest import mock
 
 from olane import Host
 from olane._host import plugins
-from olane.kit import Batch
 from simulation import ending
 from simulation.application import Application
 from simulation.chores import do_chore
@@ -22,6 +21,7 @@ from simulation.ledger import TOKEN, Ledger
 from simulation.loop import Loop, Scheduler
 from simulation.people import People
 from simulation.scenario import Cleanup, Job, pick
+from simulation.story import Story
 
 _DEEPEST = 2
 _MOST_LANES_THAT_ACT = 200  # many small scenarios find more than a few huge ones
@@ -33,6 +33,7 @@ class Simulation:
         self.scenario = scenario
         self.scheduler = Scheduler(scenario.luck)
         self.ledger = Ledger(self.scheduler)
+        self.story = Story(self.scheduler)
         self.disk = Disk(self)
         self.cluster = Cluster(self)
         self.people = People(self)
@@ -46,7 +47,6 @@ class Simulation:
         self.application = cache(lambda release: Application(scenario, release))
         self._outside = Loop(self.scheduler)  # where people, clients and trouble live
         self._tasks = set()
-        self._story = []
         self._events = 0
         self._armed = []  # pairs of an event's number and a future
         self._stored = {}  # the ids of lanes that may not have ended
@@ -67,7 +67,7 @@ class Simulation:
         troubles = [self.cluster.strike(trouble) for trouble in scenario.troubles]
         chores = [do_chore(self, chore, number) for number, chore in enumerate(scenario.chores)]
         await asyncio.gather(*troubles, *chores)
-        self.tell_story(None, "the trouble is over")
+        self.story.tell(None, "the trouble is over")
         self.is_trouble_over.set()
         self.last_activity = self.scheduler.time
         await ending.see_every_lane_end(self)
@@ -129,7 +129,7 @@ class Simulation:
     # Events: each is a moment at which trouble can strike
 
     def on_event(self, *story):
-        self.tell_story(*story)
+        self.story.tell(*story)
         self._count_event()
 
     def _count_event(self):
@@ -189,25 +189,6 @@ class Simulation:
             if info.id in self._ends:
                 self._ends.pop(info.id).set_result(None)
 
-    # What happened, for whoever reads a failure
-
-    def tell_story(self, *parts):
-        if not self.scheduler.is_over:
-            self._story.append((self.scheduler.time, parts))
-
-    def story(self):
-        for time, (process, *parts) in self._story:
-            words = (_words(each) for each in parts if each not in (None, "", ()))
-            yield f"{time:9.4f} {process or ''!s:6} {' '.join(words)}"
-
-
-def _words(value):
-    if not isinstance(value, Batch):
-        return str(value)[:400]
-    flags = [name for name in ("sync", "release") if getattr(value, name)]
-    state = f"{value.info.status} {value.info.blocked or ''}" if value.info else ""
-    return f"{value.lane} {value.position}+{len(value.blocks)} {' '.join(flags)} {state}"
-
 
 class _Log(logging.Handler):
     def __init__(self, simulation):
@@ -216,7 +197,7 @@ class _Log(logging.Handler):
 
     def emit(self, record):
         message = record.getMessage()
-        self._simulation.tell_story(None, "log:", message)
+        self._simulation.story.tell(None, "log:", message)
         self._simulation.ledger.check_text(message, "the log")
 
 
