@@ -88,6 +88,8 @@ async def _erase(simulation, scope):
 
 
 async def _snoop(simulation, chore, number):
+    if _any_lane(simulation) is None:
+        await asyncio.sleep(0.5)
     victim = _any_lane(simulation)
     if victim is None:
         return
