@@ -159,10 +159,12 @@ async def test_a_wait_is_not_shown_until_it_is_stored():
         lane = await node.submit("Refund.")
         await until(lambda: lane.status == "waiting")
         showing = asyncio.create_task(lane.open_waits())
+        loading = asyncio.create_task(host.lanes.load(lane.id))
         await asyncio.sleep(0)
-        shown_early = lane.waiting_on, showing.done()
+        shown_early = lane.waiting_on, showing.done(), loading.done()
         may_store.set()
-        assert shown_early == ([], False)
+        assert shown_early == ([], False, False)
+        assert [wait.method for wait in (await loading).waiting_on] == ["refund"]
         assert [wait.method for _, wait in await showing] == ["refund"]
 
 
@@ -321,3 +323,20 @@ async def test_a_host_that_has_lost_a_lane_unawares_takes_an_answer_to_its_new_w
             assert (await lane.resolve(wait.call, result="By hand.")).id == wait.id
             assert answers(await other.lanes.resume("job")) == ["By hand."]
         gate.opened.set()
+
+
+async def test_the_run_of_a_lost_and_deleted_lane_ends_before_its_id_is_used_again():
+    store = MemoryStore()
+    gate = Gate(read_only=True)
+    async with Host(store=store, model=ScriptedModel([calling("block"), "Done."])) as host:
+        shop = await host.start(LaneNode("o://shop", tools=[gate.tool]))
+        old = await shop.submit("Go.", id="job")
+        await gate.entered.wait()
+        await store.release("job")  # as a database's restart does
+        await store.delete(["job"])
+        new = await shop.submit("Go.", id="job")
+        await until(lambda: gate.calls == 2)
+        gate.opened.set()
+        assert (await new.wait()).result == "Done."
+        assert (await host.lanes.replay("job")).cid == new.cid
+        assert not old.status.ended

@@ -30,8 +30,7 @@ class OwnedWait(NamedTuple):
 
 async def current_waits(supervisor: "Supervisor", lane: TrackedLane) -> list[OwnedWait]:
     """Those that it stopped for, answered or not, with each sub-lane replaced by its own."""
-    if lane.run and lane.run.runner.stopped:
-        await lane.run.done.wait()  # it is storing them
+    await lane.until_its_stop_is_stored()
     found = []
     for wait in lane.waits_to_show:
         if not wait.lane:

@@ -63,8 +63,7 @@ class Claim:
         lane = self._lane
         supervisor = self._supervisor
         async with supervisor.cache.lock(lane.id):
-            if lane.run and lane.run.runner.stopped:
-                await lane.run.done.wait()
+            await lane.until_its_stop_is_stored()
             if lane.run or lane.state.status.ended:
                 return True
             if lane.id in supervisor.owned:

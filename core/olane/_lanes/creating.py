@@ -121,25 +121,39 @@ class NewLane:
             lane = self._track(plan, start)
             lane.journal.held = state == "held"
             lane.journal.needs = needs
-            try:
-                await lane.journal.commit(sync=self._syncs_start, release=state == "queued")
-            except OwnershipError:
+            if not await self._create(lane, release=state == "queued"):
                 lane = await self._earlier_start(start)
-            except StoreError as error:
-                if error.code is ErrorCode.NOT_FOUND:  # which no second try would mend
-                    message = f"{error} It was deleted, so no lane can continue or join it."
-                    raise OlaneError(message, ErrorCode.NOT_FOUND) from None
-                await supervisor.disown(start.id)  # it may be stored, with only the answer lost
-                raise
+            elif state == "queued":
+                lane.context = None
+                supervisor.cache.add(lane)
+                supervisor.cache.keep_objects(lane)
             else:
-                if state == "queued":
-                    lane.context = None
-                    supervisor.cache.add(lane)
-                    supervisor.cache.keep_objects(lane)
-                else:
-                    supervisor.register(lane, plan.equipment, resumed=False)
+                supervisor.register(lane, plan.equipment, resumed=False)
         lane.is_enqueued = state == "queued" and not lane.run
         return supervisor.handle(lane, self._options.get("output"))
+
+    async def _create(self, lane: TrackedLane, *, release: bool) -> bool:
+        """Store its start. False if its id is taken."""
+        supervisor = self._supervisor
+        namesake = supervisor.owned.get(lane.id)
+        if namesake and (run := namesake.run):
+            if await supervisor.store.info(lane.id):
+                return False
+            # This host lost it at a database's restart, and it has been deleted since. The store
+            # would take its writes for those of the new lane.
+            run.runner.release(now=True)
+            await run.done.wait()
+        try:
+            await lane.journal.commit(sync=self._syncs_start, release=release)
+        except OwnershipError:
+            return False
+        except StoreError as error:
+            if error.code is ErrorCode.NOT_FOUND:  # which no second try would mend
+                message = f"{error} It was deleted, so no lane can continue or join it."
+                raise OlaneError(message, ErrorCode.NOT_FOUND) from None
+            await supervisor.disown(lane.id)  # it may be stored, with only the answer lost
+            raise
+        return True
 
     async def _lanes_needed_by(self, start: Start) -> list[str]:
         """A parent in another process may be in another store too."""
@@ -228,8 +242,7 @@ class NewLane:
             return None
         scope = load_payload(origin.scope) if origin else self._options.get("scope", ANY_SCOPE)
         previous = await finding.load(self._supervisor, getattr(given, "id", given), scope)
-        if previous.run and previous.run.runner.stopped:
-            await previous.run.done.wait()  # its end must be stored before a lane links to it
+        await previous.until_its_stop_is_stored()  # before a lane links to it
         if not previous.state.status.ended:
             raise OlaneError(
                 f"Lane {previous.id} is {previous.state.status}. "

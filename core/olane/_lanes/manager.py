@@ -173,6 +173,7 @@ class LaneManager:
         self._supervisor.services.router.check_not_inherited()
         supervisor = self._supervisor
         lane = await finding.load(supervisor, ref, scope)
+        await lane.until_its_stop_is_stored()
         if output is not None and output_type(lane.state, {"output": output}, supervisor.services):
             supply(supervisor, lane, {"output": output})
         return supervisor.handle(lane, output)

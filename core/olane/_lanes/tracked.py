@@ -101,5 +101,10 @@ class TrackedLane:
             for wait in self.state.last_status.waits
         )
 
+    async def until_its_stop_is_stored(self) -> None:
+        """Returns at once unless it has just ended or begun to wait in this host."""
+        if self.run and self.run.runner.stopped:
+            await self.run.done.wait()
+
     def as_relative(self) -> Relative:
         return Relative(self.state, self.journal.head, self.objects)
