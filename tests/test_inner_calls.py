@@ -1,11 +1,13 @@
 """Whatever breaks off a tool, the side effects and sub-lanes inside it are not repeated unasked."""
 
 import asyncio
+import gc
 
 import pytest
 
 from helpers import Gate, answers, by_intent, until
 from olane import Call, Host, LaneNode, Node, OlaneError, tool
+from olane._values.shielding import shielded
 from olane.plugins.transports.zeromq.leader import Leader
 from olane.testing import FunctionModel, ScriptedModel
 
@@ -217,3 +219,19 @@ async def test_cancelling_run_at_any_moment_of_its_start_cancels_the_lane():
             await asyncio.wait([running])
     async with Host(adopt=False) as host:
         assert {info.status for info in await host.lanes.list()} == {"cancelled"}
+
+
+async def test_an_error_that_nobody_waits_for_any_more_is_not_logged(caplog):
+    may_fail = asyncio.Event()
+
+    async def failing():
+        await may_fail.wait()
+        raise OlaneError("Too late.")
+
+    task = asyncio.create_task(failing())
+    shielded(task).cancel()
+    may_fail.set()
+    await asyncio.wait([task])
+    del task
+    gc.collect()
+    assert caplog.text == ""

@@ -9,6 +9,7 @@ from olane._engine.call_request import CallRequest
 from olane._journal.keys import outer_key
 from olane._schema.json import digest, escape_surrogates
 from olane._values.errors import OlaneError, Suspended, UnknownOutcomeError
+from olane._values.shielding import shielded
 from olane.records import InnerCall, Json, Result
 
 if TYPE_CHECKING:
@@ -86,7 +87,7 @@ class InnerCalls:
             runner.record(asked)
         task = self._tasks.get(asked.call) or self._start(asked.call, work, unwind)
         try:
-            return await asyncio.shield(task)  # type: ignore[no-any-return]
+            return await shielded(task)  # type: ignore[no-any-return]
         except asyncio.CancelledError:
             if asked.call not in runner.calls.effects:
                 task.cancel()

@@ -28,6 +28,7 @@ from olane._nodes.registry import no_node
 from olane._schema.json import load_payload
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, OwnershipError, StoreError
+from olane._values.shielding import shielded
 from olane.records import Start
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ class NewLane:
                 (if_abandoned or self._start)(made.result())
 
         try:
-            lane = await asyncio.shield(making)
+            lane = await shielded(making)
         except asyncio.CancelledError:
             making.add_done_callback(go_on_alone)
             if not self.remote:

@@ -21,6 +21,7 @@ from olane._lanes.unsaved import RETRY_SECONDS, Unsaved
 from olane._lanes.watching import Watcher
 from olane._values.errors import ErrorCode, OlaneError, StoreError, logger
 from olane._values.secrets import redacted_message
+from olane._values.shielding import shielded
 from olane.records import LaneStatus
 
 T = TypeVar("T")
@@ -91,9 +92,7 @@ class Supervisor:
 
     def to_the_end(self, work: Coroutine[Any, Any, T]) -> Awaitable[T]:
         """It goes on even if its caller is cancelled, and then nobody needs its error."""
-        task = self.in_background(work)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return asyncio.shield(task)
+        return shielded(self.in_background(work))
 
     def handle(self, lane: TrackedLane, output: Any = None) -> Lane:
         return Lane(lane, self, output)
