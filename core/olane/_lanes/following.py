@@ -16,7 +16,9 @@ from olane.records import LaneStatus
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
 
+_PATIENCE_MS = 60_000
 _LOOK_SECONDS = 0.5
+_LATER_LOOK_SECONDS = 10
 _OTHER_HOSTS_SECONDS = 2  # for one of them to resume a lane that this host cannot
 
 
@@ -32,7 +34,7 @@ class Follower:
         lane: TrackedLane,
         *,
         through_waits: bool = False,
-        patience_ms: int = 60_000,
+        patience_ms: int = _PATIENCE_MS,
     ) -> None:
         """For `patience_ms` it stays with a lane whose model or node is down, or a sub-lane's."""
         self._patience_ms = patience_ms
@@ -118,7 +120,9 @@ class Follower:
                         await self._wait_for_progress()
                 return True
             if wait.kind == "node" and now < owner.state.status_since + self._patience_ms:
-                await asyncio.sleep(_LOOK_SECONDS)
+                # Each try writes to the store, and a tool that cannot wait stays for good.
+                is_recent = now < owner.state.status_since + _PATIENCE_MS
+                await asyncio.sleep(_LOOK_SECONDS if is_recent else _LATER_LOOK_SECONDS)
                 if supervisor.has_node(owner.state.start.node) and not supervisor.closed:
                     with suppress(MissingError):
                         await claim(supervisor, owner, any_program=self._lane.was_taken_over)
