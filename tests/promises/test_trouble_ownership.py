@@ -340,3 +340,19 @@ async def test_the_run_of_a_lost_and_deleted_lane_ends_before_its_id_is_used_aga
         assert (await new.wait()).result == "Done."
         assert (await host.lanes.replay("job")).cid == new.cid
         assert not old.status.ended
+
+
+async def test_a_cancel_does_not_raise_an_old_error_of_a_lane_that_has_ended_elsewhere():
+    def unreachable(scope):
+        raise ConnectionError
+
+    data = MemoryStore()
+    async with Host(store=data.connect(), deps=unreachable, adopt=False) as host:
+        lane = await (await host.start(shop([]))).submit("Pay.", id="bill")
+        with pytest.raises(OlaneError, match="ConnectionError"):
+            await lane.wait()
+        async with Host(store=data.connect(), deps=str, adopt=False) as other:
+            await other.start(shop([]))
+            await other.lanes.resume("bill")
+        await lane.cancel()
+        assert lane.status == "completed"

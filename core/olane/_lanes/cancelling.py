@@ -45,7 +45,7 @@ async def _cancel(supervisor: "Supervisor", lane: TrackedLane, *, wait: bool) ->
     while not lane.state.status.ended:
         if await claim(supervisor, lane, to_cancel=True):
             await _stop_here(lane)
-            if lane.setback:
+            if lane.setback and not lane.state.status.ended:  # or it is from an earlier run
                 raise lane.setback
         elif wait:
             await supervisor.store.changed()
