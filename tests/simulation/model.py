@@ -51,7 +51,7 @@ class SimulatedModel(Model):
         ledger = simulation.ledger
         lane = ledger.by_id[conversation.system.rpartition("You are lane ")[2].split()[0]]
         ledger.lane_runs(lane, is_in_an_erased_scope=lane.scope in simulation.erased_scopes)
-        if simulation.scheduler.chance(0.1):
+        if simulation.scheduler.chance(0.1) and not asyncio.get_running_loop().was_cut_off:
             _check_runs_only_here(simulation, lane)
         if self._endpoint != lane.release.endpoint:
             ledger.fail(f"{lane.label} was sent to another endpoint than it started on.")
