@@ -183,6 +183,107 @@ async def test_no_call_starts_while_a_tool_unwinds_to_wait(site, pay_under_lock)
     assert lane.result == "Done."
 
 
+def locking(effects, is_slow):
+    """Tools that are cut off half way for as long as `is_slow()`, and set the event first."""
+    is_stuck = asyncio.Event()
+
+    @tool(read_only=True)
+    async def under_lock(call: Call) -> None:
+        await call.use("o://shop", "note", {"word": "lock"})
+        try:
+            if is_slow():
+                is_stuck.set()
+                await asyncio.Event().wait()
+            await call.use("o://shop", "note", {"word": "pay"})
+        finally:
+            await call.use("o://shop", "note", {"word": "unlock"})
+
+    @tool(read_only=True)
+    async def further_in(call: Call) -> None:
+        await call.use("o://shop", "under_lock")
+
+    return is_stuck, [under_lock, further_in, noting(effects)]
+
+
+@pytest.mark.parametrize("inner", ["under_lock", "further_in"])
+async def test_no_call_starts_in_a_tool_that_is_cut_off_by_its_callers_timeout(site, inner):
+    effects = []
+    runs = []
+    is_stuck, tools = locking(effects, lambda: len(runs) == 1)
+
+    @tool(idempotent=True, timeout=60)
+    async def flow(call: Call) -> None:
+        runs.append(call)
+        await call.use("o://shop", inner)
+
+    async with site.host([calling("flow"), "Done."], [flow, *tools]) as host:
+        lane = await host.lanes.submit("Go.", "o://shop")
+        await is_stuck.wait()
+        runs[0].deadline.reschedule(0)
+        await lane.wait()
+    assert effects == ["lock", "pay", "unlock"]
+    assert lane.result == "Done."
+
+
+@pytest.mark.parametrize("inner", ["under_lock", "further_in"])
+async def test_no_call_starts_in_a_tool_that_is_cut_off_since_its_caller_must_wait(site, inner):
+    effects = []
+    runs = []
+    is_stuck, tools = locking(effects, lambda: len(runs) == 1)
+
+    async def flow(call: Call) -> None:
+        runs.append(call)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(call.use("o://shop", inner, key="work"))
+            await is_stuck.wait()
+            await call.ask("Go on?", key="ask")
+
+    lane, _ = await run_and_agree(site, flow, *tools)
+    assert effects == ["lock", "pay", "unlock"]
+    assert lane.result == "Done."
+
+
+@pytest.mark.parametrize("inner", ["under_lock", "further_in"])
+async def test_a_tool_that_its_caller_gives_up_on_still_cleans_up(site, inner):
+    effects = []
+    is_stuck, tools = locking(effects, lambda: True)
+
+    async def flow(call: Call) -> None:
+        work = asyncio.create_task(call.use("o://shop", inner))
+        await is_stuck.wait()
+        work.cancel()
+
+    lane, _ = await run_and_agree(site, flow, *tools)
+    assert effects == ["lock", "unlock"]
+    assert lane.result == "Done."
+
+
+async def test_a_side_effect_goes_on_with_its_calls_after_its_callers_timeout(site):
+    effects = []
+    runs = []
+    has_timed_out = asyncio.Event()
+
+    @tool(idempotent=True)
+    async def settle(call: Call) -> None:
+        runs[0].deadline.reschedule(0)
+        await has_timed_out.wait()
+        effects.append("settling")
+        await call.use("o://shop", "note", {"word": "pay"})
+
+    @tool(idempotent=True, timeout=60)
+    async def flow(call: Call) -> None:
+        runs.append(call)
+        try:
+            await call.use("o://shop", "settle")
+        finally:
+            has_timed_out.set()
+
+    async with site.host([calling("flow"), "Done."], [flow, settle, noting(effects)]) as host:
+        lane = await host.lanes.run("Go.", "o://shop")
+    assert effects == ["settling", "pay"]
+    assert lane.result == "Done."
+
+
 async def test_a_skipped_question_stops_the_lane_before_it_pays_again(site):
     payments = []
     remembered = {}

@@ -1,5 +1,7 @@
 """What is asked of the call path."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from olane.records import Json
@@ -13,3 +15,4 @@ class CallRequest(Struct, gc=False):
     method: str | None
     arguments: Json
     may_suspend: bool = True
+    is_cut_off: Callable[[], bool] | None = None  # see `InnerCalls._has_cut_off`

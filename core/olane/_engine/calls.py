@@ -185,6 +185,7 @@ class Calls:
         runner = self._runner
         tool = call.tool
         lane_call = LaneCall(runner, request.key, request.may_suspend and tool.repeatable)
+        lane_call.is_cut_off = request.is_cut_off
         if tool.before:
             await tool.before(lane_call)  # if this fails, the call has not started
         if not tool.is_async:

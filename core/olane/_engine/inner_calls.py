@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from olane._engine import recovery
@@ -32,6 +33,8 @@ class InnerCalls:
         self._count = 0
         self._asked: set[str] = set()  # the keys of this run so far
         self._tasks: dict[str, asyncio.Task[Any]] = {}
+        self._cancelled: set[str] = set()  # the keys of calls that the tool stopped waiting for
+        self.is_cut_off = False  # by its timeout, or by that of a call around it
         self._must_wait = False
         self._difference: str | None = None
         self._is_finished = False
@@ -67,10 +70,17 @@ class InnerCalls:
     async def use(self, key: str, address: str, method: str | None, arguments: Json) -> Result:
         calls = self._runner.calls
         may_suspend = self._may_suspend and not self._is_finished
-        result = await calls.call(CallRequest(key, address, method, arguments, may_suspend))
+        is_cut_off = partial(self._has_cut_off, key)
+        request = CallRequest(key, address, method, arguments, may_suspend, is_cut_off)
+        result = await calls.call(request)
         if calls.has_unsaved_effect:
             await self._runner.commit()  # the tool acts on it next, and may crash
         return result
+
+    def _has_cut_off(self, key: str) -> bool:
+        """Whether a call was cancelled since this tool unwinds, and so will run again with it."""
+        is_unwinding = self.is_cut_off or self._must_wait or self._difference is not None
+        return is_unwinding and key in self._cancelled
 
     async def run(
         self, asked: InnerCall, work: Callable[[], Awaitable[T]], unwind: Callable[[], None]
@@ -91,6 +101,7 @@ class InnerCalls:
         except asyncio.CancelledError:
             if asked.call not in runner.calls.effects:
                 task.cancel()
+                self._cancelled.add(asked.call)
             raise
 
     def _start(
@@ -110,6 +121,7 @@ class InnerCalls:
             if not task.cancelled():
                 task.exception()  # its caller may be gone
 
+        self._cancelled.discard(key)
         task = self._tasks[key] = asyncio.create_task(run())
         self._runner.calls.tasks.add(task)
         task.add_done_callback(forget)

@@ -1,5 +1,6 @@
 """The `Call` that a lane passes: what a tool does through it is journalled."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import datetime
@@ -29,6 +30,7 @@ class LaneCall(Call):
 
     approved = True
     _is_unwinding = False
+    is_cut_off: Callable[[], bool] | None = None
 
     def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
         self._runner = runner
@@ -132,11 +134,23 @@ class LaneCall(Call):
     async def _do(self, asked: InnerCall, work: Callable[[], Awaitable[T]]) -> T:
         # A tool that is being unwound will run again, and its `finally` blocks with it.
         inner = self._inner()
-        if self.may_suspend and self.deadline and self.deadline.expired():
-            raise TimeoutError
+        if interruption := self._interruption():
+            raise interruption
         if self._is_unwinding and not inner.was_recorded(asked):
             raise Suspended
-        return await inner.run(asked, work, self._unwind)
+        try:
+            return await inner.run(asked, work, self._unwind)
+        except asyncio.CancelledError:
+            inner.is_cut_off = self._interruption() is not None
+            raise
+
+    def _interruption(self) -> type[BaseException] | None:
+        """What is unwinding the tool from outside: its timeout, or a tool around it."""
+        if self.may_suspend and self.deadline and self.deadline.expired():
+            return TimeoutError
+        if self.may_suspend and self.is_cut_off and self.is_cut_off():
+            return asyncio.CancelledError
+        return None
 
     def _unwind(self) -> None:
         self._is_unwinding = True
