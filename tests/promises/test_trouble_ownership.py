@@ -249,6 +249,55 @@ async def test_a_write_that_is_under_way_when_another_call_fails_does_not_break_
         assert (await host.lanes.replay("bill")).status == "cancelled"
 
 
+@pytest.mark.parametrize("claim_fails", [False, True])
+async def test_a_host_closes_while_it_writes_what_it_could_not_store_before(clock, claim_fails):
+    data = MemoryStore()
+    store = connect(data)
+    gate = Gate()
+    is_writing = asyncio.Event()
+
+    async def slow_and_failing(batch):
+        del store.append
+        if claim_fails:
+            fail_once(store, "claim")
+        is_writing.set()
+        await asyncio.sleep(0.05)
+        raise StoreError("The disk is full.")
+
+    async with Host(store=store, model=ScriptedModel([calling("block"), "Done."])) as host:
+        await (await host.start(LaneNode("o://shop", tools=[gate.tool]))).submit("Go.", id="job")
+        await gate.entered.wait()
+        fail_once(store, "append", then="claim")
+        gate.opened.set()
+        await until(lambda: not host.lanes.active_lanes)
+        store.append = slow_and_failing
+        await until_stored(data, "job", clock, lambda _: is_writing.is_set())
+    async with Host(store=data.connect(), adopt=False) as other:
+        assert answers(await other.lanes.replay("job")) == ([] if claim_fails else ["through"])
+
+
+async def test_a_host_closes_while_it_notes_what_a_lane_lacks(monkeypatch):
+    monkeypatch.setattr("olane._host.host._GRACE_SECONDS", 0)
+    store = MemoryStore()
+    model = ScriptedModel([])
+    is_writing = asyncio.Event()
+
+    async def slow(batch):
+        is_writing.set()
+        await asyncio.sleep(0.05)
+
+    async with Host(store=store, adopt=False) as host:
+        node = await host.start(LaneNode("o://shop", model=model, output=Receipt))
+        await host.lanes.enqueue("Pay.", node, id="bill")
+    async with Host(store=store, adopt=False) as host:
+        await host.start(LaneNode("o://shop", model=model))
+        store.append = slow
+        resuming = asyncio.create_task(host.lanes.resume("bill"))
+        await is_writing.wait()
+    with pytest.raises(asyncio.CancelledError):
+        await resuming
+
+
 async def test_a_result_is_kept_while_another_host_has_the_lane(clock):
     """A database's restart frees every lane, though its host lives."""
     data = MemoryStore()
@@ -265,6 +314,38 @@ async def test_a_result_is_kept_while_another_host_has_the_lane(clock):
         await other.release("job")
         await until_stored(data, "job", clock, lambda info: info.status in ("completed", "waiting"))
         assert (answers(await host.lanes.load("job")), gate.calls) == (["through"], 1)
+
+
+async def test_a_kept_result_is_not_written_while_its_lane_runs_here_again(clock):
+    data = MemoryStore()
+    store = connect(data)
+    other = data.connect()
+    gate = Gate(idempotent=True)
+    claim = store.claim
+
+    async def refused_and_then_free(lane_id):
+        del store.claim
+        is_claimed = await claim(lane_id)
+        clock.skip(1)
+        await asyncio.sleep(0.3)  # the host's next try to write the result now waits its turn
+        await other.release(lane_id)
+        return is_claimed
+
+    async with Host(store=store, model=ScriptedModel([calling("block"), "Done."])) as host:
+        await (await host.start(LaneNode("o://shop", tools=[gate.tool]))).submit("Go.", id="job")
+        await gate.entered.wait()
+        await store.release("job")
+        assert await other.claim("job")
+        gate.opened.set()
+        await until(lambda: not host.lanes.active_lanes)
+        gate.opened.clear()
+        store.claim = refused_and_then_free
+        resuming = asyncio.create_task(host.lanes.resume("job"))
+        await until(lambda: gate.calls == 2 or resuming.done())
+        is_taken_away = await other.claim("job")
+        gate.opened.set()
+        assert not is_taken_away
+        assert (await resuming).result == "Done."
 
 
 async def test_a_result_that_the_store_took_and_then_lost_is_stored_again(clock):

@@ -77,6 +77,7 @@ class Claim:
                 return may_own_it and await self._start()
             finally:
                 if may_own_it and not lane.run:
+                    await lane.journal.until_no_write_is_under_way()  # if this was cancelled
                     lane.journal.rewind()
                     await supervisor.disown(lane.id)
 

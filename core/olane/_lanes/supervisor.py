@@ -232,8 +232,9 @@ class Supervisor:
         for lane_id, unsaved in list(self._unsaved.items()):
             if lane_id not in self.owned and (even_if_not_due or unsaved.retry_at <= now):
                 async with self.cache.lock(lane_id):
-                    with suppress(StoreError):
-                        await self.save_unsaved(lane_id)
+                    if lane_id not in self.owned:  # whoever had the lock may have started it
+                        with suppress(StoreError):
+                            await self.save_unsaved(lane_id)
         for lane_id, retry_at in list(self._unreleased.items()):
             if retry_at <= now:
                 async with self.cache.lock(lane_id):

@@ -43,6 +43,9 @@ class Unsaved:
         """
         journal = self.journal
         store = journal.store
+        # A try that was cancelled, as the host began to close, leaves its write behind.
+        await journal.until_no_write_is_under_way()
+        journal.rewind()
         self.retry_at = asyncio.get_running_loop().time() + RETRY_SECONDS
         try:
             if self.was_cancelled:
