@@ -9,7 +9,7 @@ import click
 from simulation.search import Search, next_seed
 
 _COUNTS = ("scenarios", "lanes", "completed", "failed", "cancelled", "erased")
-_COUNTS += ("effects", "waits", "cancels", "troubles")
+_COUNTS += ("effects", "waits", "blocked", "cancels", "troubles")
 
 
 @click.command()
