@@ -1,7 +1,6 @@
 """After a restore: holding the unfinished lanes of a backup until a person has looked at each."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -21,6 +20,7 @@ from olane.kit import (
     scope_text,
     why_held,
 )
+from olane.plugins.portions import for_each
 from olane.plugins.schedules.skipping import skip_due_occurrences
 from olane.plugins.stores.sqlite.store import SqliteStore
 
@@ -58,7 +58,7 @@ async def hold(host: Host, *, by: str = "") -> Sequence[str]:
             running.append(info.id)
 
     unfinished = await _unfinished(store)
-    await _for_each(unfinished, hold_one)
+    await for_each(unfinished, hold_one, at_once=_AT_ONCE)
     for schedule, time in await skip_due_occurrences(host):
         message = "The schedule %r skips its occurrence of %s, which may have run since the backup."
         logger.warning(message, schedule.name, time.isoformat(timespec="seconds"))
@@ -122,7 +122,7 @@ async def _release(store: Store, lanes: Sequence[LaneInfo], by: str) -> list[str
             await store.signal(info.id, release_signal(signals, by))
             released.append(info.id)
 
-    await _for_each(lanes, release_one)
+    await for_each(lanes, release_one, at_once=_AT_ONCE)
     return released
 
 
@@ -161,14 +161,6 @@ async def _unfinished(store: Store) -> list[LaneInfo]:
         if not status.ended:
             found |= {info.id: info for info in await store.lanes(LaneQuery(status=status))}
     return sorted(found.values(), key=lambda info: info.created, reverse=True)
-
-
-async def _for_each(lanes: Sequence[LaneInfo], work: Callable[[LaneInfo], Awaitable[None]]) -> None:
-    for start in range(0, len(lanes), _AT_ONCE):
-        some = lanes[start : start + _AT_ONCE]
-        for outcome in await asyncio.gather(*map(work, some), return_exceptions=True):
-            if outcome is not None:
-                raise outcome
 
 
 def _now() -> datetime:

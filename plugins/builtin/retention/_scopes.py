@@ -1,14 +1,16 @@
 """Erasing all that a scope has stored."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from attrs import frozen
 
 from olane import ErrorCode, Host, OlaneError, StoreError
 from olane.kit import ANY_SCOPE, CANCEL, LaneInfo, LaneQuery, scope_text
+from olane.plugins.portions import for_each
 from olane.plugins.retention._groups import (
     AT_ONCE,
     cids_of,
@@ -70,8 +72,7 @@ async def _cancel_unfinished(host: Host, lanes: Sequence[LaneInfo]) -> None:
     unfinished = {info.id: info for info in lanes if not info.status.ended}
     # A parent takes its sub-lanes with it. Cancelled first, they would wake it.
     parents = [info.id for info in unfinished.values() if info.parent not in unfinished]
-    for first in range(0, len(parents), AT_ONCE):
-        await _all(_cancel(host, lane) for lane in parents[first : first + AT_ONCE])
+    await for_each(parents, partial(_cancel, host), at_once=AT_ONCE)
 
 
 async def _cancel(host: Host, lane_id: str) -> None:
@@ -92,15 +93,8 @@ async def _cancel(host: Host, lane_id: str) -> None:
 
 
 async def _remove_values(host: Host, scope: str, keys: Sequence[str]) -> None:
-    for first in range(0, len(keys), AT_ONCE):  # together, they share a sync
-        await _all(host.store.put(scope, key, None) for key in keys[first : first + AT_ONCE])
-
-
-async def _all(work: Iterable[Awaitable[None]]) -> None:
-    """Side by side. An error is raised once all have ended."""
-    for outcome in await asyncio.gather(*work, return_exceptions=True):
-        if outcome is not None:
-            raise outcome
+    # Together, they share a sync.
+    await for_each(keys, lambda key: host.store.put(scope, key, None), at_once=AT_ONCE)
 
 
 @contextmanager
