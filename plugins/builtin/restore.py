@@ -22,7 +22,6 @@ from olane.kit import (
 )
 from olane.plugins.portions import for_each
 from olane.plugins.schedules.skipping import skip_due_occurrences
-from olane.plugins.stores.sqlite.store import SqliteStore
 
 __all__ = ["held", "hold", "release", "release_all"]
 
@@ -67,7 +66,7 @@ async def hold(host: Host, *, by: str = "") -> Sequence[str]:
             f"A host is already running lane {min(running)} ({len(running):,} in all), and may "
             "repeat its effects. Stop every host on this store, and hold the lanes again."
         )
-    if isinstance(store, SqliteStore) and await store.has_other_owners():
+    if await store.has_other_owners():
         raise OwnershipError(
             "The unfinished lanes are now held, but a host already runs on this store, and may "
             "have repeated effects. If this is the restored store, stop every host on it, and hold "

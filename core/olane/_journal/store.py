@@ -143,6 +143,13 @@ class Store(ABC):
     @abstractmethod
     async def release(self, lane: str) -> None: ...
 
+    async def has_other_owners(self) -> bool:
+        """Whether another host that has written to a lane still has the store open.
+
+        False if the store cannot tell.
+        """
+        return False
+
     @abstractmethod
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
         """The oldest lanes of these nodes that have no living owner and `can_go_on`.

@@ -124,7 +124,6 @@ class SqliteStore(Store):
         )
 
     async def has_other_owners(self) -> bool:
-        """Whether another host that has written to a lane still has the store open."""
         return await self._read(lambda _: self._liveness.others_live())
 
     async def claimable(self, nodes: Collection[str], limit: int) -> Sequence[str]:
