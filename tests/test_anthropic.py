@@ -310,7 +310,7 @@ def _cycle():
     [
         (datetime.datetime(2027, 1, 2, 3, 4, tzinfo=datetime.UTC), "2027-01-02T03:04:00Z"),
         (Decimal("1.10"), "1.10"),
-        (b"\x00\xff", "AP8="),
+        (b"\x00\xff", '{"file":"file","media_type":"application/octet-stream","size":2,'),
         ({3, 10, 2}, "[2,3,10]"),
         ([float("nan")], '["NaN"]'),
         (2**70, "1180591620717411303424"),

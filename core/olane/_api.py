@@ -17,7 +17,9 @@ from olane._nodes.call import Call
 from olane._nodes.node import Node
 from olane._nodes.policy import Decision, Policy, ProposedCall
 from olane._nodes.tool import tool
+from olane._nodes.workflow import workflow
 from olane._values.address import Address
+from olane._values.chat import ChatMessage
 from olane._values.errors import (
     ErrorCode,
     ModelError,
@@ -26,6 +28,7 @@ from olane._values.errors import (
     StoreError,
     UnknownOutcomeError,
 )
+from olane._values.files import File
 from olane._values.limits import Limits
 from olane._values.model import Answer, Conversation, Delta, Model
 from olane._values.prompt_loader import PromptLoader
@@ -39,11 +42,13 @@ __all__ = [
     "Capability",
     "CapabilityResult",
     "CapabilityType",
+    "ChatMessage",
     "Conversation",
     "Decision",
     "Delta",
     "ErrorCode",
     "Event",
+    "File",
     "Host",
     "Lane",
     "LaneContext",
@@ -70,4 +75,5 @@ __all__ = [
     "hookimpl",
     "run",
     "tool",
+    "workflow",
 ]

@@ -12,7 +12,9 @@ from olane._engine.options import (
     with_output_as_schema,
 )
 from olane._engine.reach import Catalog
+from olane._engine.request import workflow_intent
 from olane._engine.runner import Runner
+from olane._engine.sub_lanes import child_id
 from olane._host.defaults import Default
 from olane._host.host import home
 from olane._host.transport import Transport
@@ -21,7 +23,7 @@ from olane._journal.holds import hold_signal, release_signal, why_held
 from olane._journal.journal import Journal
 from olane._journal.keys import call_order, outer_keys
 from olane._journal.signals import CANCEL, signal_record
-from olane._journal.state import LaneState
+from olane._journal.state import LaneState, characters_of
 from olane._journal.steps import CallState, result_text
 from olane._journal.store import Batch, LaneInfo, LaneQuery, Progress, Store
 from olane._journal.text import one_line, printable
@@ -36,8 +38,17 @@ from olane._nodes.tracer import Span, Tracer, traced
 from olane._schema.json import escape_surrogates, from_json, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
-from olane._values.errors import DamageError, NotSentError, Suspended, did_you_mean, logger
+from olane._values.errors import (
+    DamageError,
+    NotSentError,
+    Suspended,
+    TransientError,
+    did_you_mean,
+    logger,
+)
+from olane._values.files import as_file, describe, with_files
 from olane._values.forks import check_not_forked, detach_descriptor
+from olane._values.media_types import is_text
 from olane._values.secrets import redacted_message
 from olane._values.world import now_ms
 
@@ -72,11 +83,16 @@ __all__ = [
     "Suspended",
     "Tool",
     "Tracer",
+    "TransientError",
     "Transport",
+    "as_file",
     "bind",
     "call_order",
+    "characters_of",
     "check_not_forked",
+    "child_id",
     "cid_text",
+    "describe",
     "detach_descriptor",
     "did_you_mean",
     "escape_surrogates",
@@ -84,6 +100,7 @@ __all__ = [
     "from_json",
     "hold_signal",
     "home",
+    "is_text",
     "load_payload",
     "logger",
     "model_settings",
@@ -102,5 +119,7 @@ __all__ = [
     "to_json",
     "traced",
     "why_held",
+    "with_files",
     "with_output_as_schema",
+    "workflow_intent",
 ]

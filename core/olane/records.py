@@ -12,7 +12,9 @@ from msgspec import Struct
 Json: TypeAlias = str
 Dollars: TypeAlias = str
 Stop: TypeAlias = Literal["end", "cut", "paused", "refused", "overflow", "invalid"]
-WaitKind: TypeAlias = Literal["approval", "answer", "time", "outcome", "lane", "model", "node"]
+WaitKind: TypeAlias = Literal[
+    "approval", "answer", "result", "time", "outcome", "lane", "turn", "model", "node"
+]
 
 
 class LaneStatus(StrEnum):
@@ -68,6 +70,25 @@ class Attachment(_Value, frozen=True):
     media_type: str
     size: int
     data: bytes
+    tokens: int = 0
+
+
+class Link(_Value, frozen=True):
+    """An earlier lane, by the CID of its last block. For a fork, by its id and a position in it."""
+
+    cid: bytes
+    lane: str = ""
+    position: int = 0
+
+
+class ToolSpec(_Value, cache_hash=True, frozen=True):
+    """A tool as the model sees it. One without an address belongs to the lane itself."""
+
+    name: str
+    description: str
+    schema: Json
+    address: str = ""
+    method: str = ""
 
 
 class Definition(_Value, kw_only=True, cache_hash=True, frozen=True):
@@ -125,9 +146,43 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
     workflow: str = ""
     params: Json | None = None
     thread: str = ""
-    previous_step: int | None = None
+    turn: int = 0
+    after: str = ""  # the turn that had yet to end when this one was stored
+    previous_lane: str = ""
+    previous_position: int = 0
+    fork_of: str = ""
+    fork_step: int | None = None
+    key_base: str = ""  # of its idempotency keys, if they are another lane's
+    handoff: bool = False
+    client_tools: tuple[ToolSpec, ...] = ()
     cost_budget: Dollars | None = None
     files: tuple[Attachment, ...] = ()
+
+
+class Turn(_Record, tag="turn", frozen=True):
+    """The earlier turns of its thread have ended, and it carries this conversation on."""
+
+    previous: Link | None = None
+    earlier_turns: int = 0
+
+
+class Messages(_Record, tag="messages", frozen=True):
+    """The conversation that the caller already had, which comes before the intent."""
+
+    messages: Json
+    files: tuple[Attachment, ...] = ()
+
+
+class Recap(_Record, tag="recap", frozen=True):
+    """A copy of the messages from the lane `oldest` up to this one, so that few need be read.
+
+    `level` is one more than the highest among the recaps that it has taken in.
+    """
+
+    messages: Json
+    oldest: Link
+    level: int
+    characters: int
 
 
 class Change(_Record, tag="change", frozen=True):
@@ -167,16 +222,6 @@ class Status(_Record, tag="status", frozen=True):
     error: str | None = None
     code: int | None = None
     waits: tuple[Wait, ...] = ()
-
-
-class ToolSpec(_Value, cache_hash=True, frozen=True):
-    """A tool as the model sees it. One without an address belongs to the lane itself."""
-
-    name: str
-    description: str
-    schema: Json
-    address: str = ""
-    method: str = ""
 
 
 class Setup(_Value, frozen=True):
@@ -227,18 +272,32 @@ class Reply(_Record, tag="reply", frozen=True):
     cost: Dollars | None = None
 
 
+class Spent(_Record, tag="spent", frozen=True):
+    """Tokens that no recorded reply accounts for, such as those of a stream that broke off."""
+
+    usage: Usage
+
+
 class InnerCall(_Record, tag="inner", frozen=True):
-    """What a tool asked of its `Call`. When the tool runs again, it must ask the same."""
+    """What a tool asked of its `Call`. When the tool runs again, it must ask the same.
+
+    A call that has no `Result` is over once it is recorded with an `outcome`.
+    """
 
     call: str
     action: Literal["use", "spawn", "ask", "wait_until", "now"]
     address: str = ""
     method: str = ""
     digest: str = ""
+    outcome: Json | None = None
+    fork_of: str = ""  # the id of the lane that its sub-lane is to be a fork of
 
 
 class Attempt(_Record, tag="attempt", frozen=True):
-    """A call is about to start. `requested` is what was asked for, if a person edited that."""
+    """A call is about to start. `requested` is what was asked for, if a person edited that.
+
+    `reaches_tool` is false for one that was refused, or that the lane answers itself.
+    """
 
     call: str
     address: str
@@ -247,6 +306,7 @@ class Attempt(_Record, tag="attempt", frozen=True):
     repeatable: bool = False
     read_only: bool = False
     requested: Json | None = None
+    reaches_tool: bool = True
 
 
 class Result(_Record, tag="result", frozen=True):
@@ -265,6 +325,7 @@ class Result(_Record, tag="result", frozen=True):
     rerun_on_start: bool = False
     details: Json | None = None
     files: tuple[Attachment, ...] = ()
+    cut_short: bool = False  # by the lane's end
 
 
 class Cycle(_Record, tag="step", frozen=True):
@@ -299,11 +360,15 @@ class Child(_Record, tag="child", frozen=True):
 
 Record: TypeAlias = (
     Start
+    | Turn
+    | Messages
+    | Recap
     | Change
     | Status
     | Prompt
     | Notice
     | Reply
+    | Spent
     | InnerCall
     | Attempt
     | Result

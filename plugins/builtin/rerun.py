@@ -205,11 +205,15 @@ async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
     outer = {key for inner in calls for key in outer_keys(inner)}
     repeated = set[str]()
     for event in events:
-        made = event.data
         if event.type == "child":
-            async for inner in _recorded(host, await host.lanes.load(made.id, scope=lane.scope)):
+            async for inner in _recorded(
+                host, await host.lanes.load(event.data.id, scope=lane.scope)
+            ):
                 yield inner
-        if event.type != "attempt" or not repeated.isdisjoint([made.call, *outer_keys(made.call)]):
+        if event.type != "attempt" or not event.data.reaches_tool:
+            continue
+        made = event.data
+        if not repeated.isdisjoint([made.call, *outer_keys(made.call)]):
             continue
         drives = made.address == CAPABILITIES and (made.call in outer or "." not in made.call)
         if drives or made.call in spawners or made.method == "intent":

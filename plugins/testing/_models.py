@@ -8,10 +8,11 @@ from typing import Any, TypeAlias
 
 from olane import Conversation, Delta, Model, ModelError
 from olane.kit import to_json
-from olane.records import Reply, ToolCall
+from olane.records import Attachment, Reply, ToolCall
 
 # An answer, a list of calls by name and arguments, a whole reply, or an error to raise.
 Turn: TypeAlias = str | Sequence[tuple[str, Any]] | Reply | Exception
+_WORD = re.compile(r"\s*\S+|\s+")
 
 
 class FunctionModel(Model):
@@ -20,6 +21,9 @@ class FunctionModel(Model):
     def __init__(self, function: Callable[[Conversation], Any], *, name: str = "function") -> None:
         self.name = name
         self._function = function
+
+    def check_file(self, file: Attachment) -> None:
+        """It takes any."""
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         turn = self._function(conversation)
@@ -33,16 +37,21 @@ class FunctionModel(Model):
             prefix, calls = f"call_{len(conversation.messages)}", []
             for number, (name, arguments) in enumerate(turn):
                 calls.append(ToolCall(f"{prefix}_{number}", name, to_json(arguments)))
-            return Reply("", tuple(calls))
-        for word in re.findall(r"\s*\S+|\s+", turn.text):
+            turn = Reply("", tuple(calls))
+        for word in _WORD.findall(turn.text):
             emit(Delta(word))
+        for call in turn.calls:
+            if call.name == "final_answer":
+                for word in _WORD.findall(call.arguments):
+                    emit(Delta(tool=call.name, arguments=word))
         return turn
 
 
 class ScriptedModel(FunctionModel):
     """Plays its turns from the start for each lane, and from where it was after a resume.
 
-    A follow-up carries on the conversation, and so the script. A summary takes no turn.
+    A follow-up carries on the conversation, and so the script. A summary takes no turn, and
+    nor does a reply in `chat_history`.
     """
 
     def __init__(self, turns: Sequence[Turn], latency: float = 0) -> None:
@@ -60,7 +69,7 @@ class ScriptedModel(FunctionModel):
         messages = conversation.messages
         seen, played = conversation.cache.get(self, (0, conversation.summarized_turns))
         for message in messages[seen:]:
-            played += isinstance(message, Reply)
+            played += isinstance(message, Reply) and message.model != "chat_history"
         if played >= len(self._turns):
             raise ModelError(f"The script has {len(self._turns)} turns, and the lane wants more.")
         turn: Turn = self._turns[played]

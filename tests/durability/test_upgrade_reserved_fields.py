@@ -1,6 +1,5 @@
 """Journals that use the fields which format 2 reserves, as a later Olane will write them."""
 
-import libipld
 import pytest
 from msgspec.structs import replace
 
@@ -9,19 +8,11 @@ from olane._journal import codec
 from olane.kit import Batch, Journal
 from olane.plugins.archive import export_lane, import_lanes, verify, verify_file
 from olane.plugins.stores.memory import MemoryStore
-from olane.records import Attachment, Prompt, Reply, Result, Start
+from olane.records import Reply, Start
 
-CONTENT = libipld.encode_dag_cbor(b"%PDF-1.7 \0\xff")
-FILES = (Attachment("invoice.pdf", "application/pdf", 11, codec.cid_of(CONTENT)),)
 TURNS = [[("look", {})], [("pay", {})], "Paid."]
 USES = {
-    "workflow": (Start, {"workflow": "refund_order", "params": '{"order":"A17"}'}),
-    "thread": (Start, {"thread": "chat-7"}),
-    "fork": (Start, {"previous_step": 0}),
     "cost budget": (Start, {"cost_budget": "0"}),
-    "file with the intent": (Start, {"files": FILES}),
-    "file in the prompt": (Prompt, {"files": FILES}),
-    "file from a tool": (Result, {"files": FILES}),
 }
 PRICED = (Reply, {"cost": "0.0123"})
 
@@ -43,7 +34,7 @@ async def store_lane_that_uses(site, kind, fields):
     await draft.commit()
     blocks = await draft.store.read(lane.id)
     links = [link for _, data in blocks for link in codec.decode(data)[1]]
-    shared = {link: await draft.store.read_shared(link) or CONTENT for link in links}
+    shared = {link: await draft.store.read_shared(link) for link in links}
     async with site.host() as host:
         await host.store.restore([Batch(lane.id, 0, blocks, shared, draft.info())])
     return draft.info()
@@ -60,26 +51,9 @@ async def test_such_a_journal_reads_verifies_and_moves_whole(site, use):
     async with Host(store="memory:", adopt=False) as other:
         assert (await import_lanes(other, path)).cid == info.cid
         events = [event async for event in (await other.lanes.load(info.id)).events()]
-        file = await other.store.read_shared(FILES[0].data)
     event = next(event for event in events if type(event.data) is kind)
     assert {name: getattr(event.data, name) for name in fields} == fields
     assert set(fields) <= set(event.as_json()["data"])
-    assert file == (CONTENT if "files" in fields else None)
-
-
-async def test_a_lane_whose_file_is_altered_does_not_verify(site, monkeypatch):
-    monkeypatch.setitem(globals(), "CONTENT", libipld.encode_dag_cbor(b"another file"))
-    info = await store_lane_that_uses(site, *USES["file from a tool"])
-    async with site.host() as host:
-        with pytest.raises(OlaneError, match="that it links to is missing or altered"):
-            await verify(host, info.id)
-
-
-async def test_a_file_is_erased_with_its_lane(site):
-    info = await store_lane_that_uses(site, *USES["file from a tool"])
-    async with site.host() as host:
-        await host.lanes.erase([info.id])
-        assert await host.store.read_shared(FILES[0].data) is None
 
 
 @pytest.mark.parametrize("use", USES)

@@ -39,7 +39,8 @@ class OldStore:
         """Every lane and value reads as the release reported it."""
         async with Host(store=self.url, adopt=False) as host:
             infos = await host.lanes.list(limit=None)
-            expected = [lane["info"] | {"blocked": None} for lane in self.lanes.values()]
+            added = {"blocked": None, "thread": None, "turn": 0}
+            expected = [lane["info"] | added for lane in self.lanes.values()]
             assert [asdict(info) for info in infos] == expected
             for lane_id, expected in self.lanes.items():
                 lane = await host.lanes.load(lane_id)

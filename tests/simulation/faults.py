@@ -126,6 +126,6 @@ FAULTS = {
         Edit("_values/secrets.py", "    if deps is not None:\n", "    if False:\n")
     ],
     "prune erases a conversation that was continued meanwhile": [
-        Edit("_journal/store.py", 'if earlier := by_cid.get(info.previous or ""):', "if False:")
+        Edit("_journal/store.py", 'if earlier := by_ref.get(info.previous or ""):', "if False:")
     ],
 }

@@ -6,11 +6,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
+from msgspec.structs import replace
+
 from olane._engine import approvals, flags, recovery, trouble
 from olane._engine.call_request import CallRequest
 from olane._engine.capability import result_of
 from olane._engine.lane_call import LaneCall
 from olane._engine.middleware import ToolChain, check_is_let_through
+from olane._journal.steps import WORKFLOW_KEY
 from olane._nodes.arguments import BoundCall, bind
 from olane._nodes.registry import Target
 from olane._schema.json import from_json, load_payload, to_json
@@ -22,6 +25,7 @@ from olane._values.errors import (
     UnknownOutcomeError,
     invalid_parameters,
 )
+from olane._values.files import File, FilesAside
 from olane.records import Attempt, Json, Result, Wait
 
 if TYPE_CHECKING:
@@ -41,6 +45,8 @@ class Calls:
         self.tasks: set[asyncio.Task[Any]] = set()  # of inner calls
         self.followers: set[asyncio.Task[Any]] = set()  # those that only wait for a sub-lane
         self.has_unsaved_effect = False
+        self.files: dict[str, list[File]] = {}  # of the results that are not yet recorded, by key
+        self.workflow_error: OlaneError | None = None
         self._running = 0
         self._idle: asyncio.Event | None = None
 
@@ -64,7 +70,8 @@ class Calls:
                 if present and (shown := present(self._runner, result)):
                     result = await shown
             finally:
-                self._runner.record(result)  # a faulty template must not lose it
+                # A faulty template must not lose it.
+                self._runner.record(result, self.files.pop(request.key, None))
             self.has_unsaved_effect |= request.key in self.effects
             return result
         finally:
@@ -114,6 +121,8 @@ class Calls:
                 )
             return await self._invoke(request, call, attempt)
         except OlaneError as error:
+            if request.key == WORKFLOW_KEY:
+                self.workflow_error = error
             if request.may_suspend:
                 was_bound = call is not None
                 trouble.wait_if_it_passes(self._runner, request, error, was_bound, starts_before)
@@ -198,6 +207,8 @@ class Calls:
                 self.effects.add(request.key)
             if not tool.read_only:
                 await runner.commit(sync=True)
+            if tool.workflow:
+                lane_call.begin_workflow()
             value = await self._router.invoke(call, lane_call, trace=not runner.middleware)
         finally:
             if not tool.is_async:
@@ -206,9 +217,21 @@ class Calls:
                 await lane_call.inner_calls.finish()
         if self._state.waits:
             lane_call.check_nothing_was_left_out()
-        if call.address == CAPABILITIES:
-            return result_of(request.key, tool.name, value, self._router, runner.deps)
-        return Result(request.key, self._router.encode(tool.name, value))
+        with self.files_aside(request.key) as files:
+            if call.address == CAPABILITIES:
+                result = result_of(request.key, tool.name, value, self._router, runner.deps)
+            else:
+                result = Result(request.key, self._router.encode(tool.name, value))
+        return self.with_files(result, files) if files else result
+
+    def files_aside(self, key: str) -> FilesAside:
+        """Code gets bytes as base64, which would mean nothing to a model."""
+        call = self._state.calls.get(key)
+        return FilesAside(bytes_too=call is not None and call.request is not None)
+
+    def with_files(self, result: Result, by_cid: dict[str, File]) -> Result:
+        files = self.files[result.call] = list(by_cid.values())
+        return replace(result, files=tuple(file.attachment for file in files))
 
     async def authorize(self, request: CallRequest) -> BoundCall:
         """All that comes before a call starts, without starting it."""

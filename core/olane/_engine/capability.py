@@ -57,13 +57,15 @@ class Draft:
     """A lane's prompt before it is rendered, which each capability may shape.
 
     `tools` are the nodes' tools within reach, by address and name. If `list_all` is off, only those
-    `at_hand` are listed, and the rest are called through `use`. `notes` go before the intent.
+    `at_hand` are listed, and the rest are called through `use`. `notes` go before the intent, and
+    `instructions` into the system text, so they must not change from one turn to the next.
     """
 
     tools: dict[tuple[str, str], Tool]
     list_all: bool = True
     at_hand: set[tuple[str, str]] = Factory(set)
     notes: list[str] = Factory(list)
+    instructions: list[str] = Factory(list)
 
 
 class Capability:

@@ -31,7 +31,7 @@ Objects = Mapping[str, Any]  # options, by name
 
 @frozen
 class Equipment:
-    model: Model
+    model: Model | None  # a workflow needs none
     capabilities: CapabilitySet
     middleware: tuple[Middleware, ...]
     output: Schema | None
@@ -51,8 +51,8 @@ class MissingError(OlaneError):
         self.address = address
 
 
-def model_settings(model: Model) -> Json:
-    identity = model.identity()
+def model_settings(model: Model | None) -> Json:
+    identity = model and model.identity()
     return _without_secrets(to_json(identity)) if identity else "{}"
 
 
@@ -76,7 +76,7 @@ def find_equipment(state: LaneState, supplied: Objects, services: Services) -> E
     # These two make the first prompt, which is then recorded.
     needs_words = state.setup is None
     return Equipment(
-        find_model(state, supplied, services),
+        find_model(state, supplied, services) if state.model else None,
         find_capabilities(state, supplied, services),
         _find_middleware(state, supplied, services),
         output_schema(find_output(state, supplied, services)),
@@ -126,6 +126,8 @@ def find_capabilities(state: LaneState, supplied: Objects, services: Services) -
     classes = dict(zip(start.capabilities, state.definition.capability_classes, strict=False))
     offered = [spec.method for spec in state.tools.values() if spec.address == CAPABILITIES]
     needed = {FIRST_CAPABILITY, "execute", state.next, *offered, *state.definition.offer}
+    if start.workflow:
+        needed = {state.next}
     found = {}
     for name in start.capabilities:
         candidates = _capabilities_named(name, state, supplied, services)
@@ -186,13 +188,19 @@ def _find_middleware(
 def output_type(state: LaneState, supplied: Objects, services: Services) -> Any:
     """The type that the lane's result has, if it is at hand."""
     if state.start.output is None:
-        return None
+        return _workflow_type(state, services) if state.start.workflow else None
     for source in (supplied, node_defaults(state.start.node, services)):
         schema = output_schema(source.get("output"))
         fits = schema and schema.checks_the_same_as(state.start.output)
         if schema and fits and set(state.definition.validators) <= set(schema.validators):
             return source["output"]
     return None
+
+
+def _workflow_type(state: LaneState, services: Services) -> Any:
+    node = services.router.registry.nodes.get(state.start.node)
+    tool = node.olane_tools.get(state.start.workflow) if node else None
+    return tool.return_type if tool and tool.workflow else None
 
 
 def find_output(state: LaneState, supplied: Objects, services: Services) -> Any:

@@ -41,6 +41,7 @@ def tighten(target: Target, recorded: Json) -> Target:
         idempotent="once" not in guards,
         requires_approval="approval" in guards,
         hidden="hidden" in guards,
+        workflow=tool.workflow and "once" not in guards,
         orchestrates=tool.orchestrates and "once" not in guards,
     )
     return evolve(target, tool=tightened)

@@ -83,9 +83,11 @@ def follow_up_options(
     if node != start.node:
         left_out |= set(options_given(previous.state)) - _KEPT_ON_ANY_NODE
     inherited: dict[str, Any] = {"scope": load_payload(start.scope), "caller": start.caller}
+    if start.workflow and not given.get("fork"):
+        left_out |= {"output", *_CHOICE_OF_CAPABILITIES}  # which were those of its code
     try:
         named = kept_options(previous, services, leaving_out=left_out) | given
-        if "model" not in named and "model" not in defaults:
+        if "model" not in named and "model" not in defaults and previous.state.model:
             inherited["model"] = _option("model", previous, services)
     except MissingError as error:
         raise MissingError(f"Lane {start.id} cannot be followed here. {error}") from error
@@ -120,7 +122,7 @@ def child_defaults(
             for name in ("instructions", "prompt_loader", "middleware", "offer")
             if name in options_given(parent.state)
         ]
-    if is_own_node or "model" not in defaults:
+    if parent.state.model and (is_own_node or "model" not in defaults):
         names.append("model")
     names = [name for name in names if name == "middleware" or name not in given]
     return inherited | {name: _option(name, parent, services) for name in names}

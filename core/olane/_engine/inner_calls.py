@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _RULE = (
     "A tool that runs again must make the same calls with the same values, and two different "
-    "calls cannot share a key. Get what changes, such as a price or the time, through call.use."
+    "calls cannot share a key. Get what changes through its Call: a price with call.tool or "
+    "call.use, and the time with call.now."
 )
 
 
@@ -45,16 +46,16 @@ class InnerCalls:
         self._count += 1
         return f"{self._key}.{self._count}"
 
-    def _recorded(self, key: str) -> InnerCall | None:
+    def recorded(self, key: str) -> InnerCall | None:
         return self._runner.state.inner_calls.get(outer_key(key), {}).get(key)
 
     def was_recorded(self, asked: InnerCall) -> bool:
-        recorded = self._recorded(asked.call)
+        recorded = self.recorded(asked.call)
         return recorded is not None and recovery.is_the_same(recorded, asked)
 
     async def as_recorded(self, asked: InnerCall, values: Any) -> InnerCall:
         """The recorded call, if this one names the same tool and values in another way."""
-        recorded = self._recorded(asked.call)
+        recorded = self.recorded(asked.call)
         if not recorded or (recorded.address, recorded.method) == (asked.address, asked.method):
             return asked
         reach = self._runner.reach
@@ -99,10 +100,14 @@ class InnerCalls:
         try:
             return await shielded(task)  # type: ignore[no-any-return]
         except asyncio.CancelledError:
-            if asked.call not in runner.calls.effects:
+            if not self.goes_on_alone(asked.call):
                 task.cancel()
                 self._cancelled.add(asked.call)
             raise
+
+    def goes_on_alone(self, key: str) -> bool:
+        """Whether a call is carried to its end though its caller has been cancelled."""
+        return key in self._runner.calls.effects
 
     def _start(
         self, key: str, work: Callable[[], Awaitable[Any]], unwind: Callable[[], None]

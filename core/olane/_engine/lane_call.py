@@ -3,21 +3,25 @@
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from uuid import NAMESPACE_URL, uuid5
+
+from msgspec.structs import replace
 
 from olane._engine import sub_lanes
 from olane._engine.inner_calls import InnerCalls
 from olane._engine.recovery import error_of
 from olane._engine.waits import last_wait, new_wait
+from olane._engine.workflow_calls import WorkflowCalls
 from olane._nodes.call import Call, Origin
 from olane._nodes.lane_view import LaneView
 from olane._schema.json import digest, escape_surrogates, load_payload, to_json
 from olane._values import world
 from olane._values.address import Address
-from olane._values.errors import Suspended
-from olane.records import InnerCall
+from olane._values.errors import ErrorCode, OlaneError, Suspended
+from olane._values.files import File, with_files
+from olane.records import InnerCall, Json, Result
 
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
@@ -29,11 +33,13 @@ class LaneCall(Call):
     """A call within a lane. `may_suspend` says that it, and all around it, can safely run again."""
 
     approved = True
+    is_workflow = False
     _is_unwinding = False
     is_cut_off: Callable[[], bool] | None = None
 
     def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
         self._runner = runner
+        self._router = runner.router
         self.key = key
         self.caller = runner.state.start.node
         self.may_suspend = may_suspend
@@ -41,8 +47,7 @@ class LaneCall(Call):
 
     @property
     def idempotency_key(self) -> str:
-        start = self._runner.state.start
-        return str(uuid5(NAMESPACE_URL, f"olane:{start.id}{start.nonce}/{self.key}"))
+        return str(uuid5(NAMESPACE_URL, f"olane:{self._runner.state.key_base}/{self.key}"))
 
     @property
     def lane(self) -> LaneView:
@@ -76,59 +81,95 @@ class LaneCall(Call):
         *,
         key: str | None = None,
     ) -> Any:
-        key = self._inner().next_key(key)
         address = str(Address(address))
         values = self._runner.router.jsonable_params(method or address, params)
-        asked = InnerCall(key, "use", address, str(method or ""), digest(values))
+        subject = address, str(method or ""), digest(values)
+        key = self._inner().next_key(self.name_for(key, *subject))
         arguments = to_json(values)
         result = await self._do(
-            await self._inner().as_recorded(asked, values),
+            await self._inner().as_recorded(InnerCall(key, "use", *subject), values),
             lambda: self._inner().use(key, address, method, arguments),
         )
         if result.error is not None:
             raise error_of(result)
-        return load_payload(result.value)
+        return load_payload(result.value) if not result.files else await self._with_files(result)
+
+    async def _with_files(self, result: Result) -> Any:
+        files = [await self._runner.read_file(each) for each in result.files]
+        return with_files(load_payload(result.value), files)
+
+    async def files(self) -> list[File]:
+        return await self._runner.lane.files()
 
     async def spawn(
         self, intent: str, node: str | None = None, *, key: str | None = None, **options: Any
     ) -> LaneView:
-        key = self._inner().next_key(key)
+        key = self._inner().next_key(self.name_for(key, "spawn", str(intent), str(node)))
         request = sub_lanes.SubLane(self._runner, self.key, key, intent, node, options)
-        return await self._do(request.as_inner_call(), lambda: request.run(self.may_suspend))
+        child = await self._do(request.as_inner_call(), lambda: request.run(self.may_suspend))
+        if self.is_workflow and child.error:
+            message = f"The sub-lane {child.id} is {child.status}. {child.error}"
+            raise OlaneError(message, ErrorCode.UNKNOWN, {"lane": child.id})
+        return child
 
     async def ask(self, question: str, *, key: str | None = None) -> str:
-        key = self._inner().next_key(key)
         question = escape_surrogates(str(question))
+        key = self._inner().next_key(self.name_for(key, "ask", question))
         state = self._runner.state
 
-        async def ask() -> str:
+        def answer() -> Json:
             wait = last_wait(state, "answer", key)
             wait = wait or new_wait(state, "answer", key, question=question)
             if wait.id not in state.signals:
                 self._runner.calls.suspend(wait, self.may_suspend)
-            return str(load_payload(state.signals[wait.id].value))
+            return state.signals[wait.id].value
 
-        return await self._do(InnerCall(key, "ask", digest=digest(question)), ask)
+        return str(await self._once(InnerCall(key, "ask", digest=digest(question)), answer))
 
     async def wait_until(self, time: datetime, *, key: str | None = None) -> None:
-        key = self._inner().next_key(key)
         until = int(time.timestamp() * 1000)
+        key = self._inner().next_key(self.name_for(key, "wait_until"))
         state = self._runner.state
 
-        async def wait_until() -> None:
+        def has_come() -> Json:
             # The first time asked for stands, so "in five minutes" does not move on each run.
             wait = last_wait(state, "time", key) or new_wait(state, "time", key, until=until)
             if world.now_ms() < (wait.until or 0):
                 self._runner.calls.suspend(wait, self.may_suspend)
+            return "null"
 
-        await self._do(InnerCall(key, "wait_until"), wait_until)
+        await self._once(InnerCall(key, "wait_until"), has_come)
+
+    async def now(self, *, key: str | None = None) -> datetime:
+        key = self._inner().next_key(self.name_for(key, "now"))
+        milliseconds = await self._once(InnerCall(key, "now"), lambda: str(world.now_ms()))
+        return datetime.fromtimestamp(milliseconds / 1000, UTC)
+
+    async def _once(self, asked: InnerCall, outcome: Callable[[], Json]) -> Any:
+        """For a call that reaches no tool. Its outcome is recorded, and stands from then on."""
+
+        async def work() -> Any:
+            recorded = self._inner().recorded(asked.call)
+            if recorded is None or recorded.outcome is None:
+                recorded = replace(asked, outcome=outcome())
+                self._runner.record(recorded)
+            return load_payload(recorded.outcome)
+
+        return await self._do(asked, work)
+
+    def begin_workflow(self) -> None:
+        """Now, since even code that makes no call any more must answer for the recorded ones."""
+        self.is_workflow = True
+        self._inner()
 
     def check_nothing_was_left_out(self) -> None:
         if self.may_suspend and self.key in self._runner.state.inner_calls:
             self._inner().check_nothing_was_left_out()
 
     def _inner(self) -> InnerCalls:
-        self.inner_calls = self.inner_calls or InnerCalls(self._runner, self.key, self.may_suspend)
+        if self.inner_calls is None:
+            kind = WorkflowCalls if self.is_workflow else InnerCalls
+            self.inner_calls = kind(self._runner, self.key, self.may_suspend)
         return self.inner_calls
 
     async def _do(self, asked: InnerCall, work: Callable[[], Awaitable[T]]) -> T:

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Generic, Self
 
 from attrs import evolve, field, frozen
 from msgspec.structs import replace
@@ -11,7 +11,10 @@ from olane._engine.recovery import error_of
 from olane._nodes.arguments import BoundCall, final_values
 from olane._nodes.lane_view import LaneView
 from olane._nodes.policy import ProposedCall, propose
-from olane._schema.json import load_payload
+from olane._nodes.tool import Tool
+from olane._schema.json import load_payload, to_json
+from olane._schema.schema import Schema
+from olane._values.address import CAPABILITIES
 from olane._values.errors import (
     ErrorCode,
     NotSentError,
@@ -22,8 +25,10 @@ from olane._values.errors import (
     is_transient,
     logger,
 )
-from olane._values.model import Answer, Conversation, Delta, Message, Model
+from olane._values.files import with_files
+from olane._values.model import Conversation, Delta, Message, Model
 from olane._values.secrets import redacted_message
+from olane._values.type_variables import Deps
 from olane.records import Json, Reply, Result
 
 if TYPE_CHECKING:
@@ -31,14 +36,14 @@ if TYPE_CHECKING:
 
 
 @frozen
-class ModelRequest:
+class ModelRequest(Generic[Deps]):
     """One turn that a model is about to take. `emit` sends live text to the lane's readers."""
 
     lane: LaneView
     model: Model
     conversation: Conversation
     emit: Callable[[Delta], None]
-    deps: Any = field(repr=False)
+    deps: Deps = field(repr=False)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `model`, `conversation` or `emit`."""
@@ -55,7 +60,7 @@ def _with_text(message: Message, change: Callable[[str], str]) -> Message:
     if isinstance(message, Reply):
         return message
     if isinstance(message, tuple):
-        return tuple(Answer(each.call, change(each.text), each.is_error) for each in message)
+        return tuple(replace(each, text=change(each.text)) for each in message)
     return replace(message, text=change(message.text))
 
 
@@ -88,6 +93,10 @@ class Middleware:
         return await proceed()
 
 
+class NotAReplyError(OlaneError):
+    pass
+
+
 async def reply_through(
     layers: Sequence[Middleware],
     request: ModelRequest,
@@ -99,7 +108,7 @@ async def reply_through(
     reply = await layer.model(request, lambda inner: reply_through(layers[1:], inner, ask))
     if not isinstance(reply, Reply):
         message = f"The middleware {layer.name!r} returned a {type(reply).__name__}, not a Reply."
-        raise OlaneError(message, ErrorCode.INVALID_RESPONSE)
+        raise NotAReplyError(message, ErrorCode.INVALID_RESPONSE)
     return reply
 
 
@@ -139,9 +148,11 @@ class ToolChain:
         finally:
             self._is_over = True
         self._check_the_tool()
-        text = self._encode(value)
+        calls = self._runner.calls
+        with calls.files_aside(self._key) as files:
+            text = self._encode(value)
         own = self._outcome if isinstance(self._outcome, Result) else Result(self._key)
-        return replace(own, value=text, error=None)
+        return calls.with_files(replace(own, value=text, error=None), files)
 
     def _encode(self, value: Any) -> Json:
         name = self._call.tool.name
@@ -192,7 +203,8 @@ class ToolChain:
             raise
         if result.error is not None:
             raise error_of(result)
-        return load_payload(result.value)
+        value = load_payload(result.value)
+        return with_files(value, self._runner.calls.files[self._key]) if result.files else value
 
     def _check_the_tool(self, raised: OlaneError | None = None) -> None:
         """Raises if what the layers made of the call would hide a wait or an unknown outcome."""
@@ -235,3 +247,16 @@ async def check_is_let_through(runner: "Runner", key: str, call: BoundCall) -> N
         await ToolChain(runner, key, call, unwind, lambda _: False).result()
         message = f"Its middleware did not let a sub-lane start at {call.address}."
         raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+
+
+async def answer_through(runner: "Runner", name: str, arguments: Any) -> Any:
+    """Show a typed answer to the layers as a call. Raises if one refuses it."""
+
+    async def accept() -> Result:
+        return Result("", to_json(arguments))
+
+    schema = Schema({"type": "object"}, lambda values: {"answer": values})
+    tool = Tool(function=lambda answer: answer, name=name, schema=schema, read_only=True)
+    call = BoundCall(CAPABILITIES, tool, arguments, {"answer": arguments})
+    result = await ToolChain(runner, "", call, accept, lambda _: False).result()
+    return load_payload(result.value)

@@ -1,18 +1,26 @@
 """Asking a lane's model, and waiting out an outage."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from olane._engine.bill import Request
 from olane._engine.lane_call import LaneCall
-from olane._engine.middleware import ModelRequest, reply_through
+from olane._engine.middleware import ModelRequest, NotAReplyError, reply_through
 from olane._engine.waits import last_wait, new_wait
 from olane._journal.state import LaneState
 from olane._nodes.tracer import traced
 from olane._values import world
-from olane._values.errors import ErrorCode, ModelError, OlaneError, is_transient
+from olane._values.errors import (
+    ErrorCode,
+    ModelError,
+    OlaneError,
+    StoreError,
+    TransientError,
+    is_transient,
+)
 from olane._values.model import Conversation, Delta, Model
 from olane._values.secrets import redacted_message
 from olane.records import NO_USAGE, Reply
@@ -27,6 +35,7 @@ _LONGEST_PAUSE_SECONDS = 300
 _GIVE_UP_SECONDS = 24 * 3600
 # The key, the credit and the model. Each has worked for a lane with steps, and can be put back.
 _TAKEN_AWAY = (ErrorCode.INVALID_CREDENTIALS, ErrorCode.NOT_AUTHORIZED, ErrorCode.NOT_FOUND)
+_NO_REFUSALS = (ModelError, StoreError, TransientError, NotAReplyError)
 
 
 async def ask(
@@ -42,7 +51,7 @@ async def ask(
             if runner.middleware:
                 request = ModelRequest(runner.lane, runner.model, conversation, emit, runner.deps)
                 return await _through_middleware(runner, request)
-            return _checked(await _asking(runner, runner.model, conversation, emit), runner.model)
+            return await _ask_once(runner, runner.model, conversation, emit)
         except ModelError as error:
             if not _is_worth_waiting_for(error, state):
                 raise
@@ -81,25 +90,39 @@ def _wait(runner: "Runner", key: str, until: int, error: ModelError) -> None:
 
 async def _through_middleware(runner: "Runner", request: ModelRequest) -> Reply:
     usage = NO_USAGE
+    errors_of_models: list[OlaneError] = []
 
     async def ask_the_model(request: ModelRequest) -> Reply:
         nonlocal usage
-        model = request.model
-        reply = _checked(await _asking(runner, model, request.conversation, request.emit), model)
+        try:
+            reply = await _ask_once(runner, request.model, request.conversation, request.emit)
+        except OlaneError as error:
+            errors_of_models.append(error)
+            raise
         usage += reply.usage
         return reply
 
-    reply = await reply_through(runner.middleware, request, ask_the_model)
+    try:
+        reply = await reply_through(runner.middleware, request, ask_the_model)
+    except OlaneError as error:
+        if not (isinstance(error, _NO_REFUSALS) or error in errors_of_models):
+            runner.refusal = error
+        raise
     # Replies that a layer threw away were paid for too.
     return reply if usage is NO_USAGE else replace(reply, usage=usage)
 
 
-def _asking(
+async def _ask_once(
     runner: "Runner", model: Model, conversation: Conversation, emit: Callable[[Delta], None]
-) -> Awaitable[Reply]:
-    asking = model.reply(conversation, emit)
-    tracer = runner.router.tracer
-    return traced(tracer.model(runner.lane, conversation), asking) if tracer else asking
+) -> Reply:
+    request = Request(emit)
+    runner.requests.append(request)
+    asking = model.reply(conversation, request.emit)
+    if tracer := runner.router.tracer:
+        asking = traced(tracer.model(runner.lane, conversation), asking)
+    reply = _checked(await asking, model)
+    request.usage = reply.usage
+    return reply
 
 
 def _checked(reply: Reply, model: Model) -> Reply:

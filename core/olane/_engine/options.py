@@ -14,23 +14,14 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import to_jsonable
 from olane._schema.schema import Schema
 from olane._values.errors import did_you_mean, invalid_parameters
+from olane._values.files import File
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
+from olane._values.type_variables import Output as Output
 from olane.records import Json
 
 if TYPE_CHECKING:
-    from types import UnionType
-    from typing import TypeAlias, _SpecialForm
-
-    from typing_extensions import TypeVar
-
-    Output = TypeVar("Output", default=Any)
-    # A class, any other type hint, or a JSON Schema.
-    OutputForm: TypeAlias = type[Output] | UnionType | _SpecialForm | Mapping[str, Any] | None
-else:
-    from typing import TypeVar
-
-    Output = TypeVar("Output")  # a default needs Python 3.13
+    from olane._values.type_variables import OutputForm
 
 Instructions = Callable[[Call], str | Awaitable[str]]
 
@@ -76,18 +67,30 @@ class NodeDefaults(TypedDict, Generic[Output], total=False):
     stream_to: str | None
 
 
-class LaneOptions(NodeDefaults[Output], total=False):
-    """`docs/lanes.md` describes each."""
+class RequestOptions(NodeDefaults[Output], total=False):
+    """All a lane's options, but for the two that `run_workflow` has as parameters."""
 
     id: str | None
     caller: str | None
     context: str | Sequence[str] | LaneContext | None
-    chat_history: str | None
+    files: Sequence[File] | None
+    chat_history: str | Sequence[Mapping[str, Any]] | None
+    thread: str | None
     previous: LaneView | str | None
+    fork: bool | int | None
+    handoff: bool
+    client_tools: Sequence[Mapping[str, Any]] | None
     scope: Any
     request_id: str | int | None
     parent_lane_id: str | None
     rerun_on_start: bool
+
+
+class LaneOptions(RequestOptions[Output], total=False):
+    """`docs/lanes.md` describes each."""
+
+    workflow: str | None
+    params: Mapping[str, Any] | None
 
 
 # These can be objects, which no journal holds.
@@ -109,7 +112,14 @@ _LIST = (list, tuple, set, frozenset, ValuesView)
 _TYPES: dict[str, tuple[type, ...]] = {
     "id": (str,),
     "caller": (str,),
-    "chat_history": (str,),
+    "chat_history": (str, list, tuple),
+    "files": (list, tuple),
+    "thread": (str,),
+    "fork": (int,),
+    "handoff": (bool,),
+    "client_tools": (list, tuple),
+    "workflow": (str,),
+    "params": (Mapping,),
     "extra_instructions": (str,),
     "stream_to": (str,),
     "parent_lane_id": (str,),
@@ -152,6 +162,10 @@ def _problem(name: str, value: Any) -> str | None:
         return f"instructions must be text, or a function of the Call, got {value!r:.80}."
     if name == "id" and not LANE_ID.fullmatch(str(value)):
         return f"{value!r:.80} cannot be a lane's id. Use up to 128 of A-Z a-z 0-9 _ . : -"
+    if name == "thread" and not (len(text := str(value)) <= 200 and text.isprintable()):
+        return f"A thread's name is up to 200 printable characters, got {value!r:.80}."
+    if name == "thread" and not text.strip():
+        return "A thread's name cannot be empty."
     if name == "middleware":
         return next(filter(None, map(middleware_problem, cast("Any", value))), None)
     return None

@@ -16,7 +16,7 @@ from olane._journal.steps import CallState
 from olane._schema.json import load_payload, to_json, to_jsonable
 from olane._values.errors import ErrorCode, OlaneError, UnknownOutcomeError
 from olane._values.secrets import redacted_message, without_secrets
-from olane.records import InnerCall, Json, Record, Result, Status, Wait
+from olane.records import Attempt, InnerCall, Json, Record, Result, Status, Wait
 
 Verdict: TypeAlias = Result | Wait | None
 
@@ -181,6 +181,17 @@ def left_out(state: LaneState, key: str, replayed: Collection[str]) -> str | Non
     return None
 
 
+def made_in_its_place(recorded: InnerCall, asked: InnerCall) -> str:
+    was = f"Call {recorded.call} was {_words(recorded)}"
+    if _words(recorded) == _words(asked):
+        return f"{was}, and now has other values, or is made by another task."
+    return f"{was}, and {_words(asked)} now comes in its place."
+
+
+def ended_without(recorded: InnerCall) -> str:
+    return f"It ended without call {recorded.call}, {_words(recorded)}."
+
+
 def _still_waits(state: LaneState, key: str) -> bool:
     call = state.calls.get(key)
     if call and call.result:
@@ -231,13 +242,37 @@ def _words(inner: InnerCall) -> str:
     return "a question" if inner.action == "ask" else f"call.{inner.action}()"
 
 
+def unstarted(state: LaneState, key: str) -> Attempt | None:
+    """For a call that ends without having reached a tool. Readers see a start for every end."""
+    call = state.calls.get(key)
+    if call and (call.attempt or call.unstarted):
+        return None
+    if call and call.request:
+        spec = state.tools.get(call.name)
+        address, method = (spec.address, spec.method) if spec else ("", "")
+        return Attempt(key, address, method or call.name, call.arguments, reaches_tool=False)
+    # The arguments are left out, since they may be the very reason why it was refused.
+    inner = state.inner_calls.get(outer_key(key), {}).get(key)
+    if inner:
+        return Attempt(key, inner.address, inner.method or inner.action, "{}", reaches_tool=False)
+    return Attempt(key, "", state.start.workflow or state.next, "{}", reaches_tool=False)
+
+
+def answers_to_open_calls(state: LaneState, why: str) -> Iterator[Record]:
+    for call in list(state.calls.values()):
+        if call.result:
+            continue
+        if start := unstarted(state, call.key):
+            yield start
+        fate = "had started, so it may have taken effect" if call.starts else "did not run"
+        code = int(ErrorCode.INVALID_STATE)
+        yield Result(call.key, error=f"{why} It {fate}.", code=code, cut_short=True)
+
+
 def last_records(state: LaneState, *statuses: Status) -> list[Record]:
     """An owner's last records. A lane that ends leaves no call without an answer."""
     last = statuses[-1]
     records: list[Record] = []
-    for call in state.calls.values() if last.status.ended else ():
-        if not call.result:
-            fate = "had started, so it may have taken effect" if call.starts else "did not run"
-            text = f"{last.error or 'The lane finished first.'} It {fate}."
-            records.append(Result(call.key, error=text, code=int(ErrorCode.INVALID_STATE)))
+    if last.status.ended:
+        records += answers_to_open_calls(state, last.error or "The lane finished first.")
     return records + [status for status in statuses if status.status is not state.status]

@@ -15,13 +15,16 @@ from olane._engine.services import Services
 from olane._journal.codec import JOURNAL_VERSION
 from olane._journal.keys import outer_keys
 from olane._journal.state import LaneState
+from olane._nodes.arguments import bind
 from olane._nodes.node import Node
 from olane._nodes.program import file_of
+from olane._nodes.registry import Target
 from olane._nodes.router import Router
+from olane._schema.json import load_payload
 from olane._values.address import CAPABILITIES
 from olane._values.errors import OlaneError
 from olane._values.model import Model
-from olane.records import Attempt, Change, Wait
+from olane.records import Attempt, Change, ToolSpec, Wait
 
 _OLD_CODE = "Start a host with the code that it had, or cancel the lane."
 
@@ -64,7 +67,7 @@ async def check_resumable(
             f"It belongs to the program {program}. Run that, or resume the lane by its id with "
             "olane resume or host.lanes.resume. Programs that name a store share its lanes."
         )
-    if _uses_reserved_fields(state):
+    if start.cost_budget:
         raise MissingError("It uses a feature that this Olane does not have. Upgrade Olane.")
     if start.has_deps and services.deps is None:
         raise MissingError("It needs the function that built its deps. Give it as Host(deps=...).")
@@ -72,18 +75,24 @@ async def check_resumable(
     if missing:
         raise MissingError(f"The policy {min(missing)!r} is missing. Give it to the host.")
     equipment = find_equipment(state, supplied, services)
+    if start.params is not None:
+        _check_workflow(state, node)
     await _check_nodes(state, services.router)
     _check_pending_calls(state, equipment, services.router)
     return equipment
 
 
-def _uses_reserved_fields(state: LaneState) -> bool:
+def _check_workflow(state: LaneState, node: Node) -> None:
     start = state.start
-    if start.workflow or start.thread or start.cost_budget or start.previous_step is not None:
-        return True
-    messages = state.conversation.messages if state.conversation else []
-    results = (call.result for call in state.calls.values())
-    return any(getattr(each, "files", None) for each in (start, *messages, *results))
+    tool = node.olane_tools.get(start.workflow)
+    if tool is None or not tool.workflow:
+        message = f"{start.node} has no workflow {start.workflow!r}. {_OLD_CODE}"
+        raise MissingError(message, address=start.node)
+    try:
+        bind(Target(start.node, tool), load_payload(start.params))
+    except OlaneError as error:
+        message = f"Its workflow no longer takes its params. {error} {_OLD_CODE}"
+        raise MissingError(message, address=start.node) from error
 
 
 async def _check_nodes(state: LaneState, router: Router) -> None:
@@ -122,7 +131,7 @@ async def _node_at(address: str, router: Router) -> Node:
 def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router) -> None:
     for call in state.turn:
         spec = state.tools.get(call.name)
-        if call.result or not (spec and spec.address):
+        if call.result or not (spec and spec.address) or _is_the_clients(state, spec):
             continue
         if spec.address == CAPABILITIES:
             tool = equipment.capabilities.by_name[spec.method].tool
@@ -136,6 +145,11 @@ def _check_pending_calls(state: LaneState, equipment: Equipment, router: Router)
                 f"was pending. {_OLD_CODE}",
                 address=spec.address,
             )
+
+
+def _is_the_clients(state: LaneState, spec: ToolSpec) -> bool:
+    names = (each.name for each in state.start.client_tools)
+    return spec.address == CAPABILITIES and spec.method in names
 
 
 def _node_is_gone(address: str, cause: OlaneError) -> MissingError:

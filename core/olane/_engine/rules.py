@@ -2,13 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
 from msgspec.structs import replace
 
-from olane._engine import flags, inheritance
+from olane._engine import flags, inheritance, request
 from olane._engine.capability import CapabilityType
 from olane._engine.capability_set import CapabilitySet, class_name
 from olane._engine.equipment import Equipment, all_middleware, function_name, model_settings
@@ -31,21 +31,31 @@ from olane._schema.json import escape_surrogates
 from olane._values import world
 from olane._values.address import HOST, Address
 from olane._values.errors import ErrorCode, OlaneError, did_you_mean, invalid_parameters, logger
+from olane._values.files import File
 from olane._values.model import Model
-from olane.records import Definition, Start
+from olane.records import Definition, Record, Start
 
 _NO_CAPABILITIES = (CapabilityType.STOP, CapabilityType.HANDSHAKE, CapabilityType.UNKNOWN)
 _KEPT_BY_FOLLOW_UPS = NodeDefaults.__optional_keys__ - {"on_chunk", "use_stream", "stream_to"}
+# A node's defaults for its model, which are nothing to a lane in which code decides.
+_FOR_A_MODEL = frozenset(
+    {"model", "instructions", "extra_instructions", "output", "prompt_loader", "offer"}
+)
 _Options = Mapping[str, Any]
 
 
 @frozen
 class Plan:
-    """`objects` are the options that no journal, node or host can supply again."""
+    """`objects` are the options that no journal, node or host can supply again.
+
+    `records` follow the start, and are stored with it. So are the bytes of `files`.
+    """
 
     start: Start
     equipment: Equipment
     objects: dict[str, Any]
+    records: Sequence[Record] = ()
+    files: Sequence[File] = ()
 
 
 def plan_lane(
@@ -74,6 +84,11 @@ def plan_lane(
         named |= inheritance.added_up(origin, node, inherited, named)
     own = inherited | named
     chosen = {**node.olane_defaults, **own}
+    if "workflow" in own:
+        # Only a model that its caller names is kept, for its sub-lanes.
+        chosen = {
+            name: v for name, v in chosen.items() if name in named or name not in _FOR_A_MODEL
+        }
     if "enabled_capability_types" in own and "capabilities" not in own:
         chosen["capabilities"] = _narrowed(node, own["enabled_capability_types"], services)
     equipment = _equip(node, own, chosen, origin, services)
@@ -81,6 +96,8 @@ def plan_lane(
     # A sub-lane passes on what it was passed, as if its caller had named it.
     passed = inherited.keys() - {"model", "reach", "max_cycles", "output"} if parent else set()
     given = _KEPT_BY_FOLLOW_UPS.intersection(named.keys() | passed)
+    if "workflow" in own:
+        given &= chosen.keys()
     if not named.get("middleware", True):
         given -= {"middleware"}
     definition = _definition(node, chosen, equipment, reach, given, origin, services)
@@ -91,7 +108,11 @@ def plan_lane(
         receiver = start.stream_to if "stream_to" in own else None  # its node's own is no leak
         inheritance.check_child(origin, address, receiver, services)
         start = _restrict_to_parent(start, origin)
-    return Plan(start, equipment, objects_to_keep(own, node.olane_defaults, services))
+    objects = objects_to_keep(own, node.olane_defaults, services)
+    if request.OPTIONS.isdisjoint(own):
+        return Plan(start, equipment, objects)
+    asked = request.read_request(own, node, start, equipment, services)
+    return Plan(replace(start, **asked.fields), equipment, objects, asked.records, asked.files)
 
 
 def objects_to_keep(own: _Options, defaults: _Options, services: Services) -> dict[str, Any]:
@@ -126,8 +147,9 @@ def _equip(
     node: Node, own: _Options, chosen: _Options, origin: Origin | None, services: Services
 ) -> Equipment:
     instructions = chosen.get("instructions")
+    needs_a_model = "model" in chosen or "workflow" not in chosen
     return Equipment(
-        model_named(chosen.get("model"), node.olane_defaults, services),
+        model_named(chosen.get("model"), node.olane_defaults, services) if needs_a_model else None,
         capabilities_for(chosen, services, origin),
         all_middleware(own, node.olane_defaults, services),
         output_schema(chosen.get("output")),
@@ -155,7 +177,7 @@ def capabilities_for(
         offerable = services.capabilities.by_name.values()
         barred = {each.type for each in offerable if each.description} - set(origin.capabilities)
         found = found.only(name for name in found.names if name not in barred)
-    if FIRST_CAPABILITY not in found.by_name:
+    if FIRST_CAPABILITY not in found.by_name and "workflow" not in chosen:
         message = f"A lane starts with the capability {FIRST_CAPABILITY!r}, which this one lacks."
         raise OlaneError(message, ErrorCode.INVALID_CAPABILITY)
     return found
@@ -223,6 +245,7 @@ def _first_record(
 ) -> Start:
     context = context_text(chosen)
     history = chosen.get("chat_history", "")
+    history = history if isinstance(history, str) else ""  # messages are a record of their own
     extra = chosen.get("extra_instructions", "")
     whole = intent + context + history + extra + definition.instructions
     services.router.limits.check_size("The intent with its context", whole, "input_bytes")
@@ -239,7 +262,7 @@ def _first_record(
         node=node,
         caller=str(Address(chosen["caller"])) if chosen.get("caller", HOST) != HOST else HOST,
         intent=escape_surrogates(str(intent)),
-        model=equipment.model.name,
+        model=equipment.model.name if equipment.model else "",
         capabilities=equipment.capabilities.names,
         reach=reach,
         max_cycles=chosen.get("max_cycles") or _default_max_cycles(),

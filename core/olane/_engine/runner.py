@@ -6,27 +6,31 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from olane._engine import flags, model_calls, recovery
+from olane._engine import bill, flags, model_calls, recovery
 from olane._engine.budgets import Budgets
 from olane._engine.call_request import CallRequest
 from olane._engine.calls import Calls
 from olane._engine.capability import Capability, cycle_of
+from olane._engine.client_tools import ClientTool
 from olane._engine.equipment import Equipment, missing_capability
 from olane._engine.lane_call import LaneCall
-from olane._engine.middleware import Middleware
+from olane._engine.middleware import Middleware, answer_through
 from olane._engine.reach import Reach
 from olane._engine.services import OtherLanes, Services
+from olane._engine.waits import last_wait, new_wait
 from olane._journal.codec import JOURNAL_VERSION
 from olane._journal.journal import Journal
-from olane._journal.signals import CANCEL, WAKE, signal_record
+from olane._journal.signals import CANCEL, PASSED, WAKE, signal_record
 from olane._journal.state import FIRST_CAPABILITY
-from olane._journal.steps import STOP
+from olane._journal.steps import STOP, WORKFLOW
 from olane._nodes.lane_view import LaneView
 from olane._nodes.router import being_cancelled
 from olane._schema.json import load_payload
 from olane._schema.schema import Schema
+from olane._values import world
 from olane._values.address import CAPABILITIES
 from olane._values.errors import (
+    DamageError,
     ErrorCode,
     ModelError,
     OlaneError,
@@ -36,9 +40,22 @@ from olane._values.errors import (
     did_you_mean,
     is_transient,
 )
+from olane._values.files import File
 from olane._values.model import Conversation, Delta, Model
 from olane._values.secrets import redacted_message
-from olane.records import Change, Cycle, LaneStatus, Record, Reply, Signal, Status
+from olane.records import (
+    Attachment,
+    Change,
+    Cycle,
+    LaneStatus,
+    Prompt,
+    Record,
+    Reply,
+    Result,
+    Signal,
+    Status,
+    Turn,
+)
 
 _MAX_CRASHES = 5
 _MAX_SETBACKS = 2880  # a day of tries, 30 s apart
@@ -48,6 +65,7 @@ _POSTFLIGHT = Status(LaneStatus.POSTFLIGHT)
 _COMPLETED = Status(LaneStatus.COMPLETED)
 RELEASED = Status(LaneStatus.PENDING, "released")
 CANCELLED = Status(LaneStatus.CANCELLED, "cancelled", "The lane was cancelled.")
+WRITTEN_PAST = replace(CANCELLED, error="The lane was cancelled while it waited, by a new message.")
 
 
 class Runner:
@@ -57,7 +75,7 @@ class Runner:
     that record, and owning the lane, are its caller's business.
     """
 
-    # These are there from the lane's preflight on.
+    # These are there from the lane's preflight on. A workflow may have no model.
     equipment: Equipment
     model: Model
     capabilities: Mapping[str, Capability]
@@ -92,6 +110,8 @@ class Runner:
         self.own_records = 0  # the journal's length before the records that close this run
         # What failed the lane, or else the transient error that ended this run.
         self.error: BaseException | None = None
+        self.refusal: OlaneError | None = None  # a middleware's, of a turn of the model
+        self.requests: list[bill.Request] = []  # to models, since the last recorded reply
         self._journal = journal
         self._emit = emit
         self._on_stop = on_stop
@@ -130,8 +150,11 @@ class Runner:
     ) -> None:
         state = self.state
         self.equipment = equipment
-        self.model = equipment.model
+        if equipment.model:
+            self.model = equipment.model
         self.capabilities = equipment.capabilities.by_name
+        if specs := state.start.client_tools:
+            self.capabilities = {**self.capabilities, **{s.name: ClientTool(s) for s in specs}}
         self.middleware = equipment.middleware
         self.output = equipment.output
         if resumed:
@@ -140,6 +163,8 @@ class Runner:
             self.stop(CANCELLED)
         if state.crashes >= _MAX_CRASHES:
             self.fail("crashes", f"The lane's host died {state.crashes} times at the same step.")
+        if state.is_queued:
+            await self._wait_for_its_turn()
         await admit()
         self.record(_PREFLIGHT)
         if resumed:
@@ -164,6 +189,20 @@ class Runner:
                 self.new_signals.add(signal.id)
         if CANCEL.id in self.state.signals:
             self.stop(CANCELLED)
+        elif any(signal.value == PASSED for signal in self.signals.values()):
+            self.stop(WRITTEN_PAST)
+
+    async def _wait_for_its_turn(self) -> None:
+        await self.commit()
+        turn = await self.other_lanes.take_turn(self.state)
+        if isinstance(turn, Turn):
+            self.record(turn)
+            return
+        # It is woken when that turn moves on. This is for a host that dies in between.
+        now = world.now_ms()
+        until = now + min(max((now - self.state.created) // 2, 2000), 3600_000)
+        wait = last_wait(self.state, "turn", "c1") or new_wait(self.state, "turn", "c1")
+        self.calls.suspend(replace(wait, question=turn, until=until), True)
 
     async def _build_deps(self, factory: Callable[[Any], Awaitable[Any]], resumed: bool) -> None:
         try:
@@ -201,7 +240,19 @@ class Runner:
             reason = config.get("reason") if isinstance(config, dict) else None
             self.fail(str(reason or "error"), error, ErrorCode.UNKNOWN)
 
+    async def _run_workflow(self, key: str) -> Cycle:
+        start = self.state.start
+        request = CallRequest(key, start.node, start.workflow, start.params or "{}")
+        result = await self.calls.call(request)
+        if result.error is not None:
+            self.error = self.calls.workflow_error
+            self.record(Cycle(WORKFLOW, STOP, error=result.error))
+            self.fail("error", result.error, ErrorCode(result.code or ErrorCode.UNKNOWN))
+        return Cycle(WORKFLOW, STOP, result.value)
+
     async def _step(self, name: str, key: str) -> Cycle:
+        if name == WORKFLOW and self.state.start.params is not None:
+            return await self._run_workflow(key)
         capability = self.capabilities.get(name)
         if capability is None:
             if name in self.state.start.capabilities:
@@ -255,14 +306,37 @@ class Runner:
         if isinstance(error, TransientError) and self.state.setbacks < _MAX_SETBACKS:
             return Status(LaneStatus.PENDING, "callback", message)
         reason = "model" if isinstance(error, ModelError) else "error"
+        reason = "guardrail" if error is self.refusal else reason
         code = error.code if isinstance(error, OlaneError) else ErrorCode.INTERNAL_ERROR
         return Status(LaneStatus.FAILED, reason, message, int(code))
 
-    def record(self, record: Record) -> None:
-        """Append a record. Once the run has stopped, this cancels the caller."""
+    def record(self, record: Record, files: Sequence[File] | None = None) -> None:
+        """Append a record, with the files that it brings. After a stop, this cancels the caller."""
         if self.stopped:
             raise asyncio.CancelledError
-        self._journal.append(record)
+        journal = self._journal
+        if type(record) is Result and (start := recovery.unstarted(self.state, record.call)):
+            journal.append(start)
+        if files:
+            journal.attach(files)
+        journal.append(record)
+        is_paid_for = self.requests and (type(record) is Reply or type(record) is Prompt)
+        if is_paid_for and (spent := bill.settle(self.requests, record.usage)):  # type: ignore[union-attr]
+            journal.append(spent)
+
+    @property
+    def entries(self) -> Sequence[Any]:
+        """The lane's records so far, with a `Step` in place of each `Cycle`."""
+        return self._journal.entries
+
+    async def read_file(self, attachment: Attachment) -> File:
+        try:
+            return await self._journal.read_file(attachment)
+        except DamageError as error:
+            raise OlaneError(error.message, error.code) from error
+        except StoreError as error:
+            self.try_again_later(error)
+            raise Suspended from None
 
     async def commit(self, *, sync: bool = False) -> None:
         """Store what is recorded. If the store fails, the lane starts nothing more."""
@@ -278,16 +352,28 @@ class Runner:
             raise asyncio.CancelledError
 
     def ask_model(
-        self, call: LaneCall, conversation: Conversation, *, stream: bool = True
+        self,
+        call: LaneCall,
+        conversation: Conversation,
+        *,
+        stream: bool | Callable[[Delta], None] = True,
     ) -> Awaitable[Reply]:
-        """One turn of the lane's model, through its middleware. An outage makes the lane wait."""
+        """One turn of the lane's model, through its middleware. An outage makes the lane wait.
+
+        A function as `stream` gets the deltas in place of `emit`.
+        """
+        emit = stream if callable(stream) else self.emit
         streams = stream and self.equipment.use_stream
-        return model_calls.ask(self, call, conversation, self.emit if streams else _ignore)
+        return model_calls.ask(self, call, conversation, emit if streams else _ignore)
 
     def emit(self, delta: Delta) -> None:
         """Send live text to the lane's readers."""
-        if not self.stopped:
+        if not (self.stopped or delta.tool):
             self._emit(delta)
+
+    def check_answer(self, name: str, arguments: Any) -> Awaitable[Any]:
+        """A typed answer as the middleware leaves it. Raises `OlaneError` if that refuses it."""
+        return answer_through(self, name, arguments)
 
     def was_asked_for(self, capability: Capability) -> bool:
         """Whether the lane names it: in `offer`, or among capabilities that its caller chose."""
@@ -329,6 +415,8 @@ class Runner:
         for task in self.calls.tasks:
             task.cancel()
         self.own_records = len(self._journal.entries)
+        if self.requests and (spent := bill.settle(self.requests)):
+            self._journal.append(spent)
         for record in recovery.last_records(self.state, *statuses):
             self._journal.append(record)
         self._on_stop()

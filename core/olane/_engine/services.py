@@ -8,6 +8,7 @@ from attrs import frozen
 from olane._engine.capability_set import CapabilitySet
 from olane._engine.middleware import Middleware
 from olane._engine.options import LaneOptions
+from olane._journal.state import LaneState
 from olane._journal.store import Store
 from olane._nodes.call import Origin
 from olane._nodes.lane_view import LaneView
@@ -15,6 +16,7 @@ from olane._nodes.policy import Policy
 from olane._nodes.router import Router
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
+from olane.records import Link, Turn
 
 
 class Models(Protocol):
@@ -41,7 +43,14 @@ class Services:
 class OtherLanes(Protocol):
     """A lane's parent, its sub-lanes, and the lanes that came before it."""
 
-    async def load(self, ref: str) -> LaneView: ...
+    async def load(self, ref: str, options: LaneOptions | None = None) -> LaneView:
+        """The `output` among the `options` types its result."""
+
+    async def state_at(self, link: Link) -> LaneState:
+        """For a fork, the part of that lane which it keeps, with every call in it answered."""
+
+    async def take_turn(self, state: LaneState) -> Turn | str:
+        """Returns once the earlier turns of its thread have ended, or with why one cannot."""
 
     async def is_stored(self, lane_id: str) -> bool: ...
 

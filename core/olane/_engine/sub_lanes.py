@@ -15,13 +15,14 @@ from olane._engine.recovery import error_of, error_result
 from olane._engine.services import Services
 from olane._engine.waits import last_wait, new_wait
 from olane._journal.codec import cid_bytes
-from olane._journal.state import LaneState
+from olane._journal.state import HANDOFF, LaneState
 from olane._nodes.call import Origin
 from olane._nodes.lane_view import LaneView
-from olane._schema.json import digest, to_json
+from olane._schema.json import digest, load_payload, to_json
 from olane._values import world
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, StoreError, Suspended, UnknownOutcomeError
+from olane._values.files import FilesAside
 from olane.records import Child, InnerCall
 
 if TYPE_CHECKING:
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 
 _LOOK_AGAIN_MS = 5000
 _WORDS = ("instructions", "extra_instructions", "chat_history")
+_DATA = ("chat_history", "files", "params")
+# What a fork takes from its lane, and so cannot be given.
+REQUEST_OF_A_FORK = ("context", "chat_history", "files", "workflow", "params", "handoff")
 
 
 def child_id(state: LaneState, key: str) -> str:
@@ -63,6 +67,12 @@ def bounds_of(state: LaneState, running_ms: int, services: Services) -> Origin:
     )
 
 
+def _as_a_fork_of(lane_id: str, options: LaneOptions) -> LaneOptions:
+    """So that it repeats none of the calls of the sub-lane that failed."""
+    kept: Any = {name: value for name, value in options.items() if name not in REQUEST_OF_A_FORK}
+    return {**kept, "previous": lane_id, "fork": True}  # type: ignore[typeddict-item]
+
+
 class SubLane:
     def __init__(
         self,
@@ -78,6 +88,9 @@ class SubLane:
         if scope is not None and scope_text(scope) != runner.state.start.scope:
             message = "A sub-lane has its parent's scope, and cannot be given another."
             raise OlaneError(message, ErrorCode.NOT_AUTHORIZED)
+        if options.get("thread"):
+            message = "A sub-lane is a part of its parent, and cannot be a turn of a thread."
+            raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
         self._runner = runner
         self._state = runner.state
         self._outer_key = outer_key
@@ -92,19 +105,28 @@ class SubLane:
         options: Mapping[str, Any] = self._options
         words = [options.get(name) for name in _WORDS]
         previous = options.get("previous")
-        request = digest(
+        request = [
             str(self._intent),
             context_text(options),
             [text if isinstance(text, str) else "" for text in words],
             str(getattr(previous, "id", previous or "")),
-        )
-        return InnerCall(self._key, "spawn", self._node, digest=request)
+        ]
+        if options.get("handoff"):
+            return InnerCall(self._key, "spawn", self._node, HANDOFF, digest(*request))
+        given = [options.get(name) for name in _DATA]
+        request += [each for each in given if each and not isinstance(each, str)]
+        request += [options["workflow"]] if options.get("workflow") else []
+        with FilesAside():
+            return InnerCall(self._key, "spawn", self._node, digest=digest(*request))
 
     async def run(self, may_suspend: bool) -> LaneView:
         """The sub-lane, once it has ended. While it waits, so does its parent."""
         runner = self._runner
         if (refused := self._state.calls.get(self._key)) and refused.result:
             raise error_of(refused.result)
+        recorded = self._state.inner_calls[self._outer_key][self._key]
+        if recorded.outcome:  # the lane that this one is a fork of ran it
+            return await runner.other_lanes.load(load_payload(recorded.outcome), self._options)
         task = asyncio.current_task()
         assert task
         if may_suspend:
@@ -158,6 +180,9 @@ class SubLane:
             bounds = evolve(bounds, path=f"{self._state.path}{self._key}/")
             options: LaneOptions = {**self._options, "id": self._id}
             options.pop("scope", None)
+            earlier = self._state.inner_calls[self._outer_key][self._key].fork_of
+            if earlier and await runner.other_lanes.is_stored(earlier):
+                options = _as_a_fork_of(earlier, options)
             await runner.other_lanes.start_child(bounds, self._intent, self._node, options)
         except OlaneError as error:
             if may_suspend and isinstance(error, MissingError):
@@ -186,13 +211,23 @@ class SubLane:
         is_that_call = made and (made.address, made.method) == (self._node, "intent")
         if self._node == self._state.start.node or is_that_call:
             return
+        if workflow := self._options.get("workflow"):
+            await self._check_reach(workflow)
         values = {"intent": self._intent}
         if context := context_text(self._options):
             values["context"] = context
         request = CallRequest(self._key, self._node, "intent", to_json(values), may_suspend)
         approved = await self._runner.calls.authorize(request)
+        if self._options.get("handoff") and approved.values != values:
+            self._options["handoff"] = False  # or the model would never be shown the edit
         self._intent = approved.values["intent"]
         self._options["context"] = approved.values.get("context")
+
+    async def _check_reach(self, name: str) -> None:
+        """`o://node/intent` lets a lane hand tasks to that node's model, and not run its code."""
+        reach = self._runner.reach
+        await reach.locate(self._node)
+        reach.resolve(self._node, name)
 
     def _record_end(self, child: LaneView) -> None:
         if child.id not in self._state.children:

@@ -22,6 +22,7 @@ from olane._lanes.adoption import Adopter
 from olane._lanes.family import Family
 from olane._lanes.manager import LaneManager
 from olane._lanes.supervisor import Supervisor
+from olane._lanes.workflow_lanes import run_as_a_lane
 from olane._nodes.call import Call
 from olane._nodes.node import Node
 from olane._nodes.policy import Policy
@@ -146,6 +147,7 @@ class Host:
                 adopts=self.adopts,
             )
             self._opened = supervisor, LaneManager(supervisor)
+            self.router.run_workflow = partial(run_as_a_lane, self._opened[1])
             stack.push_async_callback(supervisor.close, _GRACE_SECONDS)
             system_nodes = self._plugins.collect("olane_nodes")
             self._plugins.check_guards()

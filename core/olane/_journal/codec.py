@@ -89,7 +89,7 @@ def _fields(value: msgspec.Struct) -> dict[str, Any]:
 
 
 def decode(data: bytes) -> tuple[dict[str, Any], list[bytes]]:
-    """A block's fields, and the links to the shared blocks that it needs."""
+    """A block's fields, and the links to the shared blocks that it needs. Files are apart."""
     fields = libipld.decode_dag_cbor(data)
     if fields.get("version", 0) > JOURNAL_VERSION:
         raise StoreError(
@@ -98,7 +98,7 @@ def decode(data: bytes) -> tuple[dict[str, Any], list[bytes]]:
             ErrorCode.NOT_IMPLEMENTED,
         )
     links = [fields[name] for name in ("setup", "definition") if name in fields]
-    return fields, links + [file["data"] for file in fields.get("files", ())]
+    return fields, links
 
 
 def structure(fields: dict[str, Any], shared: Mapping[bytes, bytes]) -> records.Record:
@@ -116,7 +116,8 @@ def as_json(record: records.Record) -> dict[str, Any]:
     del fields["record"]
     if type(record) is records.Change:
         del fields["definition"]  # applications pass this record on to their clients
-    for holder in (fields, *fields.get("files", ())):
+    links = [fields[name] for name in ("previous", "oldest") if type(fields.get(name)) is dict]
+    for holder in (fields, *links, *fields.get("files", ())):
         for name, value in holder.items():
             if type(value) is bytes:
                 holder[name] = cid_text(value)

@@ -3,10 +3,11 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar
 
 from attrs import frozen
 
+import olane.records as records
 from olane._journal import codec
 from olane._journal.journal import Journal
 from olane._journal.steps import Step
@@ -17,37 +18,53 @@ _DELTAS_KEPT = 10_000
 _TYPES: dict[type, Any] = codec.TAGS | {Step: "step"}
 
 
+Type_co = TypeVar("Type_co", bound=str, covariant=True)
+Data_co = TypeVar("Data_co", covariant=True)
+
+
 @frozen
-class Event:
+class EventOf(Generic[Type_co, Data_co]):
     """A stored record, which has a `position` to resume from, or a live `delta`, which has none.
 
     `data` is a class of `olane.records`; for `step` it is a `Step`, and for `delta` a `Delta`.
     """
 
-    type: Literal[
-        "start",
-        "change",
-        "status",
-        "prompt",
-        "notice",
-        "reply",
-        "inner",
-        "attempt",
-        "result",
-        "step",
-        "signal",
-        "child",
-        "delta",
-    ]
-    data: Any
+    type: Type_co
+    data: Data_co
     time: int
     position: int | None = None
     request_id: str | int | None = None  # the lane's
 
     def as_json(self) -> dict[str, Any]:
-        data = self.data.as_json() if self.type in ("step", "delta") else codec.as_json(self.data)
+        own: Any = self.data
+        data = own.as_json() if self.type in ("step", "delta") else codec.as_json(own)
         whole = {"type": self.type, "position": self.position, "time": self.time, "data": data}
         return whole if self.request_id is None else whole | {"request_id": self.request_id}
+
+
+if TYPE_CHECKING:
+    # So that a test of `event.type` tells a type checker what `event.data` is.
+    Event: TypeAlias = (
+        EventOf[Literal["delta"], Delta]
+        | EventOf[Literal["step"], Step]
+        | EventOf[Literal["start"], records.Start]
+        | EventOf[Literal["turn"], records.Turn]
+        | EventOf[Literal["messages"], records.Messages]
+        | EventOf[Literal["recap"], records.Recap]
+        | EventOf[Literal["change"], records.Change]
+        | EventOf[Literal["status"], records.Status]
+        | EventOf[Literal["prompt"], records.Prompt]
+        | EventOf[Literal["notice"], records.Notice]
+        | EventOf[Literal["reply"], records.Reply]
+        | EventOf[Literal["spent"], records.Spent]
+        | EventOf[Literal["inner"], records.InnerCall]
+        | EventOf[Literal["attempt"], records.Attempt]
+        | EventOf[Literal["result"], records.Result]
+        | EventOf[Literal["signal"], records.Signal]
+        | EventOf[Literal["child"], records.Child]
+    )
+else:
+    Event = EventOf
 
 
 class Feed:
@@ -63,9 +80,9 @@ class Feed:
 
     def emit(self, delta: Delta) -> None:
         if self._readers:
-            event = Event(
-                "delta", delta, world.now_ms(), None, self._journal.state.start.request_id
-            )
+            request_id = self._journal.state.start.request_id
+            event: EventOf[Literal["delta"], Delta]
+            event = EventOf("delta", delta, world.now_ms(), None, request_id)
             placed = len(self._journal.entries), event
             for deltas in self._readers.values():
                 deltas.append(placed)
@@ -88,7 +105,7 @@ class Feed:
                     data = journal.entries[position]
                     time = journal.times[position]
                     position += 1
-                    yield Event(
+                    yield EventOf(
                         _TYPES[type(data)], data, time, position, journal.state.start.request_id
                     )
                 elif alive:

@@ -1,7 +1,7 @@
 """One lane's hash chain: appending to it, committing it, and reading it back checked."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
 from olane._journal import codec
@@ -11,14 +11,16 @@ from olane._journal.steps import Step
 from olane._journal.store import Batch, LaneInfo, Store
 from olane._values import world
 from olane._values.errors import DamageError, ErrorCode, OlaneError, StoreError
+from olane._values.files import File, link_of
 from olane._values.secrets import redacted_message
-from olane.records import Record, Start, Status
+from olane.records import Attachment, Messages, Record, Result, Start, Status
 
 
 class Journal:
     """`append` changes the state at once; `commit` makes it last. Readers see `entries[:saved]`."""
 
     state: LaneState
+    _files: dict[bytes, bytes] | None = None  # by link, until they are synced
 
     def __init__(self, lane_id: str, store: Store) -> None:
         self.id = lane_id
@@ -73,6 +75,38 @@ class Journal:
         if type(record) is Status:
             self._indexed = False
             self.blocked = None
+        elif self._files and isinstance(record, (Start, Messages, Result)):
+            links = {file.data for file in record.files} & self._files.keys()
+            self._shared |= {link: self._files[link] for link in links}
+
+    def attach(self, files: Iterable[File]) -> None:
+        """The bytes of the files that the next record brings."""
+        self._files = (self._files or {}) | {file.attachment.data: file.data for file in files}
+
+    async def read_file(self, attachment: Attachment) -> File:
+        """One of this lane's files, or of an earlier lane's, checked against its CID."""
+        link = attachment.data
+        data = self._files.get(link) if self._files else None
+        if data is None:
+            data = await self.store.read_shared(link)
+            if data is None or link_of(data) != link:
+                raise DamageError(
+                    f"Lane {self.id} is damaged: its file {attachment.name!r} "
+                    f"({codec.cid_text(link)}) is missing or altered."
+                )
+        return File.stored(attachment, data)
+
+    def records(self, length: int | None = None) -> list[Record]:
+        return [each.record if isinstance(each, Step) else each for each in self.entries[:length]]
+
+    def state_at(self, position: int) -> LaneState:
+        """As it was after so many records."""
+        start, *later = self.records(position)
+        assert isinstance(start, Start)
+        state = LaneState.at_start(start, self.times[0])
+        for record, time in zip(later, self.times[1:], strict=False):
+            state.apply(record, time)
+        return state
 
     def _fold(self, record: Record, cid: bytes, time: int) -> None:
         if self.entries:
@@ -161,6 +195,8 @@ class Journal:
             self.saved += len(batch.blocks)
             self.unsynced = 0 if batch.sync else self.unsynced + len(batch.blocks)
             self._saved_head = batch.blocks[-1][0]
+            if self._files and batch.sync and not self._blocks:
+                self._files = None
             if self.on_saved:
                 self.on_saved()
 
@@ -171,7 +207,7 @@ class Journal:
             self.failure = None
             self._forget_unwritten()
             return
-        records = [each.record if isinstance(each, Step) else each for each in self.entries]
+        records = self.records()
         times = self.times
         kept = max(self.saved, 1)
         head = self._saved_head or self.head
@@ -200,13 +236,15 @@ class Journal:
             updated=self.times[-1],
             scope=start.scope,
             cycles=len(state.steps),
-            tokens=state.usage.total_tokens,
+            tokens=state.usage.total_tokens - state.sub_lane_tokens,
             parent=start.parent,
-            previous=codec.cid_text(start.previous) if start.previous else None,
+            previous=previous_ref(start),
             due=min(times, default=None),
             held=self.held,
             rerun_on_start=state.rerun_on_start,
             blocked=self.blocked,
+            thread=start.thread or None,
+            turn=start.turn,
         )
 
     async def refresh(self) -> None:
@@ -264,6 +302,11 @@ class Journal:
                     f"Block {number} ({name}) of lane {self.id} is damaged: {error}",
                     details={"lane": self.id, "position": number, "cid": name},
                 ) from error
+
+
+def previous_ref(start: Start) -> str | None:
+    """The lane that it continues: by its id, if that one had not ended or is forked."""
+    return start.previous_lane or (codec.cid_text(start.previous) if start.previous else None)
 
 
 def _checked(link: bytes, data: bytes | None) -> bytes:

@@ -7,6 +7,8 @@ from olane._values import world
 from olane.records import Signal
 
 CANCEL = Signal("cancel", "true")
+# The answer to a wait that a later turn of its thread has made pointless. It cancels the lane.
+PASSED = '{"passed":true}'
 # It only makes a lane and its ancestors look again, and is not journalled.
 WAKE = "wake:"
 

@@ -7,11 +7,13 @@ from msgspec.structs import astuple, replace
 
 from olane._journal import version1
 from olane._journal.keys import call_order, outer_key
-from olane._journal.steps import CallState, Step, result_text
+from olane._journal.steps import WORKFLOW, CallState, Step, result_text
 from olane._values.errors import ErrorCode, OlaneError
-from olane._values.model import Answer, Conversation
+from olane._values.media_types import is_text
+from olane._values.model import Answer, Conversation, Message
 from olane.records import (
     NO_USAGE,
+    Attachment,
     Attempt,
     Change,
     Child,
@@ -20,26 +22,32 @@ from olane.records import (
     InnerCall,
     Json,
     LaneStatus,
+    Link,
+    Messages,
     Notice,
     Prompt,
+    Recap,
     Record,
     Reply,
     Result,
     Setup,
     Signal,
+    Spent,
     Start,
     Status,
     Stop,
     ToolSpec,
+    Turn,
     Usage,
     Wait,
 )
 
 FIRST_CAPABILITY = "evaluate"
+HANDOFF = "handoff"  # the `method` of a spawn that is one
 
 # A lane that loses its owner goes back to pending, so every start passes through preflight.
 _TRANSITIONS = {
-    "pending": ("preflight", "failed", "cancelled"),
+    "pending": ("preflight", "waiting", "failed", "cancelled"),
     "preflight": ("running", "pending", "failed", "cancelled"),
     "running": ("postflight", "waiting", "pending", "failed", "cancelled"),
     "waiting": ("pending",),
@@ -76,7 +84,17 @@ class LaneState:
     next: str = FIRST_CAPABILITY
     config: Json | None = None
     usage: Usage = NO_USAGE
+    sub_lane_tokens: int = 0  # among those
     rerun_on_start: bool = False
+
+    previous: Link | None = None
+    is_queued: bool = False  # behind an earlier turn of its thread
+    given_messages: Messages | None = None
+    recap: Recap | None = None
+    handoff: str | None = None  # the key of the spawn that took the conversation over
+    files: tuple[Attachment, ...] = ()  # all that it links to
+    memo: Any = None
+    """For a capability, to save the next lane of the conversation from working it out again."""
 
     setup: Setup | None = None
     tools: dict[str, ToolSpec] = Factory(dict)
@@ -85,6 +103,7 @@ class LaneState:
     summarized: bool = False  # whether the conversation starts from a summary
     reply: Reply | None = None
     turns: int = 0
+    earlier_turns: int = 0  # of those, the ones of the lanes before it
     turn: list[CallState] = Factory(list)  # the calls of the last reply
     unanswered: int = 0  # how many of those
 
@@ -109,9 +128,24 @@ class LaneState:
             start.version,
             start.model,
             start.definition or _NO_DEFINITION,
+            next=_first_step(start),
             rerun_on_start=start.rerun_on_start,
+            previous=_link_of(start),
+            is_queued=bool(start.after),
+            files=start.files,
             turns=start.earlier_turns,
+            earlier_turns=start.earlier_turns,
         )
+
+    @property
+    def key_base(self) -> str:
+        """What its calls' idempotency keys are made from."""
+        return self.start.key_base or f"{self.start.id}{self.start.nonce}"
+
+    @property
+    def was_turned_away(self) -> bool:
+        """Whether a guardrail refused its intent, which is then no part of its conversation."""
+        return self.last_status.reason == "guardrail" and self.turns == self.earlier_turns
 
     @property
     def path(self) -> str:
@@ -141,6 +175,21 @@ class LaneState:
 
     def fold_start(self, _record: Start, _time: int) -> None:
         raise _illegal("has already started")
+
+    def fold_turn(self, record: Turn, _time: int) -> None:
+        self.is_queued = False
+        self.previous = record.previous
+        self.turns = self.earlier_turns = record.earlier_turns
+
+    def fold_messages(self, record: Messages, _time: int) -> None:
+        self.given_messages = record
+        self.files += record.files
+
+    def fold_recap(self, record: Recap, _time: int) -> None:
+        self.recap = record
+
+    def fold_spent(self, record: Spent, _time: int) -> None:
+        self._add_usage(record.usage)
 
     def fold_change(self, record: Change, _time: int) -> None:
         settings = record.definition.model_settings
@@ -199,9 +248,10 @@ class LaneState:
         self.tools = {spec.name: spec for spec in setup.tools}
         self.summarized = self.conversation is not None
         earlier = self.turns if self.summarized else 0
-        first = Notice(record.text, record.files)
-        self.conversation = Conversation(setup.system, setup.tools, [first], earlier)
-        self.characters = len(record.text)
+        # A fork or a handoff may have nothing to add to the conversation that it carries on.
+        first: list[Message] = [Notice(record.text, record.files)] if record.text else []
+        self.conversation = Conversation(setup.system, setup.tools, first, earlier)
+        self.characters = len(record.text) + characters_of(record.files)
         self.reply = None
         self.outage_since = None
 
@@ -218,7 +268,7 @@ class LaneState:
 
     def fold_notice(self, record: Notice, _time: int) -> None:
         self._open_conversation().messages.append(record)
-        self.characters += len(record.text)
+        self.characters += len(record.text) + characters_of(record.files)
 
     def fold_reply(self, record: Reply, _time: int) -> None:
         conversation = self._open_conversation()
@@ -238,8 +288,12 @@ class LaneState:
 
     def fold_inner_call(self, record: InnerCall, _time: int) -> None:
         self.inner_calls.setdefault(outer_key(record.call), {})[record.call] = record
-        if record.action == "spawn":
+        if record.outcome is not None:
+            self.open_spawns.pop(record.call, None)
+        elif record.action == "spawn":
             self.open_spawns[record.call] = record.address
+            if record.method == HANDOFF:
+                self.handoff = record.call
 
     def _open_call(self, key: str) -> CallState:
         call = self.calls.get(key)
@@ -251,6 +305,9 @@ class LaneState:
 
     def fold_attempt(self, record: Attempt, _time: int) -> None:
         call = self._open_call(record.call)
+        if not record.reaches_tool:
+            call.unstarted = record
+            return
         call.attempt = record
         call.starts += 1
         self._attempts += 1
@@ -264,6 +321,8 @@ class LaneState:
         self.crashes = 0
         self.rerun_on_start |= record.rerun_on_start
         self._step_calls.append(call)
+        if record.files:
+            self.files += record.files
         if not call.request:
             self.open_spawns.pop(call.key, None)  # a sub-lane that was refused has a result
             return
@@ -277,7 +336,12 @@ class LaneState:
             assert call.request
             assert call.result
             text = call.result.shown or result_text(call.result)
-            answers.append(Answer(call.request, text, call.result.error is not None))
+            files = call.result.files
+            if files:
+                if call.result.shown:  # which has as much of the text files as fits
+                    files = tuple(file for file in files if not is_text(file.media_type))
+                self.characters += characters_of(files)
+            answers.append(Answer(call.request, text, call.result.error is not None, files))
             self.characters += len(text) + len(call.request.arguments)
         self._open_conversation().messages.append(tuple(answers))
 
@@ -302,12 +366,17 @@ class LaneState:
 
     def fold_child(self, record: Child, _time: int) -> None:
         self._add_usage(record.usage)
+        self.sub_lane_tokens += record.usage.total_tokens
         self.children[record.id] = record.cid
         self.open_spawns.pop(record.call, None)
 
 
 _FOLDS: dict[type, Any] = {
     Start: LaneState.fold_start,
+    Turn: LaneState.fold_turn,
+    Messages: LaneState.fold_messages,
+    Recap: LaneState.fold_recap,
+    Spent: LaneState.fold_spent,
     Change: LaneState.fold_change,
     Status: LaneState.fold_status,
     Prompt: LaneState.fold_prompt,
@@ -320,6 +389,24 @@ _FOLDS: dict[type, Any] = {
     Signal: LaneState.fold_signal,
     Child: LaneState.fold_child,
 }
+
+
+def _first_step(start: Start) -> str:
+    """A workflow with no parameters, not even empty ones, is one of the lane's capabilities."""
+    if not start.workflow:
+        return FIRST_CAPABILITY
+    return start.workflow if start.params is None else WORKFLOW
+
+
+def _link_of(start: Start) -> Link | None:
+    if start.previous is None:
+        return None
+    return Link(start.previous, start.previous_lane, start.previous_position)
+
+
+def characters_of(files: tuple[Attachment, ...]) -> int:
+    """As much text would take as much of the context, at the three characters to a token."""
+    return 3 * sum(file.tokens for file in files) if files else 0
 
 
 def _take_back_last_start(call: CallState) -> None:

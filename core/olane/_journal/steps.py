@@ -8,6 +8,8 @@ from olane._schema.json import escape_surrogates, from_json, load_payload
 from olane.records import Attempt, Cycle, Json, Reply, Result, ToolCall, Wait
 
 STOP = "stop"
+WORKFLOW = "workflow"  # the one step of a lane that is a workflow
+WORKFLOW_KEY = "c1"
 
 
 def result_text(result: Result) -> str:
@@ -35,12 +37,15 @@ class CallState(Struct, gc=False):
     """Whether the lane lost its host during the last attempt."""
     outcome_wait: Wait | None = None
     """The question to a person of how the last attempt went."""
+    unstarted: Attempt | None = None
+    """What stands for its start, if it never reached a tool."""
 
     @property
     def name(self) -> str:
         if self.request:
             return self.request.name
-        return self.attempt.method if self.attempt else ""
+        start = self.attempt or self.unstarted
+        return start.method if start else ""
 
     @property
     def arguments(self) -> Json:

@@ -18,6 +18,8 @@ class LaneInfo:
 
     A `held` lane (one that was imported, or never started) does not resume by itself.
     `blocked` says why the last host that tried could not go on with it, and what would help.
+    `tokens` are its own, without its sub-lanes'. `previous` is the CID or the id of the lane that
+    it continues. No two lanes have the same `scope`, `thread` and `turn`.
     The store sets `signalled`, and ignores it in a batch.
     """
 
@@ -37,6 +39,8 @@ class LaneInfo:
     held: bool = False
     rerun_on_start: bool = False
     blocked: str | None = None
+    thread: str | None = None
+    turn: int = 0
     signalled: bool = False
 
     def can_go_on(self, now: int) -> bool:
@@ -49,13 +53,17 @@ class LaneInfo:
 
 @frozen(kw_only=True)
 class LaneQuery:
-    """Which lanes to list, newest first. `prefix` is of the id or the CID; `before` is an id."""
+    """Which lanes to list, newest first. `prefix` is of the id or the CID; `before` is an id.
+
+    The lanes of a `thread` in a `scope` are in the order of their turns, latest first.
+    """
 
     scope: Json | None = None
     status: LaneStatus | None = None
     node: str | None = None
     parent: str | None = None
     previous: str | None = None
+    thread: str | None = None
     prefix: str | None = None
     rerun_on_start: bool | None = None
     before: str | None = None
@@ -63,7 +71,7 @@ class LaneQuery:
 
     def equalities(self) -> dict[str, Any]:
         """The fields of `LaneInfo` that must have a given value."""
-        names = ("scope", "status", "node", "parent", "previous", "rerun_on_start")
+        names = ("scope", "status", "node", "parent", "previous", "thread", "rerun_on_start")
         return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
 
 
@@ -102,6 +110,9 @@ class Store(ABC):
     An open store object is one owner. Its failures are `StoreError`s, and it never blocks the loop.
     """
 
+    has_threads = False
+    """Whether it keeps `LaneInfo.thread` and `turn`. Without that, a lane cannot join a thread."""
+
     @abstractmethod
     async def open(self) -> None: ...
 
@@ -114,9 +125,9 @@ class Store(ABC):
         """Write all of a batch or none. Return None if that is already done.
 
         Position 0 creates the lane and owns it. Raises `OwnershipError` unless this object is the
-        owner and the position is the journal's length. With `sync`, the lane as written so far
-        survives a power cut. Raises a `StoreError` of the code `NOT_FOUND` if a lane in `needs`
-        is not stored. No `delete` can come between that check and the write.
+        owner and the position is the journal's length, or if its turn is taken. With `sync`, the
+        lane as written so far survives a power cut. Raises a `StoreError` of the code `NOT_FOUND`
+        if a lane in `needs` is not stored. No `delete` can come between that check and the write.
         """
 
     @abstractmethod
@@ -225,9 +236,9 @@ class Store(ABC):
             if isinstance(lanes, Mapping) and lanes[info.id] != info.cid:
                 raise _refusal(f"Lane {info.id} changed while it was being deleted. Try again.")
         kept = {info.id: info for info in relatives if info.id not in doomed}
-        by_cid = {info.cid: info for info in doomed.values()}
+        by_ref = doomed | {info.cid: info for info in doomed.values()}
         for info in kept.values():
-            if earlier := by_cid.get(info.previous or ""):
+            if earlier := by_ref.get(info.previous or ""):
                 raise _refusal(f"Lane {info.id} continues {earlier.id}. Delete both, or neither.")
         for children, parents in ((kept, doomed), (doomed, kept)):
             for child in children.values():

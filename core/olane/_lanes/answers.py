@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from olane._engine.sub_lanes import child_id
 from olane._journal.journal import Journal
-from olane._journal.signals import signal_record, stored_answer
+from olane._journal.signals import PASSED, signal_record, stored_answer
 from olane._lanes.tracked import WAITS_FOR_PEOPLE, TrackedLane
 from olane._nodes.arguments import bind
 from olane._schema.json import canonical, load_payload
@@ -90,7 +90,7 @@ async def choose(
         raise invalid_parameters(f"Name the wait by wait.call or wait.id, got {name!r:.80}.")
     supervisor.check_open()
     await supervisor.cache.refresh(lane)
-    current = [each for each in await current_waits(supervisor, lane) if each.wait.kind == kind]
+    current = [each for each in await current_waits(supervisor, lane) if _kind(each) == kind]
     if name is None:
         found = await _unnamed(supervisor, lane, kind, current, shown)
     else:
@@ -107,8 +107,13 @@ async def choose(
     raise OlaneError(message, ErrorCode.INVALID_STATE)
 
 
+def _kind(waiting: OwnedWait) -> str:
+    """A client's result is given just as the outcome of any other call is."""
+    return "outcome" if waiting.wait.kind == "result" else waiting.wait.kind
+
+
 def _named(lane: TrackedLane, kind: str, name: str, waits: list[OwnedWait]) -> list[OwnedWait]:
-    waits = [each for each in waits if each.wait.kind == kind]
+    waits = [each for each in waits if _kind(each) == kind]
     by_name = [each for each in waits if name in (each.wait.call, each.wait.id)]
     # A call's key, as a trace shows it, will do where it has only ever meant one wait.
     by_lane = [each for each in waits if name == f"{each.lane.id}/{each.wait.key}"]
@@ -127,7 +132,7 @@ async def _unnamed(
         return current
     everything = await _all_waits(supervisor, lane)
     if not current:
-        same_kind = [each for each in everything if each.wait.kind == kind]
+        same_kind = [each for each in everything if _kind(each) == kind]
         return same_kind if len(everything) == len(same_kind) == 1 else []
     open_now = {each.wait.id for each in await current_waits(supervisor, lane)}
     if all(each.wait.id in open_now for each in everything):
@@ -194,6 +199,9 @@ async def give(supervisor: "Supervisor", waiting: OwnedWait, answer: Any, by: st
     first = await supervisor.store.signal(lane.id, signal)
     lane.answered |= {wait.id}
     earlier = signal_record(first).value
+    if earlier == PASSED:
+        message = f"Call {wait.call} no longer waits, since its thread has had a new message."
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
     if canonical(load_payload(earlier)) != canonical(load_payload(signal_record(signal).value)):
         message = f"Call {wait.call} already has another answer: {earlier[:200]}"
         raise OlaneError(message, ErrorCode.INVALID_STATE)

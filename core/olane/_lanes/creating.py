@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+from attrs import evolve
 from msgspec.structs import replace
 
 from olane._engine.equipment import node_defaults
@@ -14,9 +15,8 @@ from olane._engine.reach import Reach
 from olane._engine.resuming import options_given
 from olane._engine.rules import Plan, objects_to_keep, plan_lane
 from olane._engine.sub_lanes import bounds_of
-from olane._journal.codec import cid_text
-from olane._journal.journal import Journal
-from olane._lanes import finding
+from olane._journal.journal import Journal, previous_ref
+from olane._lanes import finding, forks, turns
 from olane._lanes.attending import abandon, attend
 from olane._lanes.finding import ANY_SCOPE
 from olane._lanes.listeners import set_on_chunk
@@ -25,15 +25,23 @@ from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
 from olane._nodes.node import Node
 from olane._nodes.registry import no_node
-from olane._schema.json import load_payload
+from olane._schema.json import canonical, load_payload
 from olane._values.address import Address
-from olane._values.errors import ErrorCode, OlaneError, OwnershipError, StoreError
+from olane._values.errors import (
+    ErrorCode,
+    OlaneError,
+    OwnershipError,
+    StoreError,
+    invalid_parameters,
+)
 from olane._values.shielding import shielded
 from olane.records import Start
 
 if TYPE_CHECKING:
     from olane._lanes.lane import Lane
     from olane._lanes.supervisor import Supervisor
+
+_State = Literal["owned", "held", "queued"]
 
 
 class NewLane:
@@ -56,6 +64,10 @@ class NewLane:
         self._origin = origin
         self._parent_is_here = origin is not None and origin.lane in supervisor.owned
         self._syncs_start = True
+        self._is_a_fork = self._options.get("fork") is not None
+        self._follows: TrackedLane | None = None
+        if self._is_a_fork:
+            forks.check_request(self._options)
         is_local = isinstance(node, Node) or supervisor.services.router.registry.serves(node)
         self.remote = None if is_local else supervisor.remote
 
@@ -64,7 +76,7 @@ class NewLane:
         supervisor = self._supervisor
         if self._options.get("id") or self.remote:
             lane = await self.submit(partial(abandon, supervisor))
-        elif self._options.get("previous") or self._options.get("parent_lane_id"):
+        elif any(map(self._options.get, ("previous", "parent_lane_id", "thread"))):
             # Stored before it runs, so that the lane which it needs cannot be deleted under it.
             self._syncs_start = False
             lane = await self.submit(partial(abandon, supervisor))
@@ -113,25 +125,62 @@ class NewLane:
         """Store it without starting it: for its holder to start, or for any host."""
         return await self._supervisor.to_the_end(self._store(state, nonce))
 
-    async def _store(self, state: Literal["owned", "held", "queued"], nonce: str | None) -> "Lane":
-        supervisor = self._supervisor
+    async def _store(self, state: _State, nonce: str | None) -> "Lane":
         plan = await self._plan()
-        start = plan.start if nonce is None else replace(plan.start, nonce=nonce)
+        if nonce is not None:
+            plan = evolve(plan, start=replace(plan.start, nonce=nonce))
+        lane: TrackedLane | None
+        if thread := await self._thread_of(plan.start):
+            lane = await self._store_as_a_turn(plan, thread, state)
+        else:
+            lane = await self._store_or_find(plan, state)
+        assert lane
+        lane.is_enqueued = state == "queued" and not lane.run
+        return self._supervisor.handle(lane, self._options.get("output"))
+
+    async def _thread_of(self, start: Start) -> str | None:
+        """A follow-up of the latest turn of a thread is its next turn."""
+        thread: str | None = self._options.get("thread")
+        if start.workflow or start.parent:
+            if thread:
+                kind = "workflow" if start.workflow else "sub-lane"
+                raise invalid_parameters(f"A {kind} cannot be a turn of a thread.")
+            return None
+        if thread or self._is_a_fork or not self._follows:
+            return thread
+        return await turns.thread_that_ends_with(self._supervisor.store, self._follows)
+
+    async def _store_as_a_turn(self, plan: Plan, thread: str, state: _State) -> TrackedLane:
+        supervisor = self._supervisor
+        # So that the turns of one host are numbered in the order in which they came.
+        async with supervisor.cache.lock(f"{plan.start.scope} {thread}"):
+            while True:
+                if "id" in self._options and await supervisor.store.info(plan.start.id):
+                    return await self._earlier_start(replace(plan.start, thread=thread))
+                turn = await turns.as_the_next_turn(supervisor, plan, thread)
+                if lane := await self._store_or_find(turn, state):
+                    return lane
+
+    async def _store_or_find(self, plan: Plan, state: _State) -> TrackedLane | None:
+        """None if another host has just taken its turn."""
+        supervisor = self._supervisor
+        start = plan.start
         needs = await self._lanes_needed_by(start)
         async with supervisor.cache.lock(start.id):
-            lane = self._track(plan, start)
+            lane = self._track(plan)
             lane.journal.held = state == "held"
             lane.journal.needs = needs
             if not await self._create(lane, release=state == "queued"):
-                lane = await self._earlier_start(start)
-            elif state == "queued":
+                if start.thread and not await supervisor.store.info(start.id):
+                    return None
+                return await self._earlier_start(start)
+            if state == "queued":
                 lane.context = None
                 supervisor.cache.add(lane)
                 supervisor.cache.keep_objects(lane)
             else:
                 supervisor.register(lane, plan.equipment, resumed=False)
-        lane.is_enqueued = state == "queued" and not lane.run
-        return supervisor.handle(lane, self._options.get("output"))
+            return lane
 
     async def _create(self, lane: TrackedLane, *, release: bool) -> bool:
         """Store its start. False if its id is taken."""
@@ -158,7 +207,7 @@ class NewLane:
 
     async def _lanes_needed_by(self, start: Start) -> list[str]:
         """A parent in another process may be in another store too."""
-        needs = [cid_text(start.previous)] if start.previous else []
+        needs = list({ref: None for ref in (previous_ref(start), start.after) if ref})
         if start.parent is None:
             return needs
         parent = self._supervisor.owned.get(start.parent)
@@ -170,22 +219,37 @@ class NewLane:
                 return needs
         return [*needs, start.parent]
 
-    def _track(self, plan: Plan, start: Start | None = None) -> TrackedLane:
+    def _track(self, plan: Plan) -> TrackedLane:
         journal = Journal(plan.start.id, self._supervisor.store)
-        journal.append(start or plan.start)
+        if plan.files:
+            journal.attach(plan.files)
+        journal.append(plan.start)
+        for record in plan.records:
+            journal.append(record)
         lane = TrackedLane(journal, plan.objects)
         lane.context = contextvars.copy_context()
         return lane
 
     async def _earlier_start(self, start: Start) -> TrackedLane:
         lane = await finding.load(self._supervisor, start.id)
-        if _request(lane.state.start) != _request(start):
+        if self._request(lane.state.start) != self._request(start):
             raise OlaneError(
-                f"The id {start.id!r} is taken, with another node, intent, context or scope.",
+                f"The id {start.id!r} is taken, with another node, intent, context or scope, "
+                "or with other params, files or thread.",
                 ErrorCode.INVALID_STATE,
             )
         supply(self._supervisor, lane, self._options)
         return lane
+
+    def _request(self, start: Start) -> list[object]:
+        """What must be the same in a repeat. A turn's place in its thread is no part of that."""
+        asked: list[object] = [start.node, start.intent, start.context, start.scope, start.parent]
+        asked += [start.workflow, canonical(load_payload(start.params)), start.files, start.fork_of]
+        if self._is_a_fork:
+            asked.append(start.fork_step)
+        elif self._follows or not self._options.get("thread"):
+            asked.append(start.previous)
+        return [*asked, start.thread] if self._options.get("thread") else asked
 
     async def _plan(self) -> Plan:
         supervisor = self._supervisor
@@ -199,7 +263,9 @@ class NewLane:
         if origin and not parent and supervisor.remote:
             # To tell which of a remote parent's nodes are shared services.
             await Reach(origin.reach, origin.node, services.router).refresh()
-        previous = await self._previous(origin)
+        previous = self._follows = await self._previous(origin)
+        if previous and self._is_a_fork:
+            options = options | forks.request_of(previous.state.start)
         receiver = options.get("stream_to") or node_defaults(self._address, services).get(
             "stream_to"
         )
@@ -207,8 +273,8 @@ class NewLane:
             await services.router.locate(receiver)
             services.router.registry.find(receiver)
         self._check_node()
-        return plan_lane(
-            self._intent,
+        plan = plan_lane(
+            previous.state.start.intent if previous and self._is_a_fork else self._intent,
             services.router.registry.nodes[self._address],
             options,
             services,
@@ -216,6 +282,10 @@ class NewLane:
             origin=origin,
             parent=parent.as_relative() if parent else None,
         )
+        if previous and self._is_a_fork:
+            step = None if options["fork"] is True else options["fork"]
+            return await forks.as_a_fork(supervisor, plan, previous, step)
+        return plan
 
     def _check_node(self) -> None:
         self._supervisor.check_open()
@@ -244,7 +314,7 @@ class NewLane:
         scope = load_payload(origin.scope) if origin else self._options.get("scope", ANY_SCOPE)
         previous = await finding.load(self._supervisor, getattr(given, "id", given), scope)
         await previous.until_its_stop_is_stored()  # before a lane links to it
-        if not previous.state.status.ended:
+        if not (previous.state.status.ended or self._is_a_fork):
             raise OlaneError(
                 f"Lane {previous.id} is {previous.state.status}. "
                 "Only a lane that ended can be followed.",
@@ -280,7 +350,3 @@ def supply(supervisor: "Supervisor", lane: TrackedLane, options: Mapping[str, An
         set_on_chunk(supervisor, lane, options["on_chunk"])
     if not lane.run:
         supervisor.cache.keep_objects(lane)
-
-
-def _request(start: Start) -> tuple[object, ...]:
-    return start.node, start.intent, start.context, start.scope, start.parent, start.previous

@@ -5,8 +5,10 @@ from typing import Any
 from attrs import evolve
 
 from olane._engine.options import LaneOptions
+from olane._engine.recovery import answers_to_open_calls
 from olane._engine.sub_lanes import child_id
-from olane._lanes import finding
+from olane._journal.state import LaneState
+from olane._lanes import finding, threads
 from olane._lanes.creating import NewLane, supply
 from olane._lanes.following import Follower
 from olane._lanes.lane import Lane
@@ -14,6 +16,7 @@ from olane._lanes.slots import slot_released
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
+from olane.records import Link, Turn
 
 _FOR_EVER = 2**53
 
@@ -23,8 +26,22 @@ class Family:
         self._supervisor = supervisor
         self._store = supervisor.store
 
-    async def load(self, ref: str) -> Lane:
-        return self._supervisor.handle(await finding.load(self._supervisor, ref))
+    async def load(self, ref: str, options: LaneOptions | None = None) -> Lane:
+        lane = await finding.load(self._supervisor, ref)
+        return self._supervisor.handle(lane, (options or {}).get("output"))
+
+    async def state_at(self, link: Link) -> LaneState:
+        lane = await finding.linked(self._supervisor, link)
+        if not link.position:
+            return lane.state
+        state = lane.journal.state_at(link.position)
+        if not state.status.ended:
+            for record in answers_to_open_calls(state, "The lane was forked before this call."):
+                state.apply(record, state.status_since)
+        return state
+
+    async def take_turn(self, state: LaneState) -> Turn | str:
+        return await threads.take_turn(self._supervisor, state)
 
     async def is_stored(self, lane_id: str) -> bool:
         return lane_id in self._supervisor.owned or await self._store.info(lane_id) is not None

@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from olane._engine.options import scope_text
+from olane._journal.codec import cid_text
 from olane._journal.store import LaneInfo, Store
 from olane._lanes.tracked import TrackedLane
 from olane._values.errors import ErrorCode, OlaneError
+from olane.records import Link
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
@@ -30,6 +32,10 @@ async def load(supervisor: "Supervisor", ref: str, scope: Any = ANY_SCOPE) -> Tr
     if not _is_in(lane.state.start.scope, scope):
         raise _no_lane(ref)
     return lane
+
+
+async def linked(supervisor: "Supervisor", link: Link) -> TrackedLane:
+    return await load(supervisor, link.lane or cid_text(link.cid))
 
 
 def _is_in(found: str, scope: Any) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
-from typing import TYPE_CHECKING, Any, Generic, Self, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import asdict
 
@@ -14,7 +14,7 @@ from olane._journal import codec, text
 from olane._journal.events import Event
 from olane._journal.journal import Journal
 from olane._journal.state import LaneState
-from olane._journal.steps import STOP, Step
+from olane._journal.steps import STOP, WORKFLOW_KEY, Step
 from olane._journal.store import LaneInfo
 from olane._lanes import answers, cancelling, finding, listeners
 from olane._lanes.attending import attend
@@ -24,6 +24,7 @@ from olane._lanes.slots import slot_released
 from olane._lanes.tracked import TrackedLane
 from olane._schema.json import load_payload
 from olane._values.errors import ErrorCode, OlaneError, StoreError, invalid_parameters
+from olane._values.files import File
 from olane._values.model import Delta
 from olane.records import Cycle, LaneStatus, Usage, Wait
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
 
 _NO_RESULT: Any = object()
+Other = TypeVar("Other")
 
 
 class Lane(Generic[Output]):
@@ -64,6 +66,10 @@ class Lane(Generic[Output]):
     @property
     def scope(self) -> Any:
         return load_payload(self.state.start.scope)
+
+    @property
+    def thread(self) -> str | None:
+        return self.state.start.thread or None
 
     @property
     def status(self) -> LaneStatus:
@@ -136,6 +142,8 @@ class Lane(Generic[Output]):
             raise OlaneError(message, ErrorCode.INVALID_STATE)
         value = _result_json(self.state)
         schema = output_schema(self.output) if self.status is LaneStatus.COMPLETED else None
+        if _has_files_in_its_result(self.state):
+            schema = None  # they stay descriptions, since reading them takes `await lane.files()`
         result: Output = schema.parse(value, "output") if schema else value
         return result
 
@@ -146,6 +154,11 @@ class Lane(Generic[Output]):
 
     def _find_output(self) -> Any:
         return output_type(self.state, self._lane.objects, self._supervisor.services)
+
+    async def files(self) -> list[File]:
+        """Those of its intent and those that its tools returned, each checked against its CID."""
+        self._supervisor.services.router.check_not_inherited()
+        return [await self._journal.read_file(each) for each in dict.fromkeys(self.state.files)]
 
     @property
     def agent_history(self) -> str:
@@ -255,10 +268,33 @@ class Lane(Generic[Output]):
     async def _cancel_on_loop(self) -> Awaitable[None]:
         return self.cancel()
 
-    async def follow_up(self, intent: str, **options: Unpack[LaneOptions]) -> "Lane":
+    @overload
+    async def follow_up(
+        self, intent: str, *, output: type[Other], **options: Any
+    ) -> "Lane[Other]": ...
+    @overload
+    async def follow_up(self, intent: str, *, output: None, **options: Any) -> "Lane[str]": ...
+    @overload
+    async def follow_up(
+        self, intent: str, **options: Unpack[LaneOptions[Output]]
+    ) -> "Lane[Output]": ...
+    async def follow_up(self, intent: str, **options: Any) -> "Lane[Any]":
         """Run a new lane that carries this one's conversation on."""
         node = self.state.start.node
         return await NewLane(self._supervisor, intent, node, {**options, "previous": self}).run()
+
+    async def fork(
+        self, step: int | None = None, **options: Unpack[LaneOptions[Output]]
+    ) -> "Lane[Output]":
+        """Run a new lane that goes on from a step of this one, and makes no earlier call again.
+
+        With no `step` it keeps every call that ran. So it answers a completed lane afresh, and
+        carries a failed one on. With `thread=`, it takes this lane's place in the conversation.
+        """
+        if not (step is None or type(step) is int):
+            raise invalid_parameters(f"step must be a whole number, got {step!r:.80}.")
+        forked = {**options, "previous": self, "fork": True if step is None else step}
+        return await NewLane(self._supervisor, self.intent, self.state.start.node, forked).run()
 
     # Answering waits. `call` is a wait's `call` or `id`, and `by` says who answers.
 
@@ -294,7 +330,7 @@ class Lane(Generic[Output]):
         failed: bool | str = False,
         by: str = "",
     ) -> Wait:
-        """Say how a call with an unknown outcome went, or have it run again."""
+        """Give a client tool's result, or say how a call with an unknown outcome went."""
         if not isinstance(retry, bool):
             raise invalid_parameters(f"retry must be True or False, got {retry!r:.80}.")
         if (result is not _NO_RESULT) + bool(retry) + bool(failed) != 1:
@@ -304,7 +340,10 @@ class Lane(Generic[Output]):
             answer = {"retry": True}
         elif failed:
             answer = {"failed": "The call did not take effect." if failed is True else str(failed)}
-        return await self._give(await self._choose("outcome", call), answer, by)
+        waiting = await self._choose("outcome", call)
+        if retry and waiting.wait.kind == "result":
+            raise invalid_parameters("A client tool takes result= or failed=.")
+        return await self._give(waiting, answer, by)
 
     async def open_waits(self) -> "list[tuple[Lane, Wait]]":
         """What the lane waits for now, with each waiting sub-lane replaced by its own waits."""
@@ -394,6 +433,11 @@ def _blocked_by_sub_lanes(waits: tuple[Wait, ...]) -> str | None:
     if waits and all(wait.lane and wait.question for wait in waits):
         return f"Its sub-lane {waits[0].lane} cannot go on: {waits[0].question}"
     return None
+
+
+def _has_files_in_its_result(state: LaneState) -> bool:
+    call = state.calls.get(WORKFLOW_KEY) if state.start.workflow else None
+    return bool(call and call.result and call.result.files)
 
 
 def _result_json(state: LaneState) -> Any:

@@ -1,14 +1,22 @@
 """`host.lanes`: making lanes and finding them."""
 
 import asyncio
-from collections.abc import Awaitable, Collection, Sequence
+from collections.abc import Awaitable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
 
 from olane._engine import resuming
 from olane._engine.equipment import MissingError, is_its_model, node_defaults, output_type
-from olane._engine.options import OBJECT_OPTIONS, LaneOptions, Output, check_options, scope_text
+from olane._engine.options import (
+    OBJECT_OPTIONS,
+    LaneOptions,
+    Output,
+    RequestOptions,
+    check_options,
+    scope_text,
+)
+from olane._engine.request import workflow_intent
 from olane._engine.rules import model_named, objects_to_keep
 from olane._journal.journal import Journal
 from olane._journal.store import LaneInfo, LaneQuery, Store
@@ -18,18 +26,21 @@ from olane._lanes.creating import NewLane, supply
 from olane._lanes.family import Family
 from olane._lanes.finding import ANY_SCOPE
 from olane._lanes.lane import Lane
+from olane._lanes.messages import messages_up_to
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
+from olane._lanes.turns import latest_turn
 from olane._nodes.call import Origin
 from olane._nodes.node import Node
 from olane._nodes.router import Router
 from olane._schema.json import escape_surrogates
 from olane._values.address import Address
-from olane._values.errors import ErrorCode, OlaneError, OwnershipError
+from olane._values.chat import ChatMessage
+from olane._values.errors import ErrorCode, OlaneError, OwnershipError, invalid_parameters
 from olane.records import LaneStatus
 
 if TYPE_CHECKING:
-    from olane._engine.options import OutputForm
+    from olane._values.type_variables import OutputForm
 
 
 class LaneManager:
@@ -82,6 +93,19 @@ class LaneManager:
     ) -> Lane[Output]:
         """Run a lane until it ends or waits. Raises `LaneFailedError` if it fails."""
         return await NewLane(self._supervisor, intent, node, options).run()
+
+    async def run_workflow(
+        self,
+        node: Node | str,
+        name: str,
+        params: Mapping[str, Any] | None = None,
+        **options: Unpack[RequestOptions[Output]],
+    ) -> Lane[Output]:
+        """As `run`, for a lane in which one of the node's workflows decides."""
+        if not (isinstance(name, str) and name):
+            raise invalid_parameters(f"Name the workflow as text, got {name!r:.80}.")
+        asked = {**options, "workflow": name, "params": params}
+        return await NewLane(self._supervisor, workflow_intent(name, params), node, asked).run()
 
     async def submit(
         self,
@@ -139,7 +163,7 @@ class LaneManager:
         defaults = node_defaults(lane.state.start.node, supervisor.services)
         objects = objects_to_keep(options, defaults, supervisor.services)
         model = None
-        if options.get("model") and not lane.state.status.ended:
+        if options.get("model") and lane.state.model and not lane.state.status.ended:
             model = model_named(options["model"], defaults, supervisor.services)
             objects["model"] = model
         if not await claiming.claim(
@@ -169,7 +193,7 @@ class LaneManager:
     async def load(
         self, ref: str, *, scope: Any = ANY_SCOPE, output: "OutputForm[Output]" = None
     ) -> Lane[Output]:
-        """A stored lane, with every block checked against its CID. `output` types its result."""
+        """A stored lane, with every record checked against its CID. `output` types its result."""
         self._supervisor.services.router.check_not_inherited()
         supervisor = self._supervisor
         lane = await finding.load(supervisor, ref, scope)
@@ -179,9 +203,35 @@ class LaneManager:
         return supervisor.handle(lane, output)
 
     async def replay(self, ref: str, *, scope: Any = ANY_SCOPE) -> Lane:
-        """As `load`, but read afresh from the store. No model or tool is called."""
+        """As `load`, but read afresh, with its files. No model or tool is called."""
         journal = await Journal.read(self._store, await self.info(ref, scope=scope))
+        for file in dict.fromkeys(journal.state.files):
+            await journal.read_file(file)
         return self._supervisor.handle(TrackedLane(journal, {}))
+
+    async def latest(self, thread: str, *, scope: Any = None) -> Lane | None:
+        """The last turn of a thread, which may not have ended. None if it has had none."""
+        lane = await self._latest(thread, scope)
+        return self._supervisor.handle(lane) if lane else None
+
+    async def messages(
+        self, thread: str, *, scope: Any = None, turns: int | None = None
+    ) -> Sequence[ChatMessage]:
+        """A thread's conversation as JSON data, oldest first. `turns` keeps only the last few."""
+        if turns is not None and (type(turns) is not int or turns < 0):
+            raise invalid_parameters(f"turns must be a whole number or None, got {turns!r:.80}.")
+        lane = await self._latest(thread, scope)
+        return await messages_up_to(self._supervisor, lane, turns) if lane else []
+
+    async def _latest(self, thread: str, scope: Any) -> TrackedLane | None:
+        self._supervisor.services.router.check_not_inherited()
+        check_options({"thread": thread or ""})
+        info = await latest_turn(self._store, scope_text(scope), thread)
+        if info is None:
+            return None
+        lane = await finding.load(self._supervisor, info.id, scope)
+        await lane.until_its_stop_is_stored()
+        return lane
 
     async def info(self, ref: str, *, scope: Any = ANY_SCOPE) -> LaneInfo:
         """A lane's line in the index, without reading its journal."""
@@ -194,6 +244,7 @@ class LaneManager:
         scope: Any = ANY_SCOPE,
         status: str | None = None,
         node: str | None = None,
+        thread: str | None = None,
         prefix: str | None = None,
         before: str | None = None,
         limit: int | None = 100,
@@ -210,7 +261,9 @@ class LaneManager:
                 f"{status!r:.80} is not one of: {', '.join(LaneStatus)}.",
                 ErrorCode.INVALID_PARAMETERS,
             )
+        check_options({"thread": thread})
         query = LaneQuery(
+            thread=thread,
             scope=None if scope is ANY_SCOPE else scope_text(scope),
             status=None if status is None else LaneStatus(status),
             node=node and str(Address(node)),

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from olane._engine.equipment import Equipment
-from olane._engine.runner import CANCELLED, Runner
+from olane._engine.runner import CANCELLED, WRITTEN_PAST, Runner
 from olane._engine.services import OtherLanes, Services
-from olane._lanes import cancelling
+from olane._lanes import cancelling, turns
 from olane._lanes.cache import LaneCache
 from olane._lanes.lane import Lane
 from olane._lanes.listeners import Observer, attach_listeners
@@ -139,7 +139,7 @@ class Supervisor:
         if run.equipment:
             run.task = self.loop.create_task(self._run(run, run.equipment), context=context.copy())
         else:
-            run.runner.stop(CANCELLED)
+            run.runner.stop(WRITTEN_PAST if lane.was_written_past else CANCELLED)
 
     async def _run(self, run: Run, equipment: Equipment) -> None:
         running = run.runner.run(equipment, run.slot.acquire, resumed=run.resumed)
@@ -207,6 +207,9 @@ class Supervisor:
         if has_orphans and lane.state.open_spawns:
             with suppress(StoreError):  # a child that starts later finds its parent's end itself
                 await cancelling.cancel_children(self, lane)
+        if run.resumed and lane.state.start.thread:
+            with suppress(StoreError):  # they look again by themselves too
+                await turns.wake_later_turns(self.store, lane)
         if last.status is LaneStatus.PENDING and isinstance(error, OlaneError):
             logger.warning("Lane %s will be tried again. %s", lane.id, redacted_message(error))
             self._retry_later(lane, error)

@@ -20,7 +20,9 @@ from olane.records import Wait
 if TYPE_CHECKING:
     from olane._lanes.lane import Lane
 
-WAITS_FOR_PEOPLE = ("approval", "answer", "outcome")
+WAITS_FOR_PEOPLE = ("approval", "answer", "result", "outcome")
+# The next turn of a thread cancels a lane that waits for only these. It stays behind any other.
+WAITS_THAT_A_TURN_ENDS = ("approval", "answer", "result", "time")
 
 
 def stage_of(info: LaneInfo) -> tuple[str, int, int]:
@@ -61,6 +63,8 @@ class TrackedLane:
     """The transient error that ended its last run here. Its waiters get it until `retry_at`."""
     retry_at = 0.0
     is_enqueued = False
+    was_written_past = False
+    """Whether the next turn of its thread is cancelling it."""
     was_taken_over = False
     """Whether it was resumed here by its id, and so goes on here whatever its program."""
     chunk_position = 0

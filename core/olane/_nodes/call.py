@@ -2,20 +2,32 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
-from datetime import datetime
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from attrs import frozen
 
+from olane._nodes.branches import Branches
 from olane._nodes.lane_view import LaneView
 from olane._values import world
 from olane._values.address import HOST
 from olane._values.errors import ErrorCode, OlaneError
+from olane._values.files import File
+from olane._values.type_variables import Deps, Output
 from olane.records import Json
 
 if TYPE_CHECKING:
     from olane._nodes.router import Router
+    from olane._values.type_variables import OutputForm
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+
+class _TakesACall(Protocol[R_co]):
+    def __call__(self, *arguments: Any, call: Any, **keywords: Any) -> R_co: ...
 
 
 @frozen(kw_only=True)
@@ -40,11 +52,15 @@ class Origin:
     middleware: tuple[str, ...] = ()
 
 
-class Call:
+class Call(Generic[Deps]):
     """Given to a parameter of this type, which the model never sees.
 
     This class serves calls from outside any lane; a lane passes a subclass that journals.
+    Write `Call[MyDeps]` to give `deps` a type.
     """
+
+    branches: Branches | None = None
+    """For a workflow: how the calls of its tasks are told apart."""
 
     config: Any = None
     """A capability's input: its parameters, or the `config` of the result that chose it."""
@@ -80,9 +96,9 @@ class Call:
         return json.loads(origin.scope) if (origin := self.origin) else None
 
     @property
-    def deps(self) -> Any:
+    def deps(self) -> Deps:
         """What `Host(deps=...)` built for the lane's scope. None outside a lane."""
-        return None
+        return None  # type: ignore[return-value]
 
     @property
     def runner(self) -> Any:
@@ -104,17 +120,44 @@ class Call:
         call = Call(self._router, self.caller, approved=self.approved)
         return await self._router.use(address, method, params, call)
 
+    @overload
+    async def tool(
+        self, function: Callable[P, Awaitable[R]], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> R: ...
+    @overload
+    async def tool(
+        self, function: _TakesACall[Awaitable[R]], /, *arguments: Any, **keywords: Any
+    ) -> R: ...
+    @overload
+    async def tool(
+        self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs
+    ) -> R: ...
+    @overload
+    async def tool(self, function: _TakesACall[R], /, *arguments: Any, **keywords: Any) -> R: ...
+    async def tool(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        """As `use`, for a tool that is named by its function. The result has that one's type."""
+        return await self._router.use_function(function, arguments, keywords, self)
+
+    async def now(self, *, key: str | None = None) -> datetime:
+        """The time, in UTC. In a lane it is recorded, so code that runs again gets the same."""
+        return datetime.fromtimestamp(world.now_ms() / 1000, UTC)
+
+    async def files(self) -> list[File]:
+        """The lane's files so far: those of its intent, and those that its tools returned."""
+        raise _needs_lane("files")
+
     async def spawn(
         self,
         intent: str,
         node: str | None = None,
         *,
         key: str | None = None,
+        output: "OutputForm[Output]" = None,
         **options: Any,
-    ) -> LaneView:
+    ) -> LaneView[Output]:
         """Run a sub-lane to its end, on this lane's node or on another within its reach.
 
-        `options` are a lane's.
+        `options` are a lane's. In a workflow, it raises if the sub-lane does not complete.
         """
         raise _needs_lane("spawn")
 
@@ -125,6 +168,10 @@ class Call:
     async def wait_until(self, time: datetime, *, key: str | None = None) -> None:
         """Make the lane wait until a time. The tool then runs again from its top."""
         raise _needs_lane("wait_until")
+
+    def name_for(self, key: str | None, *asked: Any) -> str | None:
+        """The name of an inner call: its `key`, or else its place in a task of a workflow."""
+        return self.branches.next_key(*asked) if self.branches and key is None else key
 
 
 def _needs_lane(name: str) -> OlaneError:

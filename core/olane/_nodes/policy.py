@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, TypeAlias
 
 from attrs import field, frozen
 
@@ -11,6 +11,7 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import to_jsonable
 from olane._values.errors import ErrorCode, OlaneError, TransientError, is_transient, logger
 from olane._values.secrets import redacted_message
+from olane._values.type_variables import Deps
 
 Decision: TypeAlias = Literal["allow", "ask", "deny"]
 _NO_DECISION = (
@@ -20,7 +21,7 @@ _NO_DECISION = (
 
 
 @frozen
-class ProposedCall:
+class ProposedCall(Generic[Deps]):
     """A call before it starts. An outside client's call has no `lane` and no `deps`.
 
     `arguments` are the values that the tool will get, defaults included, as JSON data.
@@ -32,7 +33,7 @@ class ProposedCall:
     arguments: Any
     read_only: bool
     requires_approval: bool
-    deps: Any = field(default=None, repr=False, eq=False)
+    deps: Deps = field(default=None, repr=False, eq=False)
 
 
 class Policy(ABC):

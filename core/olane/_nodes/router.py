@@ -2,9 +2,10 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from olane._nodes import typed_calls
 from olane._nodes.arguments import BoundCall, bind, final_values
 from olane._nodes.call import Call
 from olane._nodes.node import Node
@@ -42,6 +43,8 @@ class Router:
         self.transport: RemoteNodes | None = None
         self.policies: Sequence[Policy] = ()
         self.tracer: Tracer | None = None
+        # Runs a workflow that is called from outside a lane, as a lane. It gives the result.
+        self.run_workflow: Callable[[BoundCall, Call], Awaitable[Any]] | None = None
         self.opened_by: int | None = None  # the id of the process in which its host is open
         self._ids = itertools.count(1)
 
@@ -89,6 +92,15 @@ class Router:
         target = self.registry.resolve(address, method)
         return load_payload(await self.dispatch(target, values, call, timeout))
 
+    async def use_function(
+        self, function: Any, arguments: tuple[Any, ...], keywords: Mapping[str, Any], call: Call
+    ) -> Any:
+        own_node = call.origin.node if call.lane is None and call.origin else call.caller
+        target = typed_calls.find_tool(self.registry, function, own_node)
+        params = typed_calls.named_arguments(target, arguments, keywords)
+        result = await call.use(target.address, target.tool.name, params)
+        return typed_calls.as_its_type(target, result)
+
     async def dispatch(
         self, target: Target, values: Any, call: Call, timeout: float | None = None
     ) -> Json:
@@ -97,6 +109,10 @@ class Router:
         tool = bound.tool
         if not call.approved:
             await self._authorize_client(bound, call)
+        if tool.workflow and self.run_workflow and call.origin is None:
+            work = self.run_workflow(bound, call)
+            value = await (_within(timeout, tool, work, call) if timeout else work)
+            return self.encode(tool.name, value)
         if tool.before:
             await tool.before(call)
         if not tool.is_async:

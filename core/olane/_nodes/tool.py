@@ -27,6 +27,7 @@ class ToolOptions(TypedDict, total=False):
     requires_approval: bool
     timeout: float | None
     hidden: bool
+    workflow: bool
 
 
 @frozen
@@ -54,6 +55,7 @@ class Tool:
     requires_approval: bool = False
     timeout: float | None = field(default=None, validator=optional(gt(0)))
     hidden: bool = False
+    workflow: bool = False
     given: Mapping[str, Any] = field(factory=dict, repr=False)  # the options that were spelt out
     orchestrates: bool = False
     """Whether it acts only through its `Call`, so that the journal knows all that it did."""
@@ -78,7 +80,7 @@ class Tool:
 
     @functools.cached_property
     def has_own_effects(self) -> bool:
-        return not (self.read_only or self.orchestrates or self.name == "intent")
+        return not (self.read_only or self.orchestrates or self.workflow or self.name == "intent")
 
     @functools.cached_property
     def guards(self) -> frozenset[str]:
@@ -106,6 +108,24 @@ class Tool:
         except (TypeError, ValueError) as error:
             raise TypeError(f"{self.name}() cannot be a tool: {error}.") from error
 
+    @functools.cached_property
+    def return_type(self) -> Any:
+        """None if it has no hint for its result, or one that has no JSON form."""
+        source = self.function
+        source = source.func if isinstance(source, functools.partial) else source
+        try:
+            hint = inspect.signature(source).return_annotation
+            as_parameter = inspect.Parameter("result", _VARIADIC[0], annotation=hint)
+            resolved = _resolve_hints(source, [as_parameter])["result"]
+            Schema.of(resolved)
+        except (NameError, TypeError, ValueError):
+            return None
+        return None if resolved in (EMPTY, Any) else resolved
+
+    @functools.cached_property
+    def returns(self) -> Schema | None:
+        return None if self.return_type is None else Schema.of(self.return_type)
+
     def _read_signature(self) -> Signature:
         source = self.function
         parameters = list(inspect.signature(source).parameters.values())
@@ -117,7 +137,7 @@ class Tool:
             raise TypeError("it is a generator; return a list instead")
         named = [p for p in parameters if p.kind not in _VARIADIC]
         hints = _resolve_hints(source, named)
-        call = next((name for name, hint in hints.items() if hint in (Call, Call | None)), None)
+        call = next((name for name, hint in hints.items() if _is_a_call(hint)), None)
         prose, descriptions = read_docstring(source.__doc__)
         whole = None
         if isinstance(self.schema, Schema):
@@ -131,6 +151,8 @@ class Tool:
             compiler = Compiler()
             fields = [_field(p, hints[p.name]) for p in named if p.name != call]
             schema, convert = compiler.fields(fields, descriptions)
+            if compiler.has_files:
+                raise TypeError("it takes a File; get the lane's files from call.files() instead")
             checked = Schema(compiler.rooted(schema), convert)
         defaults = {p.name: p.default for p in named if p.default is not EMPTY and p.name != call}
         description = prose if self.description is None else self.description
@@ -146,7 +168,15 @@ class Tool:
             "requiresApproval": self.requires_approval,
             "timeout": self.timeout,
             "hidden": self.hidden,
-        }
+        } | ({"workflow": True} if self.workflow else {})
+
+
+def _is_a_call(hint: Any) -> bool:
+    """`Call` or `Call[Deps]`, which may be optional."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        choices = [each for each in typing.get_args(hint) if each is not type(None)]
+        return len(choices) == 1 and _is_a_call(choices[0])
+    return (typing.get_origin(hint) or hint) is Call
 
 
 def _resolve_hints(source: Any, parameters: list[inspect.Parameter]) -> dict[str, Any]:
@@ -208,6 +238,11 @@ def tool(function: Any = None, /, **options: Unpack[ToolOptions]) -> Any:
 
 def is_tool(value: object) -> bool:
     return isinstance(value, Tool)
+
+
+def plain_function(function: Any) -> Any:
+    """The callable that a tool runs."""
+    return _unmarked(function)[0]
 
 
 def _unmarked(function: Any) -> tuple[Any, dict[str, Any]]:

@@ -20,6 +20,7 @@ import attrs
 
 from olane._schema import validators
 from olane._schema.json import to_json, to_jsonable
+from olane._values.files import File, as_file
 
 JsonSchema: TypeAlias = dict[str, Any]
 Compiled: TypeAlias = tuple[JsonSchema, Callable[[Any], Any]]
@@ -80,6 +81,7 @@ class Compiler:
     def __init__(self) -> None:
         self.definitions: dict[str, JsonSchema] = {}
         self.validators: set[str] = set()
+        self.has_files = False
         self._seen: dict[Any, tuple[str, list[Compiled]]] = {}
 
     def rooted(self, schema: JsonSchema) -> JsonSchema:
@@ -120,6 +122,9 @@ class Compiler:
     def _class(self, hint: Any, cls: type[Any], args: tuple[Any, ...]) -> Compiled:
         if issubclass(cls, Enum):
             return self._choice(tuple(cls))
+        if cls is File:
+            self.has_files = True
+            return {"type": "object", "required": ["file", "cid"]}, as_file
         if issubclass(cls, PurePath):
             return {"type": "string"}, cls
         if hasattr(cls, "__get_pydantic_core_schema__"):

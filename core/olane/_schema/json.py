@@ -14,6 +14,8 @@ from typing import Any
 import attrs
 import msgspec
 
+from olane._values.files import bytes_as_file
+
 _SCALARS = frozenset({int, bool, type(None)})
 _CONTAINERS = frozenset({dict, list})
 _encode = msgspec.json.Encoder().encode
@@ -142,6 +144,8 @@ def _simpler(value: Any) -> Any:
     if attrs.has(kind) or dataclasses.is_dataclass(kind):
         fields = attrs.fields(kind) if attrs.has(kind) else dataclasses.fields(value)
         return {f.name: getattr(value, f.name) for f in fields if not f.name.startswith("_")}
+    if isinstance(value, (bytes, bytearray)) and (file := bytes_as_file(value)):
+        return file
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if hasattr(kind, "__array__") and hasattr(kind, "tolist"):

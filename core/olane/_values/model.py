@@ -1,13 +1,15 @@
 """What a model is given, and what it must do."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
 
-from attrs import asdict, define, field, frozen
+from attrs import define, field, frozen
 from msgspec import Struct
 
-from olane.records import Notice, Reply, ToolCall, ToolSpec
+from olane._values.errors import ErrorCode, ModelError, OlaneError
+from olane._values.files import File
+from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec, Usage
 
 
 @frozen
@@ -16,9 +18,20 @@ class Delta:
 
     text: str = ""
     reset: bool = False
+    output: Any = None
+    """All of a typed result so far, as JSON data that has not been checked yet."""
+
+    # A model emits these to its lane, and the lane's readers never get them.
+    tool: str = ""
+    arguments: str = ""
+    """The next piece of the JSON text of a call to `tool`."""
+    usage: Usage | None = None
+    """The tokens of this reply so far, which count even if it breaks off."""
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value}
+        shown: dict[str, Any] = {"text": self.text, "reset": self.reset}
+        shown = {name: value for name, value in shown.items() if value}
+        return shown if self.output is None else shown | {"output": self.output}
 
 
 class Answer(Struct, gc=False):
@@ -27,10 +40,15 @@ class Answer(Struct, gc=False):
     call: ToolCall
     text: str
     is_error: bool
+    files: tuple[Attachment, ...] = ()
 
 
 # A message is the user's text, a turn of the model, or the answers to all the calls of that turn.
 Message: TypeAlias = Notice | Reply | tuple[Answer, ...]
+
+
+async def _no_file(attachment: Attachment) -> File:
+    raise OlaneError(f"The file {attachment.name!r} is not at hand.", ErrorCode.NOT_FOUND)
 
 
 @define
@@ -48,6 +66,10 @@ class Conversation:
     """How many earlier turns of the model are now only a summary in the first message."""
     aside: bool = False
     """Whether this is a request beside the lane's own conversation, such as for a summary."""
+    read_file: Callable[[Attachment], Awaitable[File]] = field(
+        default=_no_file, eq=False, repr=False
+    )
+    """Loads one of a message's `files`. Those are only such as the model's `check_file` takes."""
     cache: dict[Any, Any] = field(factory=dict, init=False, eq=False, repr=False)
 
 
@@ -63,6 +85,10 @@ class Model(ABC):
     def identity(self) -> Mapping[str, Any]:
         """What tells this model from another of its name, such as its endpoint. Never a key."""
         return {}
+
+    def check_file(self, file: Attachment) -> None:
+        """Raise `ModelError` unless it can take this file. Text files reach it as text."""
+        raise ModelError("It takes only text files.")
 
     @abstractmethod
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:

@@ -1,7 +1,8 @@
 """How much of a result the model is shown. The journal always has all of it."""
 
 from olane import ErrorCode, OlaneError
-from olane.kit import Runner, result_text
+from olane.kit import CallState, Runner, is_text, result_text
+from olane.plugins.capabilities._files import with_text_files
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, ReadResult, name_of
@@ -41,15 +42,24 @@ async def read_page(runner: Runner, request: ReadResult, size: int) -> str:
     # A model often gives the tool's name, and means its latest result.
     named = (each for each in reversed(runner.state.calls.values()) if each.result and each.request)
     key = next((each.key for each in named if each.name == key), key)
-    is_own = key in runner.state.calls
-    lanes = [runner.state] if is_own else await (await history_of(runner)).lanes()
-    call = next((lane.calls[key] for lane in lanes if key in lane.calls), None)
+    call = await _find_call(runner, key)
     if not (call and call.result):
         raise OlaneError(
             f"{READ_RESULT}(): there is no result of a call {key!r:.80}.", ErrorCode.NOT_FOUND
         )
-    text = result_text(call.result)
+    files = [await runner.read_file(each) for each in call.result.files if is_text(each.media_type)]
+    text = await with_text_files(runner, result_text(call.result), files)
     if not 0 <= offset < len(text):
         message = f"{READ_RESULT}(): 'offset' must be from 0 to {len(text) - 1}, got {offset}."
         raise OlaneError(message, ErrorCode.INVALID_PARAMETERS)
     return await excerpt(runner, text, max(size, runner.model.context_tokens // 25), key, offset)
+
+
+async def _find_call(runner: Runner, key: str) -> CallState | None:
+    """A key starts with the number of its turn, which tells how far back to look."""
+    turn = key.partition(".")[0]
+    is_of_a_turn = turn.isdecimal() and len(turn) < 12
+    async for lane in (await history_of(runner)).lanes():
+        if key in lane.calls or not is_of_a_turn or lane.earlier_turns < int(turn):
+            return lane.calls.get(key)
+    return None

@@ -1,51 +1,35 @@
 """The conversation as the model gets it: that of the lanes before this one, then its own."""
 
-from msgspec.structs import replace
+from collections.abc import AsyncIterator
 
-from olane import Answer, Conversation
-from olane.kit import LaneState, Runner, cid_text
-from olane.records import NO_USAGE, Notice, Reply
-
-Message = Notice | Reply | tuple[Answer, ...]
+from olane import Conversation
+from olane.kit import LaneState, Runner
+from olane.plugins.capabilities._chat import Message
+from olane.plugins.capabilities._files import with_files_shown
+from olane.plugins.capabilities._past import Past, given_part, joined, past_of, without_native
+from olane.records import NO_USAGE
 
 
 class History:
-    def __init__(self, runner: Runner) -> None:
-        self._other_lanes = runner.other_lanes
+    def __init__(self, runner: Runner, past: Past) -> None:
+        self.past = past
+        self._runner = runner
         self._state = runner.state
-        self._states = [runner.state]  # newest first
-        self._earlier: list[LaneState] = []  # those that no summary has replaced
-        self._earlier_characters = 0
-        self._joined: Conversation | None = None
-        self._joined_from: Conversation | None = None
-        self._inherited = 0
+        given = given_part(runner.state)
+        self._parts = (*past.parts, given) if given else past.parts
+        self._earlier_characters = sum(part.characters for part in self._parts)
+        self._shown: Conversation | None = None
+        self._shown_from: Conversation | None = None
+        self._own_shown = 0  # how many of the lane's own messages are in it
 
-    async def load(self) -> None:
-        """Back to the last summary, which is all that the model is shown."""
-        while not self._states[-1].summarized and (state := await self._load_next()):
-            if state.conversation:
-                self._earlier.append(state)
-                self._earlier_characters += state.characters
-
-    async def _load_next(self) -> LaneState | None:
-        link = self._states[-1].start.previous
-        if not link:
-            return None
-        state = (await self._other_lanes.load(cid_text(link))).state
-        if self._states[-1].start.previous == link:  # or another reader has just added it
-            self._states.append(state)
-        return state
-
-    async def lanes(self) -> list[LaneState]:
-        """This lane and every one before it, newest first."""
-        while await self._load_next():
-            pass
-        return self._states
-
-    @property
-    def previous(self) -> LaneState | None:
-        """The last lane before this one that got as far as a prompt."""
-        return self._earlier[0] if self._earlier else None
+    async def lanes(self) -> AsyncIterator[LaneState]:
+        """This lane and every one before it, newest first. Each is read when it is asked for."""
+        state = self._state
+        yield state
+        while state.previous:
+            state = await self._runner.other_lanes.state_at(state.previous)
+            if not state.was_turned_away:
+                yield state
 
     @property
     def characters(self) -> int:
@@ -59,44 +43,45 @@ class History:
         return max(usage.input_tokens + usage.output_tokens, self.characters // 3)
 
     @property
-    def conversation(self) -> Conversation:
+    def messages(self) -> list[Message]:
+        """As they were recorded, back to the last summary."""
+        assert self._state.conversation, "no prompt is recorded yet"
+        return [*self._earlier_messages(), *self._state.conversation.messages]
+
+    def _earlier_messages(self) -> list[Message]:
+        state = self._state
+        return [] if state.summarized else joined(self._parts, state.setup, state.model)
+
+    async def conversation(self) -> Conversation:
+        """As the lane's model is to get it."""
         state = self._state
         own = state.conversation
         assert own, "no prompt is recorded yet"
-        if not state.model_was_changed and (state.summarized or not self._earlier):
+        is_alone = state.summarized or not self._parts
+        if is_alone and not (state.model_was_changed or state.files):
             return own
-        if self._joined is None or self._joined_from is not own:
-            self._joined = self._join(own)
-            self._joined_from = own
-        self._joined.messages += own.messages[len(self._joined.messages) - self._inherited :]
-        return self._joined
+        if self._shown is None or self._shown_from is not own:
+            self._shown = await self._start_of(own)
+            self._shown_from = own
+            self._own_shown = 0
+        new = own.messages[self._own_shown :]
+        if state.model_was_changed:
+            new = without_native(new, but_of=state.model)
+        self._shown.messages += [await with_files_shown(self._runner, each) for each in new]
+        self._own_shown += len(new)
+        return self._shown
 
-    def _join(self, own: Conversation) -> Conversation:
-        states = [self._state] if self._state.summarized else [self._state, *self._earlier]
-        parts = []
-        same_setup = True
-        for state in states:
-            assert state.conversation
-            same_setup = same_setup and state.setup == self._state.setup
-            messages = state.conversation.messages
-            parts.append([self._portable(message, state, same_setup) for message in messages])
-        joined = [message for part in reversed(parts) for message in part]
-        self._inherited = len(joined) - len(own.messages)
-        oldest = states[-1].conversation or own
-        return Conversation(own.system, own.tools, joined, oldest.summarized_turns)
-
-    def _portable(self, message: Message, state: LaneState, same_setup: bool) -> Message:
-        """A provider's own form of a reply, such as signed thinking, fits one model and setup."""
-        if not isinstance(message, Reply) or message.native is None:
-            return message
-        same_model = (message.model or state.start.model) == self._state.model
-        return message if same_setup and same_model else replace(message, native=None)
+    async def _start_of(self, own: Conversation) -> Conversation:
+        runner = self._runner
+        earlier = self._earlier_messages()
+        if any(part.has_files for part in self._parts):
+            earlier = [await with_files_shown(runner, each) for each in earlier]
+        turns = own.summarized_turns if self._state.summarized else self.past.summarized_turns
+        return Conversation(own.system, own.tools, earlier, turns, read_file=runner.read_file)
 
 
 async def history_of(runner: Runner) -> History:
     history: History | None = runner.locals.get(History)
     if history is None:
-        history = History(runner)
-        await history.load()
-        runner.locals[History] = history
+        history = runner.locals[History] = History(runner, await past_of(runner))
     return history

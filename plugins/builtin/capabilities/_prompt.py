@@ -28,7 +28,7 @@ async def first_prompt(call: LaneCall) -> Prompt:
     acts = CapabilityType.EXECUTE in runner.capabilities
     draft = Draft(dict(runner.reach.catalog.for_models) if acts else {})
     # A conversation keeps its tools, so that its prefix stays in the provider's cache.
-    listed_before = await _listed_before(runner) if start.previous else set()
+    listed_before = await _listed_before(runner) if runner.state.previous else set()
     offered = {}
     for name, capability in runner.capabilities.items() if acts else ():
         is_needed = await capability.prepare(call, draft)
@@ -43,24 +43,42 @@ async def first_prompt(call: LaneCall) -> Prompt:
     nodes = map(runner.router.registry.get, addresses)
     given = {"intent": start.intent, "context": start.context, "chat_history": start.chat_history}
     own_words = filter(None, (await _instructions(call), start.extra_instructions))
+    general = await prompts.for_type("evaluate", node=start.node, **given)
     system = await prompts.message(
         "system",
-        instructions=await prompts.for_type("evaluate", node=start.node, **given),
+        instructions="\n\n".join([general, *draft.instructions]),
         nodes=[(node.address, node.description) for node in nodes if node and node.description],
         answer_tool=runner.output and FINAL_ANSWER,
         extra_instructions="\n\n".join(own_words),
     )
-    return Prompt(
-        Setup(runner.state.model, system, tools),
-        await prompts.message("intent", notes=draft.notes, **given),
-    )
+    setup = Setup(runner.state.model, system, tools)
+    if start.previous_position:
+        return Prompt(setup, await _later_effects(runner))
+    if start.handoff:
+        return Prompt(setup, "\n\n".join(draft.notes))
+    text = await prompts.message("intent", notes=draft.notes, **given)
+    return Prompt(setup, text, files=start.files)
+
+
+async def _later_effects(runner: Runner) -> str:
+    """A fork goes back in the conversation, but the world does not go back with it."""
+    link = runner.state.previous
+    assert link
+    kept = (await runner.other_lanes.state_at(link)).calls
+    effects = [
+        call
+        for key, call in (await runner.other_lanes.load(link.lane)).state.calls.items()
+        if call.request and call.attempt and not call.attempt.read_only
+        if not (key in kept and kept[key].attempt)
+    ]
+    return await prompts_of(runner).message("later_effects", calls=effects) if effects else ""
 
 
 async def _listed_before(runner: Runner) -> set[tuple[str, str]]:
-    previous = (await history_of(runner)).previous
-    if previous is None or previous.start.node != runner.state.start.node:
+    node, setup = (await history_of(runner)).past.tools_of or (None, None)
+    if setup is None or node != runner.state.start.node:
         return set()
-    return {(spec.address, spec.method) for spec in previous.tools.values()}
+    return {(spec.address, spec.method) for spec in setup.tools}
 
 
 def _stays(capability: Capability, listed_before: set[tuple[str, str]]) -> bool:
@@ -98,7 +116,7 @@ async def _specs(
     names = legal_names(list(listed), own)
     for name, ((address, method), tool) in zip(names, listed.items(), strict=True):
         description = tool.signature.description
-        if address == CAPABILITIES:
+        if address == CAPABILITIES and method in runner.state.start.capabilities:
             description = await prompts.message(f"tools/{method}", description)
         specs.append(_spec(name, description, tool.signature.parameters.text, address, method))
     for name, schema in own.items():

@@ -7,15 +7,28 @@ from olane import (
     Capability,
     CapabilityResult,
     CapabilityType,
+    Delta,
     OlaneError,
     Step,
+    StoreError,
     hookimpl,
 )
-from olane.kit import LaneCall, LaneState, Runner, from_json, result_text, to_json
+from olane.kit import (
+    LaneCall,
+    LaneState,
+    Runner,
+    TransientError,
+    characters_of,
+    from_json,
+    result_text,
+    to_json,
+)
 from olane.plugins.capabilities._excerpts import allowance, excerpt
+from olane.plugins.capabilities._growing_output import GrowingOutput
 from olane.plugins.capabilities._history import History, history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER, answer_schema
+from olane.plugins.capabilities._past import past_of, record_a_recap_if_due
 from olane.plugins.capabilities._prompt import first_prompt
 from olane.records import Notice, Reply, Result
 
@@ -42,6 +55,8 @@ class Evaluate(Capability):
         state = runner.state
         if state.conversation is None:
             runner.record(await first_prompt(call))
+            if state.previous:
+                record_a_recap_if_due(runner, await past_of(runner))
         if state.unanswered:
             for skipped in [each for each in state.turn if not each.result]:
                 runner.record(
@@ -54,7 +69,8 @@ class Evaluate(Capability):
             runner, history
         ):
             return CapabilityResult("summarize")
-        reply = await runner.ask_model(call, history.conversation)
+        stream = GrowingOutput(runner).emit if runner.output else True
+        reply = await runner.ask_model(call, await history.conversation(), stream=stream)
         if reply.stop == "end" and reply.calls and not (runner.output and _is_answer(reply)):
             runner.record(reply)
             return CapabilityResult("execute")
@@ -85,14 +101,19 @@ async def _report(runner: Runner, step: Step) -> str:
 
 def _is_worth_a_summary(runner: Runner, history: History) -> bool:
     """A summary repeats the first message, so it gains nothing where that fills the window."""
-    first = history.conversation.messages[0]
-    rest = history.characters - (len(first.text) if isinstance(first, Notice) else 0)
+    start = runner.state.start
+    kept = len(start.intent) + len(start.context) + len(start.chat_history)
+    rest = history.characters - kept - characters_of(start.files)
+    if runner.state.summarized:  # the next summary would be as long as this one
+        first = history.messages[0]
+        rest = history.characters - characters_of(start.files)
+        rest -= len(first.text) if isinstance(first, Notice) else 0
     return rest // 3 > runner.model.context_tokens // 10 and _can_summarize(runner, history)
 
 
 def _can_summarize(runner: Runner, history: History) -> bool:
     """Not if a summary is all that there is, or there is nothing to summarize."""
-    messages = history.conversation.messages
+    messages = history.messages
     return "summarize" in runner.capabilities and any(
         type(m) is Reply and m.stop != "overflow" for m in messages
     )
@@ -135,7 +156,12 @@ async def _typed_answer(runner: Runner, reply: Reply) -> CapabilityResult:
         return await _try_again(runner, reply, "untyped")
     try:
         arguments = from_json(reply.calls[0].arguments, runner.router.limits.nesting)
-        value = answer_schema(runner.output).parse(arguments, FINAL_ANSWER)
+        schema = answer_schema(runner.output)
+        value = schema.parse(arguments, FINAL_ANSWER)
+        if runner.middleware:
+            value = schema.parse(await runner.check_answer(FINAL_ANSWER, arguments), FINAL_ANSWER)
+    except (StoreError, TransientError):
+        raise
     except (OlaneError, ValueError) as error:
         return await _try_again(runner, reply, "untyped", str(error))
     runner.record(reply)
@@ -150,6 +176,8 @@ async def _try_again(
     told = detail or await prompts_of(runner).message(
         "unusable", problem=problem, answer_tool=FINAL_ANSWER
     )
+    if runner.output and reply.calls:
+        runner.emit(Delta(reset=True))
     _record(runner, reply, told)
     if not reply.calls:
         runner.record(Notice(told))

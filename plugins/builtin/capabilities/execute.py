@@ -34,6 +34,7 @@ from olane.kit import (
     to_json,
 )
 from olane.plugins.capabilities._excerpts import ALWAYS_SHOWN, allowance, excerpt, read_page
+from olane.plugins.capabilities._files import with_text_files
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import (
     FINAL_ANSWER,
@@ -187,16 +188,17 @@ async def _own_tool(runner: Runner, call: CallState) -> str:
 
 
 def _present(runner: Runner, result: Result) -> Awaitable[Result] | None:
-    is_plain = not (result.error or runner.signals) and len(result.value or "") <= ALWAYS_SHOWN
-    return None if is_plain else _as_shown(runner, result)
+    is_short = len(result.value or "") <= ALWAYS_SHOWN and not result.files
+    return None if is_short and not (result.error or runner.signals) else _as_shown(runner, result)
 
 
 async def _as_shown(runner: Runner, result: Result) -> Result:
     call = runner.state.calls[result.call]
     edited = _edited_calls(runner, call)
-    if not (result.error or edited or len(result.value or "") > ALWAYS_SHOWN):
+    if not (result.error or edited or result.files or len(result.value or "") > ALWAYS_SHOWN):
         return result
-    whole = text = result_text(result)
+    files = runner.calls.files.get(result.call, ()) if result.files else ()
+    whole = text = await with_text_files(runner, result_text(result), files)
     size = await allowance(runner, len(runner.state.turn))
     if len(text) > size or (not text.isascii() and len(text.encode(errors="replace")) > size):
         text = await excerpt(runner, text, size, call.key)

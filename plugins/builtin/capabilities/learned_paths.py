@@ -124,7 +124,7 @@ class LearnedPaths(Capability):
     async def prepare(self, call: LaneCall, draft: Draft) -> bool:
         runner = call.runner
         start, lane = runner.state.start, runner.lane
-        if len(draft.tools) < 2 or start.previous:
+        if len(draft.tools) < 2 or runner.state.previous or start.handoff:
             return False
         memory, kind = self._memory_of(start.node, start.scope), _kind(start.intent)
         if running := asyncio.current_task():

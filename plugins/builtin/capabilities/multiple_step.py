@@ -42,7 +42,10 @@ class MultipleStep(Capability):
         start = runner.state.start
         if start.depth >= runner.router.limits.lane_depth:
             return False
-        if specialists := _specialists(runner):
+        offer = runner.state.definition.offer
+        only_hands_over = "handoff" in offer and self.type not in offer
+        specialists = [] if only_hands_over else _specialists(runner)
+        if specialists:
             draft.notes.append(
                 await prompts_of(runner).message("specialists", nodes=specialists[:30])
             )

@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from olane import Capability, CapabilityResult, Conversation, hookimpl
-from olane.kit import CallState, LaneCall, Runner
+from olane.kit import CallState, LaneCall, LaneState, Runner
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, name_of
 from olane.records import NO_USAGE, Notice, Prompt, Reply
 
 _EFFECTS_LISTED = 30
+_LANES_READ = 50
 
 
 class Summarize(Capability):
@@ -20,7 +21,7 @@ class Summarize(Capability):
         runner = call.runner
         state, prompts, start = runner.state, prompts_of(runner), runner.state.start
         assert state.setup
-        lanes = await (await history_of(runner)).lanes()
+        lanes = await _recent_lanes(runner)
         calls = [call for lane in reversed(lanes) for call in lane.calls.values()]
         system, summary, usage = await prompts.for_type("summarize"), "", NO_USAGE
         # In parts, and without the tools, since the whole may already be too much for the model.
@@ -39,13 +40,7 @@ class Summarize(Capability):
             usage += reply.usage
             # No part is recorded until the last, so a wait would pay for this one again.
             call.may_suspend = False
-        # The background of the whole conversation stays, though an earlier lane was given it.
-        given = {
-            name: "\n".join(
-                dict.fromkeys(filter(None, (getattr(lane.start, name) for lane in reversed(lanes))))
-            )
-            for name in ("context", "chat_history")
-        }
+        given = {name: _background(runner, lanes, name) for name in ("context", "chat_history")}
         given["intent"] = start.intent
         text = await prompts.message(
             "after_summary",
@@ -54,20 +49,41 @@ class Summarize(Capability):
             effects=_effects(calls, runner.model.context_tokens),
             read_tool=name_of(state, READ_RESULT),
         )
-        runner.record(Prompt(state.setup, text, usage))
+        runner.record(Prompt(state.setup, text, usage, files=start.files))
         return CapabilityResult()
 
 
+async def _recent_lanes(runner: Runner) -> list[LaneState]:
+    """Newest first. Of those before them, only the summary tells."""
+    lanes = []
+    async for lane in (await history_of(runner)).lanes():
+        lanes.append(lane)
+        if len(lanes) == _LANES_READ:
+            break
+    return lanes
+
+
+def _background(runner: Runner, lanes: list[LaneState], name: str) -> str:
+    """The lane's own, and that of earlier lanes as far as it fits a tenth of the window."""
+    kept = [getattr(lanes[0].start, name)]
+    room = runner.model.context_tokens * 3 // 10 - len(kept[0])
+    for text in dict.fromkeys(getattr(lane.start, name) for lane in lanes[1:]):
+        if text != kept[0] and len(text) <= room:
+            kept.append(text)
+            room -= len(text)
+    return "\n".join(filter(None, reversed(kept)))
+
+
 async def _transcript(runner: Runner, calls: list[CallState]) -> str:
-    keys = {id(call.request): call.key for call in calls}
+    keys = {call.request: call.key for call in calls}
     lines: list[tuple[str, str, str]] = []
-    for message in (await history_of(runner)).conversation.messages:
+    for message in (await (await history_of(runner)).conversation()).messages:
         if isinstance(message, (Notice, Reply)):
             if message.text:
                 lines.append(("user" if isinstance(message, Notice) else "model", "", message.text))
             continue
         for answer in message:
-            called = f"{keys.get(id(answer.call), '')} {answer.call.name} {answer.call.arguments}"
+            called = f"{keys.get(answer.call, '')} {answer.call.name} {answer.call.arguments}"
             lines.append(("error" if answer.is_error else "result", called, answer.text))
     return await prompts_of(runner).message("transcript", lines=lines)
 

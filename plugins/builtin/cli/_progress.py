@@ -13,16 +13,17 @@ class Progress:
         self.last_text = ""
 
     def show(self, event: Event) -> None:
-        data = event.data
-        if event.type == "delta" and not data.reset:
-            return self._type(data.text)
+        if event.type == "delta" and not event.data.reset:
+            return self._type(event.data.text)
         self._end_line()
         if event.type == "delta":
             self._console.note("  (the model's reply failed; asking again)", dim=True)
         elif event.type == "attempt":
-            self._console.note(f"> {one_line(f'{data.method} {data.arguments}', 160)}", fg="cyan")
+            self._console.note(
+                f"> {one_line(f'{event.data.method} {event.data.arguments}', 160)}", fg="cyan"
+            )
         elif event.type == "result":
-            call = self._lane.state.calls[data.call]
+            call = self._lane.state.calls[event.data.call]
             # Say whose result it is, unless it comes right after its call.
             named = (
                 ""
@@ -30,12 +31,12 @@ class Progress:
                 else f"{one_line(call.name, 64)}: "
             )
             self._console.note(
-                f"  {named}{one_line(result_text(data), 160)}",
-                fg="red" if data.error else None,
-                dim=not data.error,
+                f"  {named}{one_line(result_text(event.data), 160)}",
+                fg="red" if event.data.error else None,
+                dim=not event.data.error,
             )
-        elif event.type == "step" and data.error and data.type != "stop":
-            self._console.note(f"  {one_line(data.error)}", fg="yellow")
+        elif event.type == "step" and event.data.error and event.data.type != "stop":
+            self._console.note(f"  {one_line(event.data.error)}", fg="yellow")
         return None
 
     def _type(self, text: str) -> None:

@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Reversible, Sequence
 
 from attrs import Factory, define, evolve
 
@@ -40,13 +40,18 @@ class _Lane:
         return self.info if same else evolve(self.info, signalled=self.signalled)
 
 
+def _turn_of(lane: _Lane) -> int:
+    return lane.info.turn
+
+
 @define
 class _Data:
     lanes: dict[str, _Lane] = Factory(dict)
     # For each node, the `wake`, number and id of every lane that has a `wake`, in order.
     queues: dict[str, list[tuple[int, int, str]]] = Factory(dict)
     by_cid: dict[str, _Lane] = Factory(dict)
-    related: dict[str, dict[str, _Lane]] = Factory(dict)  # by the parent's id, or the previous CID
+    related: dict[str, dict[str, _Lane]] = Factory(dict)  # by their `parent` and `previous`
+    threads: dict[tuple[Json, str], list[_Lane]] = Factory(dict)  # each in the order of its turns
     shared: dict[bytes, bytes] = Factory(dict)
     users: Counter[bytes] = Factory(Counter)
     values: dict[Json, dict[str, Json]] = Factory(dict)
@@ -56,6 +61,8 @@ class _Data:
 
 
 class MemoryStore(Store):
+    has_threads = True
+
     def __init__(self) -> None:
         self._data = _Data()
         self._open = False
@@ -91,6 +98,12 @@ class MemoryStore(Store):
         self._write(lane, batch)
 
     def _check_needs(self, batch: Batch) -> None:
+        info = batch.info
+        if info and info.thread:
+            turns = self._data.threads.get((info.scope, info.thread), [])
+            place = bisect_left(turns, info.turn, key=_turn_of)
+            if place < len(turns) and turns[place].info.turn == info.turn:
+                raise OwnershipError(f"The thread {info.thread!r} already has a turn {info.turn}.")
         for ref in batch.needs:
             if ref not in self._data.lanes and ref not in self._data.by_cid:
                 raise StoreError(f"No lane {ref!r}.", ErrorCode.NOT_FOUND)
@@ -102,6 +115,8 @@ class MemoryStore(Store):
         lane = data.lanes[batch.lane] = _Lane(info, data.created)
         for key in filter(None, (info.parent, info.previous)):
             data.related.setdefault(key, {})[batch.lane] = lane
+        if info.thread:
+            insort(data.threads.setdefault((info.scope, info.thread), []), lane, key=_turn_of)
         return lane
 
     def _write(self, lane: _Lane, batch: Batch) -> None:
@@ -179,13 +194,15 @@ class MemoryStore(Store):
 
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
         data, key = self._data, query.parent or query.previous
-        among = data.related.get(key, {}) if key else data.lanes
+        among: Reversible[_Lane] = (data.related.get(key, {}) if key else data.lanes).values()
+        if query.thread and query.scope:
+            among = data.threads.get((query.scope, query.thread), [])
         last = data.lanes.get(query.before or "")
         below = data.created + 1 if query.before is None else last.number if last else 0
         wanted = query.equalities().items()
         found = (
             lane.current()
-            for lane in reversed(among.values())
+            for lane in reversed(among)
             if lane.number < below
             and all(getattr(lane.info, name) == value for name, value in wanted)
             and any(text.startswith(query.prefix or "") for text in (lane.info.id, lane.info.cid))
@@ -275,6 +292,11 @@ class MemoryStore(Store):
                 del data.related[key][info.id]
                 if not data.related[key]:
                     del data.related[key]
+            if info.thread:
+                turns = data.threads[info.scope, info.thread]
+                del turns[bisect_left(turns, info.turn, key=_turn_of)]
+                if not turns:
+                    del data.threads[info.scope, info.thread]
             for cid in lane.shared:
                 data.users[cid] -= 1
                 if not data.users[cid]:

@@ -13,6 +13,7 @@ _DOOMED = "id IN (SELECT value FROM json_each(:ids))"
 _NUMBERS = f"(SELECT number FROM lanes WHERE {_DOOMED})"
 _RELATIVES = f"""id IN (SELECT parent FROM lanes WHERE {_DOOMED})
     OR parent IN (SELECT value FROM json_each(:ids))
+    OR previous IN (SELECT value FROM json_each(:ids))
     OR previous IN (SELECT cid FROM lanes WHERE {_DOOMED})"""
 _DELETE = [
     f"""DELETE FROM shared WHERE cid IN (SELECT cid FROM shared_uses WHERE lane IN {_NUMBERS})

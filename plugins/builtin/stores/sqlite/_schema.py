@@ -53,6 +53,9 @@ _MIGRATIONS = {
 ALTER TABLE lanes ADD COLUMN blocked TEXT;
 ALTER TABLE lanes ADD COLUMN blocking INTEGER;
 ALTER TABLE lanes ADD COLUMN claims INTEGER;
+ALTER TABLE lanes ADD COLUMN thread TEXT;
+ALTER TABLE lanes ADD COLUMN turn INTEGER NOT NULL DEFAULT 0;
+CREATE UNIQUE INDEX lanes_by_thread ON lanes (scope, thread, turn) WHERE thread IS NOT NULL;
 DROP INDEX lanes_by_wake;
 CREATE INDEX lanes_by_wake ON lanes (node, wake) WHERE wake IS NOT NULL AND blocked IS NULL;
 CREATE INDEX lanes_by_blocking ON lanes (blocking) WHERE blocked IS NOT NULL;

@@ -26,6 +26,8 @@ _AFTER_ANY_TEXT = "\U0010ffff"
 
 
 class SqliteStore(Store):
+    has_threads = True
+
     def __init__(self, path: Path) -> None:
         self.path = Path(path).resolve()
         self._liveness = Liveness(self.path)
@@ -101,7 +103,8 @@ class SqliteStore(Store):
         if query.before is not None:
             terms.append("number < (SELECT number FROM lanes WHERE id = :before)")
         values |= {"before": query.before, "limit": -1 if query.limit is None else query.limit}
-        sql = f"{SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY number DESC LIMIT :limit"
+        order = "turn" if query.thread and query.scope else "number"
+        sql = f"{SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY {order} DESC LIMIT :limit"
         return await self._infos(sql, values)
 
     async def claim(self, lane: str) -> bool:

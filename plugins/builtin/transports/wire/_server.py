@@ -5,8 +5,6 @@ from collections.abc import Awaitable
 from contextlib import aclosing
 from typing import Any
 
-from attrs import asdict
-
 from olane import Address, Call, ErrorCode, Host, Lane, Node, OlaneError
 from olane.kit import bind, final_values, no_node, prefixes, to_json, traced
 from olane.plugins.transports.wire._link import Link, Request
@@ -170,7 +168,7 @@ class Server:
                 position = event.position or position
                 # One note covers all the records that were stored together.
                 if not (origin or link.congested or (event.position and position < lane.position)):
-                    delta = {} if event.position else {"delta": asdict(event.data)}
+                    delta = {"delta": event.data.as_json()} if event.type == "delta" else {}
                     link.notify("rpc.note", {"for": request_id, "position": position} | delta)
         return {"lane": lane.id, "ended": lane.status.ended}
 

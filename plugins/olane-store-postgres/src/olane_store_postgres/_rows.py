@@ -102,7 +102,7 @@ def _sql(
             f"INSERT INTO lanes (owner, blocking, {', '.join(_WRITTEN)})"
             f" SELECT {owner}, {blocking}, {', '.join(f'%({name})s' for name in _WRITTEN)}"
             f" WHERE {'NOT EXISTS (SELECT FROM gone)' if needs else 'true'}"
-            " ON CONFLICT (id) DO NOTHING RETURNING number"
+            " ON CONFLICT DO NOTHING RETURNING number"
         )
     elif few and not (indexed or release):
         # No lock is needed: nobody can take or delete a lane while its owner's statement runs.

@@ -60,7 +60,8 @@ WITH RECURSIVE kept AS (
 SELECT {SYNC}
 """
 _RELATIVES = f"""{_SELECT}
-WHERE id = ANY (%(parents)s) OR parent = ANY (%(ids)s) OR previous = ANY (%(cids)s)
+WHERE id = ANY (%(parents)s) OR parent = ANY (%(ids)s)
+    OR previous = ANY (%(ids)s) OR previous = ANY (%(cids)s)
 """
 _ERASE = """
 WITH lanes AS (DELETE FROM lanes WHERE number = ANY (%(numbers)s)),
@@ -91,6 +92,8 @@ async def _become_owner(db: Connection) -> None:
 
 
 class PostgresStore(Store):
+    has_threads = True
+
     def __init__(self, url: str) -> None:
         self._server = Server(url)
         self._parts: _Open | None = None
@@ -167,7 +170,10 @@ class PostgresStore(Store):
         if query.before is not None:
             terms.append(f"number < {_NUMBER}")
             values["lane"] = name_of(query.before)
-        sql = f"{_SELECT} WHERE {' AND '.join(terms) or 'true'} ORDER BY number DESC LIMIT %(most)s"
+        order = "turn" if query.thread and query.scope else "number"
+        sql = (
+            f"{_SELECT} WHERE {' AND '.join(terms) or 'true'} ORDER BY {order} DESC LIMIT %(most)s"
+        )
 
         async def work(db: Connection) -> list[LaneInfo]:
             # Not prepared, since which index is best depends on the values.

@@ -1,0 +1,115 @@
+"""From a stored lane to the first records of its fork."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from attrs import evolve
+from msgspec.structs import replace
+
+from olane._engine import forking
+from olane._engine.rules import Plan
+from olane._engine.sub_lanes import REQUEST_OF_A_FORK
+from olane._journal.state import LaneState
+from olane._lanes.tracked import TrackedLane
+from olane._schema.json import load_payload
+from olane._values.errors import ErrorCode, OlaneError, invalid_parameters
+from olane.records import LaneStatus, Link, Start
+
+if TYPE_CHECKING:
+    from olane._lanes.supervisor import Supervisor
+
+
+def check_request(options: Mapping[str, Any]) -> None:
+    if not options.get("previous") or options["fork"] is False:
+        raise invalid_parameters("fork is True or a step, and needs previous=. Use lane.fork().")
+    for name in REQUEST_OF_A_FORK:
+        if options.get(name):
+            raise invalid_parameters(
+                f"A fork keeps the {name} of its lane. To add to the conversation, use follow_up."
+            )
+
+
+def request_of(start: Start) -> dict[str, Any]:
+    """The options that say what a lane was asked, but for those that are records or blocks."""
+    tools = [
+        {
+            "name": spec.name,
+            "description": spec.description,
+            "parameters": load_payload(spec.schema),
+        }
+        for spec in start.client_tools
+    ]
+    options = {
+        "context": start.context,
+        "chat_history": start.chat_history,
+        "handoff": start.handoff,
+        "client_tools": tools,
+        "workflow": start.workflow,
+        "params": load_payload(start.params),
+    }
+    return {name: value for name, value in options.items() if value}
+
+
+async def as_a_fork(
+    supervisor: "Supervisor", plan: Plan, source: TrackedLane, step: int | None
+) -> Plan:
+    """The plan is that of a follow-up of `source`."""
+    journal = source.journal
+    if source.run and not source.run.runner.stopped:
+        await journal.commit()
+    position = journal.saved
+    state = journal.state_at(position)
+    records = journal.records(position)
+    if state.is_queued:
+        message = f"Lane {source.id} never had its turn in its thread, so it has no step to fork."
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
+    start = replace(plan.start, fork_of=source.id, fork_step=step, files=state.start.files)
+    plan = evolve(plan, start=start)
+    if state.start.workflow:
+        plan = await _with_its_calls(supervisor, plan, source, step)
+    else:
+        position = forking.cut(state, records, step)
+        state = journal.state_at(position)
+        if state.conversation is None or state.was_turned_away:
+            return await _from_its_start(plan, source, state)
+    (cid, _), *_ = await supervisor.store.read(source.id, position - 1)
+    return _following(plan, Link(cid, source.id, position), state.turns)
+
+
+def _following(plan: Plan, link: Link | None, turns: int) -> Plan:
+    start = replace(
+        plan.start,
+        previous=link.cid if link else None,
+        previous_lane=link.lane if link else "",
+        previous_position=link.position if link else 0,
+        earlier_turns=turns,
+    )
+    return evolve(plan, start=start)
+
+
+async def _from_its_start(plan: Plan, source: TrackedLane, state: LaneState) -> Plan:
+    """The model never had its intent, so the fork stands in its place, and does not need it."""
+    given = [state.given_messages] if state.given_messages else []
+    files = [await source.journal.read_file(each) for each in state.files]
+    return _following(evolve(plan, records=given, files=files), state.previous, state.earlier_turns)
+
+
+async def _with_its_calls(
+    supervisor: "Supervisor", plan: Plan, source: TrackedLane, step: int | None
+) -> Plan:
+    state = source.state
+    if not state.status.ended:
+        raise OlaneError(
+            f"Lane {source.id} is a workflow that is {state.status}. It and its fork would both "
+            "make the calls that are left, so cancel it first.",
+            ErrorCode.INVALID_STATE,
+        )
+    failed = set()
+    for lane_id in state.children:
+        info = await supervisor.store.info(lane_id)
+        if not (info and info.status is LaneStatus.COMPLETED):
+            failed.add(lane_id)
+    kept = forking.KeptCalls(state, source.journal.records(), failed).up_to(step)
+    # A call that failed may have taken effect after all, so it is made again under its old key.
+    key_base = state.key_base if step is None else ""
+    return evolve(plan, start=replace(plan.start, key_base=key_base), records=kept)

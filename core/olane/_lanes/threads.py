@@ -1,0 +1,79 @@
+"""Threads: the turns of one conversation, which run in order whichever hosts get them.
+
+A turn is stored at once, under the next number of its thread, which the store gives to only one.
+If the turn before it has not ended, it follows that one before it starts.
+"""
+
+from typing import TYPE_CHECKING
+
+from olane._journal.signals import PASSED
+from olane._journal.state import LaneState
+from olane._lanes import finding
+from olane._lanes.answers import OwnedWait, current_waits
+from olane._lanes.claiming import claim
+from olane._lanes.following import Follower
+from olane._lanes.tracked import WAITS_THAT_A_TURN_ENDS, TrackedLane
+from olane._values.errors import ErrorCode, OlaneError, StoreError
+from olane.records import Link, Signal, Turn
+
+if TYPE_CHECKING:
+    from olane._lanes.supervisor import Supervisor
+
+
+async def take_turn(supervisor: "Supervisor", state: LaneState) -> Turn | str:
+    """Returns once the earlier turns have ended, or else with the reason why one cannot."""
+    start = state.start
+    found = Turn(state.previous, state.earlier_turns) if state.previous or start.fork_of else None
+    earlier_id = start.after
+    while earlier := await _load(supervisor, earlier_id, start.scope):
+        if why := await _until_it_ends(supervisor, earlier):
+            return f"The turn before it, lane {earlier.id}, has not ended. {why}"
+        # One that was cancelled in the queue never had the conversation, and never waited it out.
+        if found is None and not earlier.state.is_queued:
+            found = Turn(Link(earlier.journal.head), earlier.state.turns)
+        if not earlier.state.is_queued:
+            break
+        earlier_id = earlier.state.start.after
+    return found or Turn()
+
+
+async def _load(supervisor: "Supervisor", lane_id: str, scope: str) -> TrackedLane | None:
+    try:
+        lane = await finding.load(supervisor, lane_id)
+    except OlaneError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise
+        return None
+    return lane if lane.state.start.scope == scope else None
+
+
+async def _until_it_ends(supervisor: "Supervisor", lane: TrackedLane) -> str | None:
+    while True:
+        follower = Follower(supervisor, lane)
+        try:
+            while await follower.wait():
+                pass
+        except StoreError:
+            raise
+        except OlaneError as error:
+            return None if error.code is ErrorCode.NOT_FOUND else str(error)
+        if lane.state.status.ended:
+            return None
+        waits = await current_waits(supervisor, lane)
+        stays_for = [each.wait for each in waits if each.wait.kind not in WAITS_THAT_A_TURN_ENDS]
+        if stays_for:
+            return f"Its call {stays_for[0].call} waits for its {stays_for[0].kind}."
+        if not waits:
+            return lane.journal.blocked or f"It is {lane.state.status}."
+        lane.was_written_past = await _pass(supervisor, waits)
+        if not (lane.was_written_past and await claim(supervisor, lane, to_cancel=True)):
+            await supervisor.store.changed()
+
+
+async def _pass(supervisor: "Supervisor", waits: list[OwnedWait]) -> bool:
+    """False if someone answered first. So an approval is either refused, or carried out."""
+    for lane, wait in sorted(waits, key=lambda each: not each.is_answered):
+        first = await supervisor.store.signal(lane.id, Signal(wait.id, PASSED))
+        if first.value != PASSED:
+            return False
+    return True

@@ -1,0 +1,122 @@
+"""`handoff`: another node takes the conversation over, and its answer is the lane's."""
+
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from olane import (
+    Answer,
+    Capability,
+    CapabilityResult,
+    Event,
+    Middleware,
+    OlaneError,
+    StoreError,
+    UnknownOutcomeError,
+    hookimpl,
+)
+from olane.kit import Draft, LaneCall, Runner, did_you_mean, result_text
+from olane.plugins.capabilities._chat import as_chat
+from olane.plugins.capabilities._history import history_of
+from olane.plugins.capabilities._loaders import prompts_of
+
+
+class Target(TypedDict):
+    to: str
+
+
+class Handoff(Capability):
+    type = "handoff"
+    description = "Hand the conversation over to another node."
+    parameters = Target
+    orchestrates = True
+
+    async def prepare(self, call: LaneCall, draft: Draft) -> bool:
+        runner = call.runner
+        if not runner.was_asked_for(self):
+            return False
+        targets = _targets(runner)
+        if not targets or runner.state.start.depth >= runner.router.limits.lane_depth:
+            return False
+        for address in targets:
+            draft.tools.pop((address, "intent"), None)
+        draft.instructions.append(await prompts_of(runner).message("handoff", nodes=targets))
+        return True
+
+    async def run(self, call: LaneCall) -> CapabilityResult:
+        runner = call.runner
+        target = call.config["to"]
+        has_started = call.key in runner.state.inner_calls  # its node may be down just now
+        if not has_started and target not in (targets := _targets(runner)):
+            hint = did_you_mean(target, targets) or f" It can go to: {', '.join(targets)}."
+            return CapabilityResult(error=f"The conversation cannot go to {target!r:.100}.{hint}")
+
+        def relay(event: Event) -> None:
+            if event.type == "delta":
+                runner.emit(event.data)
+
+        options: dict[str, Any] = {"handoff": True, "on_chunk": relay}
+        options["chat_history"] = await _conversation_before(call)
+        options["middleware"] = _middleware_of_the_request(runner) or None
+        options["extra_instructions"] = _extra_instructions_of_the_request(runner)
+        if runner.output:
+            options["output"] = runner.output.schema
+        try:
+            lane = await call.spawn(runner.state.start.intent, target, **options)
+        except (StoreError, UnknownOutcomeError):
+            raise
+        except OlaneError as error:
+            return CapabilityResult(error=error.message)
+        if lane.error:
+            reason = lane.state.last_status.reason
+            return CapabilityResult("stop", error=lane.error, config={"reason": reason})
+        return _as_the_answer(runner, lane.as_json()["result"])
+
+
+def _targets(runner: Runner) -> dict[str, str]:
+    catalog = runner.reach.catalog
+    return {
+        address: node.description[:300]
+        for address, node in catalog.nodes.items()
+        if (address, "intent") in catalog.tools and address != runner.state.start.node
+    }
+
+
+async def _conversation_before(call: LaneCall) -> list[dict[str, Any]]:
+    """With the calls of this turn that have ended, which the next model must not make again."""
+    runner = call.runner
+    messages = (await history_of(runner)).messages
+    if not runner.state.unanswered:  # another capability chose it, and not the model
+        return await as_chat(runner, messages)
+    answers = tuple(
+        Answer(each.request, result.shown or result_text(result), result.error is not None)
+        for each in runner.state.turn
+        if each.request and (result := each.result)
+    )
+    return await as_chat(runner, [*messages, answers] if answers else messages[:-1])
+
+
+def _middleware_of_the_request(runner: Runner) -> list[Middleware]:
+    """That of its node guards that node's model, and that of its host is there already."""
+    node = runner.router.registry.nodes[runner.state.start.node]
+    standing = [*runner.services.middleware, *node.olane_defaults.get("middleware", ())]
+    return [each for each in runner.middleware if each not in standing]
+
+
+def _extra_instructions_of_the_request(runner: Runner) -> str | None:
+    state = runner.state
+    was_named = "extra_instructions" in state.definition.given
+    return state.start.extra_instructions if was_named else None
+
+
+def _as_the_answer(runner: Runner, result: Any) -> CapabilityResult:
+    try:
+        if runner.output:
+            runner.output.parse(result, "output")
+    except OlaneError as error:
+        return CapabilityResult("stop", error=error.message, config={"reason": "untyped"})
+    return CapabilityResult("stop", result)
+
+
+@hookimpl
+def olane_capabilities() -> Iterable[Capability]:
+    return [Handoff()]
