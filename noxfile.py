@@ -11,7 +11,7 @@ PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 DISTRIBUTIONS = sorted(str(path.parent) for path in Path("plugins").glob("olane-*/pyproject.toml"))
 BENCHMARKS = ["peers", "durable", "processes", "search", "learned_paths", "features", "viewer"]
-BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores"]
+BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores", "threads"]
 
 
 def install(session, *packages, groups=()):
@@ -31,10 +31,11 @@ def lint(session):
 
 @nox.session
 def types(session):
-    """mypy --strict on the source."""
+    """mypy --strict on the source, and both checkers on what users' code sees."""
     install(session, "--editable", EVERYTHING, groups=["types", "outside"])
     session.run("mypy")
     session.run("mypy", "tests/typed_results.py")
+    session.run("pyright", "tests/typed_results.py")
 
 
 @nox.session

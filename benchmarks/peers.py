@@ -1,6 +1,6 @@
 """Olane beside the fastest peer on each measure, in one run. A whole run redraws the chart.
 
-Name measures to run only those: round, durable, sdk, together, together_durable, start.
+Name measures to run only those: round, durable, workflow, sdk, together, together_durable, start.
 """
 
 import subprocess
@@ -53,6 +53,12 @@ def durable():
     )
 
 
+def workflow():
+    steps = DURABLE | {"workflow": True}
+    sync = ("dbos", steps | {"sync_tool": True})
+    against("DBOS", "A workflow's step on SQLite", "round_us", "µs", 4, steps, dbos_sync=sync)
+
+
 def sdk():
     with subprocess.Popen(
         [sys.executable, HERE / "counting_server.py"], stdout=subprocess.PIPE, text=True
@@ -96,7 +102,8 @@ def start():
 
 
 MEASURES = {
-    each.__name__: each for each in (round, durable, sdk, together, together_durable, start)
+    each.__name__: each
+    for each in (round, durable, workflow, sdk, together, together_durable, start)
 }
 for name in sys.argv[1:] or MEASURES:
     MEASURES[name]()

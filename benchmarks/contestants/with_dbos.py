@@ -1,4 +1,7 @@
-"""DBOS on SQLite, switched to WAL mode, which is faster than its default. A round is two steps."""
+"""DBOS on SQLite, switched to WAL mode, which is faster than its default.
+
+A round is two steps, or one in a workflow.
+"""
 
 import task
 
@@ -15,14 +18,16 @@ _think, _add_later = DBOS.step(name="think")(task.think), DBOS.step(name="later"
 
 @DBOS.workflow()
 def count(text):
-    while arguments := _decide(text):
+    decide = task.next_arguments if task.settings.workflow else _decide
+    while arguments := decide(text):
         text = _add(**arguments)
     return task.ANSWER
 
 
 @DBOS.workflow()
 async def count_later(text):
-    while arguments := await _think(text):
+    think = task.think if task.settings.workflow else _think
+    while arguments := await think(text):
         text = await _add_later(**arguments)
     return task.ANSWER
 

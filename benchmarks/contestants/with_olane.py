@@ -3,7 +3,7 @@
 import task
 
 # isort: split
-from olane import Host, LaneNode, Model
+from olane import Call, Host, LaneNode, Model, workflow
 from olane.kit import to_json
 from olane.records import Reply, ToolCall
 
@@ -18,6 +18,13 @@ class Counting(Model):
         return Reply(task.ANSWER)
 
 
+@workflow
+async def count(text: str, call: Call) -> str:
+    while arguments := await task.think(text):
+        text = await call.tool(task.add, **arguments)
+    return task.ANSWER
+
+
 async def build():
     settings, model = task.settings, Counting()
     if settings.url:
@@ -30,9 +37,12 @@ async def build():
         )
     store = settings.store or (f"sqlite:///{task.DATABASE}" if settings.durable else "memory:")
     host = await Host(model=model, store=store, max_lanes=max(100, settings.lanes)).__aenter__()
-    node = await host.start(LaneNode("o://counter", tools=[task.add]))
+    tools = [task.add, count] if settings.workflow else [task.add]
+    node = await host.start(LaneNode("o://counter", tools=tools))
 
     async def run():
+        if settings.workflow:
+            return (await host.lanes.run_workflow(node, "count", {"text": task.INTENT})).result
         return (await node.run(task.INTENT, max_cycles=2 * settings.rounds + 1)).result
 
     return run

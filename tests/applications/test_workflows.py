@@ -209,3 +209,22 @@ async def test_changed_code_leaves_the_lane_as_it_is_and_names_the_difference(st
     async with running(store_url, Shop(bank)) as host:
         assert (await host.lanes.resume(lane.id)).result == Order("A17", 500)
     assert bank.paid == [500]
+
+
+async def test_a_side_effect_cannot_be_called_past_the_journal(store_url):
+    bank = Bank()
+
+    @tool
+    async def pay_twice() -> None:
+        await bank.pay(1)
+        await bank.pay(2)
+
+    @workflow
+    async def careless(call: Call) -> None:
+        await call.tool(pay_twice)
+        await bank.refund(cents=5)
+
+    async with running(store_url, LaneNode("o://shop", tools=[careless, pay_twice])) as host:
+        with pytest.raises(LaneFailedError, match=r"Write await call.tool\(refund"):
+            await host.lanes.run_workflow("o://shop", "careless")
+    assert bank.paid == [1, 2]

@@ -55,7 +55,7 @@ def test_the_format_page_names_every_record_and_field():
     parts = dict(re.findall(r"^### `?(\w+)`?\n(.*?)(?=^#|\Z)", page, re.MULTILINE | re.DOTALL))
     classes = [cls for name, cls in vars(records).items() if name[0] != "_" and cls is not Struct]
     classes = [cls for cls in classes if isinstance(cls, type(Struct))]
-    assert len(classes) == 19
+    assert len(classes) == 24
     for cls in classes:
         documented = re.findall(r"^\| `(\w+)` \|", parts[TAGS.get(cls, cls.__name__)], re.MULTILINE)
         assert documented == list(cls.__struct_fields__), cls

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from olane._engine import recovery
 from olane._engine.call_request import CallRequest
 from olane._journal.keys import outer_key
+from olane._nodes.branches import in_a_workflow
 from olane._schema.json import digest, escape_surrogates
 from olane._values.errors import OlaneError, Suspended, UnknownOutcomeError
 from olane._values.shielding import shielded
@@ -113,6 +114,7 @@ class InnerCalls:
         self, key: str, work: Callable[[], Awaitable[Any]], unwind: Callable[[], None]
     ) -> asyncio.Task[Any]:
         async def run() -> Any:
+            in_a_workflow.set(False)
             try:
                 return await work()
             except Suspended:

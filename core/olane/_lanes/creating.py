@@ -244,7 +244,8 @@ class NewLane:
     def _request(self, start: Start) -> list[object]:
         """What must be the same in a repeat. A turn's place in its thread is no part of that."""
         asked: list[object] = [start.node, start.intent, start.context, start.scope, start.parent]
-        asked += [start.workflow, canonical(load_payload(start.params)), start.files, start.fork_of]
+        asked += [start.workflow, canonical(load_payload(start.params)), start.fork_of]
+        asked.append([file.data for file in start.files])
         if self._is_a_fork:
             asked.append(start.fork_step)
         elif self._follows or not self._options.get("thread"):

@@ -19,6 +19,8 @@ class _Branch:
 
 
 _current: ContextVar[_Branch | None] = ContextVar("branch", default=None)
+# True in a workflow's own code, and not in the calls that it makes.
+in_a_workflow = ContextVar("in_a_workflow", default=False)
 
 
 class Branches:

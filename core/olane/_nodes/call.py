@@ -4,7 +4,17 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    overload,
+)
 
 from attrs import frozen
 
@@ -26,8 +36,21 @@ R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
 
 
-class _TakesACall(Protocol[R_co]):
+class _TakesACallByName(Protocol[R_co]):
     def __call__(self, *arguments: Any, call: Any, **keywords: Any) -> R_co: ...
+
+
+if TYPE_CHECKING:
+    # No type says "these parameters without that one", so such a tool's arguments go unchecked.
+    _TakesACall: TypeAlias = (
+        _TakesACallByName[R]
+        | Callable[Concatenate["Call[Any]", ...], R]
+        | Callable[Concatenate[Any, "Call[Any]", ...], R]
+        | Callable[Concatenate[Any, Any, "Call[Any]", ...], R]
+        | Callable[Concatenate[Any, Any, Any, "Call[Any]", ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, "Call[Any]", ...], R]
+        | Callable[Concatenate[Any, Any, Any, Any, Any, "Call[Any]", ...], R]
+    )
 
 
 @frozen(kw_only=True)
@@ -126,14 +149,14 @@ class Call(Generic[Deps]):
     ) -> R: ...
     @overload
     async def tool(
-        self, function: _TakesACall[Awaitable[R]], /, *arguments: Any, **keywords: Any
-    ) -> R: ...
-    @overload
-    async def tool(
         self, function: Callable[P, R], /, *arguments: P.args, **keywords: P.kwargs
     ) -> R: ...
     @overload
-    async def tool(self, function: _TakesACall[R], /, *arguments: Any, **keywords: Any) -> R: ...
+    async def tool(
+        self, function: "_TakesACall[Awaitable[R]]", /, *arguments: Any, **keywords: Any
+    ) -> R: ...
+    @overload
+    async def tool(self, function: "_TakesACall[R]", /, *arguments: Any, **keywords: Any) -> R: ...
     async def tool(self, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         """As `use`, for a tool that is named by its function. The result has that one's type."""
         return await self._router.use_function(function, arguments, keywords, self)

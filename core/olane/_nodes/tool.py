@@ -10,6 +10,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 from attrs import field, frozen
 from attrs.validators import and_, gt, instance_of, min_len, optional
 
+from olane._nodes.branches import in_a_workflow
 from olane._nodes.call import Call
 from olane._schema.hints import EMPTY, Compiler, Field, read_docstring
 from olane._schema.schema import Schema
@@ -65,6 +66,12 @@ class Tool:
     """For a tool in another process: from arguments to the values that it would get."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        needs_a_record = self.requires_approval or not (self.read_only or self.workflow)
+        if needs_a_record and in_a_workflow.get():
+            raise TypeError(
+                f"A workflow called {self.name}() directly, which would skip its approval and run "
+                f"again after each wait. Write await call.tool({self.name}, ...)."
+            )
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
-from olane._nodes.branches import Branches
+from olane._nodes.branches import Branches, in_a_workflow
 from olane._nodes.call import Call
 from olane._nodes.tool import tool
 
@@ -38,9 +38,13 @@ def workflow(function: Any = None, /, **options: Unpack[WorkflowOptions]) -> Any
 
     @functools.wraps(function)
     async def run(*arguments: Any, **keywords: Any) -> Any:
-        for value in keywords.values():
-            if isinstance(value, Call) and value.branches is None:
-                value.branches = Branches()
-        return await function(*arguments, **keywords)
+        call = next((value for value in keywords.values() if isinstance(value, Call)), None)
+        if call and call.branches is None:
+            call.branches = Branches()
+        token = in_a_workflow.set(call is not None or in_a_workflow.get())
+        try:
+            return await function(*arguments, **keywords)
+        finally:
+            in_a_workflow.reset(token)
 
     return tool(run, idempotent=True, workflow=True, **options)
