@@ -54,9 +54,15 @@ def durable():
 
 
 def workflow():
-    steps = DURABLE | {"workflow": True}
-    sync = ("dbos", steps | {"sync_tool": True})
-    against("DBOS", "A workflow's step on SQLite", "round_us", "µs", 4, steps, dbos_sync=sync)
+    """A step of DBOS runs again if a crash cuts it off, so its equal is an idempotent tool."""
+    steps = DURABLE | {"workflow": True, "idempotent": True}
+    more = {
+        "dbos_sync": ("dbos", steps | {"sync_tool": True}),
+        "once": ("olane", steps | {"idempotent": False}),
+    }
+    found = against("DBOS", "A workflow's step on SQLite", "round_us", "µs", 4, steps, **more)
+    theirs = min(found[label]["round_us"] for label in ("dbos", "dbos_sync"))
+    targets.at_least("A step that runs at most once", theirs / found["once"]["round_us"], 4)
 
 
 def sdk():

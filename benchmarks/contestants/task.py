@@ -26,6 +26,7 @@ class Settings:
     padding = 0  # bytes added to each result
     sync_tool = False
     durable = False
+    idempotent = False
     workflow = False  # code decides in place of the model, so a round is one step
     store = None  # a URL, in place of a new SQLite file
     url = None  # of a server that speaks Anthropic's API, in place of the scripted model

@@ -3,7 +3,7 @@
 import task
 
 # isort: split
-from olane import Call, Host, LaneNode, Model, workflow
+from olane import Call, Host, LaneNode, Model, tool, workflow
 from olane.kit import to_json
 from olane.records import Reply, ToolCall
 
@@ -37,7 +37,8 @@ async def build():
         )
     store = settings.store or (f"sqlite:///{task.DATABASE}" if settings.durable else "memory:")
     host = await Host(model=model, store=store, max_lanes=max(100, settings.lanes)).__aenter__()
-    tools = [task.add, count] if settings.workflow else [task.add]
+    add = tool(task.add, idempotent=settings.idempotent)
+    tools = [add, count] if settings.workflow else [add]
     node = await host.start(LaneNode("o://counter", tools=tools))
 
     async def run():

@@ -16,3 +16,4 @@ class CallRequest(Struct, gc=False):
     arguments: Json
     may_suspend: bool = True
     is_cut_off: Callable[[], bool] | None = None  # see `InnerCalls._has_cut_off`
+    caller_acts: bool = True  # on the result, other than through calls that are recorded

@@ -72,7 +72,11 @@ class Calls:
             finally:
                 # A faulty template must not lose it.
                 self._runner.record(result, self.files.pop(request.key, None))
-            self.has_unsaved_effect |= request.key in self.effects
+            if request.key in self.effects:
+                attempt = self._state.calls[request.key].attempt
+                # Such a result can wait for the next side effect's sync, as that of a read does.
+                can_be_had_again = attempt and attempt.repeatable and not request.caller_acts
+                self.has_unsaved_effect |= not can_be_had_again
             return result
         finally:
             self.effects.discard(request.key)

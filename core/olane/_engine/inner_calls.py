@@ -28,6 +28,8 @@ _RULE = (
 class InnerCalls:
     """Each runs in a task of its own, so only the lane's end cuts a side effect off half way."""
 
+    acts_by_itself = True
+
     def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
         self._runner = runner
         self._key = key
@@ -74,6 +76,7 @@ class InnerCalls:
         may_suspend = self._may_suspend and not self._is_finished
         is_cut_off = partial(self._has_cut_off, key)
         request = CallRequest(key, address, method, arguments, may_suspend, is_cut_off)
+        request.caller_acts = self.acts_by_itself
         result = await calls.call(request)
         if calls.has_unsaved_effect:
             await self._runner.commit()  # the tool acts on it next, and may crash

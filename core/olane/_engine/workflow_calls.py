@@ -27,6 +27,8 @@ _TURNS_TO_SETTLE = 12
 
 
 class WorkflowCalls(InnerCalls):
+    acts_by_itself = False
+
     def __init__(self, runner: "Runner", key: str, may_suspend: bool) -> None:
         super().__init__(runner, key, may_suspend)
         self._missing = dict(runner.state.inner_calls.get(key, {}))  # recorded, and not yet made

@@ -249,7 +249,7 @@ def is_tool(value: object) -> bool:
 
 def plain_function(function: Any) -> Any:
     """The callable that a tool runs."""
-    return _unmarked(function)[0]
+    return function.function if type(function) is Tool else _unmarked(function)[0]
 
 
 def _unmarked(function: Any) -> tuple[Any, dict[str, Any]]:

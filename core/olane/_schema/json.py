@@ -82,7 +82,7 @@ def to_jsonable(value: Any, max_depth: int = _DEEPEST) -> Any:
         return value
     if kind is dict:
         return _mapping(value, max_depth)
-    if kind is list:
+    if kind is list or kind is tuple:
         return _sequence(value, max_depth)
     if isinstance(value, Enum):
         return to_jsonable(value.value, max_depth)
