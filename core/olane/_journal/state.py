@@ -2,7 +2,7 @@
 
 from typing import Any, Self, get_args
 
-from attrs import Factory, define
+from attrs import Factory, define, field
 from msgspec.structs import astuple, replace
 
 from olane._journal import version1
@@ -93,7 +93,7 @@ class LaneState:
     recap: Recap | None = None
     handoff: str | None = None  # the key of the spawn that took the conversation over
     files: tuple[Attachment, ...] = ()  # all that it links to
-    memo: Any = None
+    memo: Any = field(default=None, eq=False)
     """For a capability, to save the next lane of the conversation from working it out again."""
 
     setup: Setup | None = None
