@@ -71,6 +71,7 @@ class Attachment(_Value, frozen=True):
     size: int
     data: bytes
     tokens: int = 0
+    long_side: int = 0  # of an image, in pixels
 
 
 class Link(_Value, frozen=True):

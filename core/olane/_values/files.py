@@ -15,7 +15,7 @@ from typing import Any, Self
 
 import libipld
 
-from olane._values import media_types
+from olane._values import image_sizes, media_types
 from olane._values.errors import OlaneError, invalid_parameters
 from olane.records import Attachment
 
@@ -57,6 +57,7 @@ class File:
             len(data),
             link_of(data),
             media_types.estimate_tokens(self.media_type, data),
+            image_sizes.long_side(self.media_type, data),
         )
         """The file as a journal records it."""
 
