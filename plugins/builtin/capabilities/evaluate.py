@@ -113,10 +113,12 @@ def _is_worth_a_summary(runner: Runner, history: History) -> bool:
 
 def _can_summarize(runner: Runner, history: History) -> bool:
     """Not if a summary is all that there is, or there is nothing to summarize."""
-    messages = history.messages
-    return "summarize" in runner.capabilities and any(
-        type(m) is Reply and m.stop != "overflow" for m in messages
-    )
+    if "summarize" not in runner.capabilities:
+        return False
+    # An earlier turn that was too long to get any reply would be too long for every later one.
+    if history.past.parts and not runner.state.summarized:
+        return True
+    return any(type(each) is Reply and each.stop != "overflow" for each in history.messages)
 
 
 def _is_answer(reply: Reply) -> bool:
