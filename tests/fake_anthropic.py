@@ -1,8 +1,10 @@
 """A loopback server for `POST /v1/messages` that refuses what Anthropic documents as refused."""
 
+import base64
 import hashlib
 import json
 import re
+import struct
 import threading
 import typing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,7 +23,17 @@ _BLOCK_FIELDS = {
     "redacted_thinking": {"data"},
     "tool_use": {"id", "name", "input", "caller"},
     "tool_result": {"tool_use_id", "content", "is_error"},
+    "image": {"source"},
+    "document": {"source", "title", "context", "citations"},
 }
+_STARTS = {
+    ("image", "image/png"): b"\x89PNG",
+    ("image", "image/jpeg"): b"\xff\xd8\xff",
+    ("image", "image/gif"): b"GIF8",
+    ("image", "image/webp"): b"RIFF",
+    ("document", "application/pdf"): b"%PDF-",
+}
+_MOST_REQUEST_BYTES = 32_000_000
 
 
 def text(words):
@@ -96,14 +108,68 @@ def _check_block(request, index, position, block):
         _require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), "bad tool_use id")
         _require(isinstance(block["input"], dict), "tool_use.input must be an object")
     elif kind == "tool_result":
-        _require(
-            isinstance(block["content"], str) and block["content"].strip(), "empty tool_result"
-        )
+        content = block["content"]
+        _require(content, "empty tool_result")
+        for inner in [text(content)] if isinstance(content, str) else content:
+            _require(inner["type"] in ("text", "image", "document"), "bad block in a tool_result")
+            _require(
+                inner["type"] == "text" or not block.get("is_error"),
+                "all content must be type `text` if `is_error` is true",
+            )
+            _check_block(request, index, position, inner)
+    elif kind in ("image", "document"):
+        _require(request["messages"][index]["role"] == "user", "only the user sends files")
     else:
         seal = _seal(request, index, position, block.get("thinking", ""))
         _require(
             block.get("signature", block.get("data")) == seal, "invalid signature in thinking block"
         )
+
+
+def _file_blocks(request):
+    for message in request["messages"]:
+        for block in message["content"]:
+            inner = block.get("content")
+            for each in inner if isinstance(inner, list) else [block]:
+                if each["type"] in ("image", "document"):
+                    yield each
+
+
+def files_in(request):
+    """The bytes of each file, in order."""
+    sources = (block["source"] for block in _file_blocks(request))
+    return [base64.b64decode(source["data"], validate=True) for source in sources]
+
+
+def _check_files(request):
+    """A file with the word "corrupt" stands for one that cannot be read."""
+    blocks = list(_file_blocks(request))
+    _require(len(blocks) <= 100, "too much media")
+    for block, data in zip(blocks, files_in(request), strict=True):
+        kind, source = block["type"], block["source"]
+        _require(set(source) == {"type", "media_type", "data"}, "bad source")
+        start = _STARTS.get((kind, source["media_type"]))
+        _require(start and data.startswith(start), f"{kind} does not match its media type")
+        _require(b"corrupt" not in data[:100], f"Could not process {kind}")
+        _require(kind != "image" or len(source["data"]) <= 10**7, "image exceeds 10 MB maximum")
+        if data[12:16] == b"IHDR":
+            most = 2000 if len(blocks) > 20 else 8000
+            _require(max(struct.unpack_from(">II", data, 16)) <= most, "image dimensions exceed")
+
+
+def _tokens(request, body):
+    encoded = sum(len(block["source"]["data"]) for block in _file_blocks(request))
+    pages = sum(max(1, data.count(b"(page)")) for data in files_in(request))
+    return (len(body) - encoded) // 3 + 1500 * pages
+
+
+def _without_bytes(request):
+    """So that a file counts as a few tokens, and another file as another prefix."""
+    whole = json.dumps([request.get("tools"), request.get("system"), request["messages"]])
+    for block in _file_blocks(request):
+        data = block["source"]["data"]
+        whole = whole.replace(data, hashlib.sha256(data.encode()).hexdigest())
+    return whole
 
 
 def _check_messages(request, paused):
@@ -124,6 +190,7 @@ def _check_messages(request, paused):
         open_calls = [block["id"] for block in blocks if block["type"] == "tool_use"]
         _require(len(seen | set(open_calls)) == len(seen) + len(open_calls), "ids must be unique")
         seen.update(open_calls)
+        _require(request.get("tools") or not seen, "requests with tool_use must define tools")
         thoughts = 0
         for block in blocks:
             _check_block(request, index, thoughts, block)
@@ -175,17 +242,19 @@ class FakeAnthropic:
         _require(set(request) <= _FIELDS, f"extra inputs: {set(request) - _FIELDS}")
         _require(request["model"] in _MODELS, f"model: {request['model']}")
         _require(request["stream"] is True and request["max_tokens"] >= 1, "bad max_tokens")
-        _require(request.get("tool_choice", {}).get("type", "auto") == "auto", "forced tool_choice")
+        choice = request.get("tool_choice", {}).get("type", "auto")
+        _require(choice in ("auto", "none"), "forced tool_choice")
         _require(request.get("thinking", {}).get("type", "adaptive") == "adaptive", "bad thinking")
         _require(body.count(b'"cache_control":{') <= 4, "at most 4 blocks with cache_control")
         _require(all(block["text"].strip() for block in request.get("system", ())), "empty system")
         _check_tools(request.get("tools", ()))
         _check_messages(request, self._paused)
-        _require(len(body) // 3 <= CONTEXT_TOKENS, "prompt is too long")
+        _check_files(request)
+        _require(_tokens(request, body) <= CONTEXT_TOKENS, "prompt is too long")
         return request
 
     def usage(self, request):
-        whole = json.dumps([request.get("tools"), request.get("system"), request["messages"]])[:-2]
+        whole = _without_bytes(request)[:-2]
         if "cache_control" not in request:
             return {"input_tokens": len(whole) // 3}
         read = max((len(old) for old in self._cached if whole.startswith(old)), default=0) // 3
@@ -262,6 +331,9 @@ class _Handler(BaseHTTPRequestHandler):
         if (given := self.headers.get("authorization", "").removeprefix("Bearer ")) != KEY:
             fake.requests.append(None)
             return self._fail(401, "authentication_error", f"invalid key {given}")
+        if len(body) > _MOST_REQUEST_BYTES:
+            fake.refusals.append("request_too_large")
+            return self._fail(413, "request_too_large", "Request exceeds the maximum size")
         try:
             _require(self.path == "/v1/messages", "no such path")
             request = fake.check(body, self.headers)

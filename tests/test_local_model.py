@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from olane import Answer, Conversation, ModelError, OlaneError
+from olane import Answer, Conversation, File, ModelError, OlaneError
 from olane.plugins.models.local import LocalModel, _model, _prompt, _schema, _tokens
 from olane.plugins.models.local._engine import Output
 from olane.records import Notice, Reply, ToolCall, ToolSpec, Usage
@@ -213,6 +213,19 @@ def test_the_pager_appears_with_the_first_excerpt_and_leaves_the_prefix_alone():
     assert "read_result" not in str(earlier)
     assert later[: len(earlier)] == earlier
     assert PAGER.description in later[-1]["content"]
+
+
+def test_a_given_history_alternates_and_starts_and_ends_with_the_user():
+    given = [Reply("Hello."), Notice("One."), Notice(""), Notice("Two."), Reply("Yes."), Notice("")]
+    messages = _prompt.messages(Conversation("", (), given))
+    assert [each["role"] for each in messages] == ["system", *["user", "assistant"] * 2, "user"]
+    assert messages[3]["content"] == "One.\n\nTwo."
+    assert all(each["content"].strip() for each in messages)
+
+
+def test_it_takes_only_text_files():
+    with pytest.raises(ModelError, match="takes only text files"):
+        LocalModel().check_file(File(b"%PDF-1.7").attachment)
 
 
 def test_a_recursive_schema_is_described_in_finite_text():

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import struct
 import threading
+import zlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from typing import Any, TypeAlias
@@ -10,8 +12,20 @@ from typing import Any, TypeAlias
 import pytest
 import pytest_asyncio
 
-from olane import Answer, Conversation, Delta, Host, LaneNode, LaneStatus, Model, tool
-from olane.records import Notice, Reply, ToolCall, ToolSpec
+from olane import (
+    Answer,
+    Conversation,
+    Delta,
+    File,
+    Host,
+    LaneNode,
+    LaneStatus,
+    Model,
+    ModelError,
+    OlaneError,
+    tool,
+)
+from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
 from olane.testing._models import Turn
 
 MakeModel: TypeAlias = Callable[[Sequence[Turn]], Model]
@@ -28,18 +42,42 @@ def _asking(text: str, *tools: ToolSpec) -> Conversation:
     return Conversation("Be brief.", tools, [Notice(text)])
 
 
+def _red_square() -> File:
+    def chunk(content: bytes) -> bytes:
+        length = struct.pack(">I", len(content) - 4)
+        return length + content + struct.pack(">I", zlib.crc32(content))
+
+    header = chunk(b"IHDR" + struct.pack(">IIBBBBB", 64, 64, 8, 2, 0, 0, 0))
+    rows = chunk(b"IDAT" + zlib.compress((b"\0" + b"\xff\0\0" * 64) * 64))
+    return File(b"\x89PNG\r\n\x1a\n" + header + rows + chunk(b"IEND"), "square.png")
+
+
+def _takes(model: Model, file: File) -> bool:
+    try:
+        model.check_file(file.attachment)
+    except ModelError as error:
+        assert error.message, "check_file must say what the model takes"  # noqa: PT017
+        return False
+    return True
+
+
 async def _reply(model: Model, conversation: Conversation) -> Reply:
     """One turn, with the checks that hold for all."""
     pieces: list[str] = []
+    arguments: list[Delta] = []
     threads, before = {threading.get_ident()}, list(conversation.messages)
 
     def emit(delta: Delta) -> None:
         threads.add(threading.get_ident())
         pieces[:] = [] if delta.reset else [*pieces, delta.text]
+        arguments[:] = [] if delta.reset else [*arguments, delta]
 
     reply = await model.reply(conversation, emit)
     assert reply.stop == "end"
     assert "".join(pieces) == reply.text, "the deltas must add up to the text"
+    if len(reply.calls) == 1 and (streamed := "".join(each.arguments for each in arguments)):
+        assert json.loads(streamed) == json.loads(reply.calls[0].arguments)
+        assert {each.tool for each in arguments if each.arguments} == {reply.calls[0].name}
     assert len(threads) == 1, "emit must be called on the event loop's thread"
     assert conversation.messages == before, "only the lane adds messages"
     assert len({call.id for call in reply.calls}) == len(reply.calls)
@@ -103,6 +141,58 @@ class ModelConformance:
         reply = await _reply(model_for(_PRICING[1:]), conversation)
         # A small model may look the price up again, which is as good a way to go on.
         assert "47" in reply.text or [call.name for call in reply.calls] == ["get_price"]
+
+    @pytest.mark.parametrize("tools", [(), (_SPEC,)], ids=["no tools", "other tools"])
+    async def test_it_takes_up_a_history_that_it_was_given(
+        self, model_for: MakeModel, tools: tuple[ToolSpec, ...]
+    ) -> None:
+        """The assistant speaks first and calls an unlisted tool, and the user speaks twice."""
+        call = ToolCall("given_0", "look_up", '{"country": "France"}')
+        messages: list[Any] = [Reply("How can I help?"), Notice("Tell me about France.")]
+        messages += [Reply("", (call,)), (Answer(call, "Its capital is Paris.", False),)]
+        messages += [Notice(""), Notice("Thank you."), Notice(_CAPITAL)]
+        reply = await _reply(model_for([_PARIS]), Conversation("Be brief.", tools, messages))
+        assert "Paris" in reply.text or (tools and reply.calls)
+
+    async def test_it_reads_a_text_file(self, model_for: MakeModel) -> None:
+        prices = File(b"A teapot costs 47 euros.", "prices.txt")
+        async with Host(model=model_for(_PRICING[1:]), store="memory:") as host:
+            shop = await host.start(LaneNode("o://shop"))
+            lane = await shop.run("What does a teapot cost?", files=[prices])
+        assert "47" in lane.result
+
+    async def test_it_sees_an_image_or_refuses_it_before_anything_runs(
+        self, model_for: MakeModel
+    ) -> None:
+        model = model_for(["It is red."])
+        square = _red_square()
+        async with Host(model=model, store="memory:") as host:
+            node = await host.start(LaneNode("o://painter"))
+            if _takes(model, square):
+                lane = await node.run("What colour is this?", files=[square])
+                assert "red" in lane.result.lower()
+            else:
+                with pytest.raises(OlaneError, match=r"cannot take the file 'square\.png'"):
+                    await node.run("What colour is this?", files=[square])
+
+    async def test_it_sees_an_image_without_words_and_one_from_a_tool(
+        self, model_for: MakeModel
+    ) -> None:
+        model = model_for(["It is red."])
+        square = _red_square()
+        if not _takes(model, square):
+            pytest.skip("It takes no images.")
+
+        async def read_file(attachment: Attachment) -> File:
+            assert attachment == square.attachment
+            return square
+
+        files = (square.attachment,)
+        call = ToolCall("call_0", "get_price", '{"item": "square"}')
+        messages: list[Any] = [Notice("", files), Reply("", (call,))]
+        messages += [(Answer(call, "47 euros", False, files),), Notice("What colour is it?")]
+        conversation = Conversation("Be brief.", (_SPEC,), messages, read_file=read_file)
+        assert "red" in (await _reply(model, conversation)).text.lower()
 
     async def test_it_serves_several_lanes_and_outlives_a_cancelled_one(
         self, model_for: MakeModel

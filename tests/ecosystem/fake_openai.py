@@ -1,5 +1,6 @@
 """A loopback server for `POST /v1/chat/completions`, strict about the history that it is sent."""
 
+import base64
 import json
 import re
 import threading
@@ -43,7 +44,39 @@ def failure(status, message="Try later", **details):
     return {"status": status, "error": {"message": message, **details}}
 
 
+def _file_urls(request):
+    for message in request["messages"]:
+        for each in message["content"] if isinstance(message["content"], list) else ():
+            assert each["type"] == "text" or message["role"] == "user", "only users send images"
+            assert set(each) == {"type", each["type"]}
+            if each["type"] == "image_url":
+                assert re.match("data:image/(png|jpeg|gif|webp);base64,", each["image_url"]["url"])
+                yield each["image_url"]["url"]
+            elif each["type"] == "file":
+                assert each["file"]["filename"]
+                assert each["file"]["file_data"].startswith("data:application/pdf;base64,")
+                yield each["file"]["file_data"]
+            else:
+                assert each["text"].strip()
+
+
+def files_in(request):
+    """The bytes of each file, in order."""
+    return [base64.b64decode(url.partition(",")[2], validate=True) for url in _file_urls(request)]
+
+
+def _check_files(request):
+    """A file with the word "corrupt" stands for one that cannot be read."""
+    files = files_in(request)
+    assert len(files) <= 500
+    for data in files:
+        assert data.startswith(b"%PDF") or len(data) <= 20_000_000
+        if b"corrupt" in data[:100]:
+            raise ValueError("You uploaded an unsupported image or file")
+
+
 def _check(request):
+    _check_files(request)
     json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
     assert request["stream"] is True
     assert request.get("tools") != []
@@ -58,7 +91,8 @@ def _check(request):
             unanswered.remove(message["tool_call_id"])
             continue
         assert not unanswered
-        assert message["content"].strip() or message["tool_calls"]
+        content = message["content"]
+        assert (content.strip() if isinstance(content, str) else content) or message["tool_calls"]
         for call in message.get("tool_calls", ()):
             assert isinstance(json.loads(call["function"]["arguments"]), dict)
             assert len(call["id"]) <= 40
@@ -98,6 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             assert self.path == "/v1/chat/completions"
             assert self.headers["content-type"] == "application/json"
+            assert int(self.headers["content-length"]) <= 50_000_000
             _check(request)
             reply = fake.script(request) if callable(fake.script) else fake.script.pop(0)
         except Exception as error:

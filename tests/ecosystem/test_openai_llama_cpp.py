@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from olane import Conversation, LaneNode, tool
+from olane import Conversation, LaneNode, Model, tool
 from olane.plugins.models.openai import OpenAIModel
 from olane.records import Notice
 from olane.testing import ModelConformance
@@ -45,7 +45,11 @@ async def test_a_prompt_that_does_not_fit_is_an_overflow(url):
     assert reply.stop == "overflow"
 
 
+class WithoutVision(OpenAIModel):
+    check_file = Model.check_file
+
+
 class TestLlamaCpp(ModelConformance):
     @pytest.fixture
     def make_model(self, url):
-        return lambda _: OpenAIModel(f"granite@{url}")
+        return lambda _: WithoutVision(f"granite@{url}")

@@ -3,20 +3,19 @@
 import asyncio
 import json
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, Generic, Protocol, TypeVar
 from urllib.parse import urlsplit
 
-from olane import Answer, Conversation, ErrorCode, Model, ModelError
-from olane.kit import escape_surrogates, from_json
-from olane.records import Notice, Reply, ToolCall
+from olane import ErrorCode, Model, ModelError
+from olane.kit import from_json
+from olane.records import ToolCall
 
-_LEGAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+NO_USER_MESSAGE = "(no message)"  # where an API or a template insists on one
 _MAY_BE_A_KEY = re.compile(r"key|token|secret|auth|cookie|pass|sig", re.IGNORECASE)
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
 class _Closable(Protocol):
@@ -68,59 +67,6 @@ class SdkModel(Model, Generic[Client]):
         making = self._making.pop(asyncio.get_running_loop(), None)
         if making and making.done() and not making.cancelled() and not making.exception():
             await making.result().close()
-
-
-class GrowingRequest(ABC):
-    """A conversation as a request's body. Each message is encoded once, however long the lane."""
-
-    def __init__(self, conversation: Conversation, head: Mapping[str, Any]) -> None:
-        self._body = bytearray(_bytes(head)[:-1] + b',"messages":[')
-        self._messages = conversation.messages
-        self._encoded = 0
-        self._ids: set[str] = set()
-        self._open_ids: list[str] = []
-
-    @abstractmethod
-    def user(self, text: str) -> list[dict[str, Any]]: ...
-
-    @abstractmethod
-    def assistant(self, reply: Reply, ids: list[str]) -> list[dict[str, Any]]: ...
-
-    @abstractmethod
-    def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]: ...
-
-    def body(self) -> bytes:
-        for message in self._messages[self._encoded :]:
-            if isinstance(message, Notice):
-                self.add(self.user(message.text) if message.text.strip() else ())
-            elif isinstance(message, Reply):
-                self._open_ids = [self._unique(call.id) for call in message.calls]
-                self.add(self.assistant(message, self._open_ids))
-            else:
-                self.add(self.answers(message, self._open_ids))
-            self._encoded += 1
-        return b"".join((self._body, b"]}"))
-
-    def add(self, messages: Iterable[dict[str, Any]]) -> None:
-        for message in messages:
-            self._body += b"" if self._body.endswith(b"[") else b","
-            self._body += _bytes(message)
-
-    def _unique(self, given: str) -> str:
-        """Another provider's ids, in a lane that this one follows, may be illegal or repeated."""
-        number = len(self._ids)
-        while given in self._ids or not _LEGAL_ID.fullmatch(given):
-            given, number = f"olane_{number}", number + 1
-        self._ids.add(given)
-        return given
-
-
-def _bytes(value: Any) -> bytes:
-    text = _encode(value)
-    if not text.isascii() and escape_surrogates(text) != text:
-        # APIs refuse a lone surrogate even as a JSON escape, so it goes as plain text.
-        text = re.sub("[\ud800-\udfff]", lambda match: f"\\\\u{ord(match[0]):04x}", text)
-    return text.encode()
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:

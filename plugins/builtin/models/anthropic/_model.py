@@ -3,11 +3,13 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from olane import Conversation, Delta, ErrorCode, ModelError
 from olane.kit import redacted_message
+from olane.plugins.models._files import FileRefusedError, is_about_a_file
+from olane.plugins.models._request import Body
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -19,7 +21,7 @@ from olane.plugins.models._shared import (
 )
 from olane.plugins.models.anthropic._reply import StreamAccumulator
 from olane.plugins.models.anthropic._request import Request
-from olane.records import Reply
+from olane.records import Attachment, Reply
 
 if TYPE_CHECKING:
     import anthropic
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL = "claude-sonnet-5-6"
 _ANTHROPIC = "https://api.anthropic.com"
 _NO_KEY = "Anthropic needs a key. Set ANTHROPIC_API_KEY."
+_OVERFLOW = re.compile("prompt is too long|context (limit|window)")
 _TRANSIENT_ERRORS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
 
 
@@ -68,39 +71,55 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
         except anthropic.AnthropicError as error:
             raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
 
+    def check_file(self, file: Attachment) -> None:
+        Request.limits.check(file)
+
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
-        import anthropic
-
-        if (request := conversation.cache.get(self)) is None:
+        request: Request | None = conversation.cache.get(self)
+        if request is None:
             _check_key(client)
             request = conversation.cache[self] = Request(conversation, self._settings)
-        accumulator = StreamAccumulator(emit)
-        try:
-            # `messages.stream` would copy and encode the whole history again on every turn.
-            stream = await client.post(
-                "/v1/messages",
-                cast_to=object,
-                content=request.body(),
-                stream=True,
-                stream_cls=anthropic.AsyncStream[Any],
-            )
-            async with stream:
-                async for event in stream:
-                    accumulator.add(event)
-        except anthropic.APIStatusError as error:
-            if error.status_code == 413 or re.search(
-                "prompt is too long|context (limit|window)", error.message
-            ):
-                return Reply(stop="overflow")
-            raise _refusal(error, client) from None
-        except anthropic.APIConnectionError as error:
-            message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
-            raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
-        except ValueError as error:
-            cause = _without_keys(redacted_message(error), client)
-            raise ModelError(f"Anthropic's stream was malformed: {cause}.", retry_after=0) from None
-        return accumulator.reply()
+        return await request.send(partial(_post, client, emit))
+
+
+async def _post(
+    client: "anthropic.AsyncAnthropic",
+    emit: Callable[[Delta], None],
+    body: Body,
+    headers: dict[str, str],
+) -> Reply:
+    import anthropic
+
+    accumulator = StreamAccumulator(emit)
+    try:
+        # `messages.stream` would copy and encode the whole history again on every turn.
+        stream = await client.post(
+            "/v1/messages",
+            cast_to=object,
+            content=body,
+            options={"headers": headers},
+            stream=True,
+            stream_cls=anthropic.AsyncStream[Any],
+        )
+        async with stream:
+            async for event in stream:
+                accumulator.add(event)
+    except anthropic.APIStatusError as error:
+        if _OVERFLOW.search(error.message):
+            return Reply(stop="overflow")
+        if not isinstance(body, bytes) and is_about_a_file(error.status_code, error.message):
+            raise FileRefusedError(_refusal(error, client).message) from None
+        if error.status_code == 413:
+            return Reply(stop="overflow")
+        raise _refusal(error, client) from None
+    except anthropic.APIConnectionError as error:
+        message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
+        raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
+    except ValueError as error:
+        cause = _without_keys(redacted_message(error), client)
+        raise ModelError(f"Anthropic's stream was malformed: {cause}.", retry_after=0) from None
+    return accumulator.reply()
 
 
 def _check_key(client: "anthropic.AsyncAnthropic") -> None:

@@ -55,12 +55,21 @@ class StreamAccumulator:
             self._pieces.setdefault((index, field), []).append(delta[field])
             if field == "text" and delta[field]:
                 self._emit(Delta(delta[field]))
+            elif field == "partial_json" and self._blocks[index]["type"] == "tool_use":
+                self._emit(Delta(tool=self._blocks[index]["name"], arguments=delta[field]))
         elif delta["type"] == "citations_delta":
             block = self._blocks[index]
             block["citations"] = [*(block.get("citations") or ()), delta["citation"]]
 
     def _count(self, usage: dict[str, Any]) -> None:
         self._usage |= {name: count for name, count in usage.items() if isinstance(count, int)}
+        self._emit(Delta(usage=self._usage_so_far()))
+
+    def _usage_so_far(self) -> Usage:
+        read = self._usage.get("cache_read_input_tokens", 0)
+        written = self._usage.get("cache_creation_input_tokens", 0)
+        whole_input = self._usage.get("input_tokens", 0) + read + written
+        return Usage(whole_input, self._usage.get("output_tokens", 0), read, written)
 
     def reply(self) -> Reply:
         if not self._complete:
@@ -74,16 +83,7 @@ class StreamAccumulator:
         blocks = list(self._blocks.values())
         calls = tuple(_call(block) for block in blocks if block["type"] == "tool_use")
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
-        read, written = (
-            self._usage.get(f"cache_{kind}_input_tokens", 0) for kind in ("read", "creation")
-        )
-        usage = Usage(
-            self._usage.get("input_tokens", 0) + read + written,
-            self._usage.get("output_tokens", 0),
-            read,
-            written,
-        )
-        return Reply(text, calls, _STOPS[self._stop_reason], usage, _native(blocks))
+        return Reply(text, calls, _STOPS[self._stop_reason], self._usage_so_far(), _native(blocks))
 
 
 def _call(block: dict[str, Any]) -> ToolCall:

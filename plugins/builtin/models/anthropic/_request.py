@@ -2,18 +2,36 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from olane import Answer, Conversation
-from olane.plugins.models._shared import GrowingRequest, arguments_of, object_schema
-from olane.records import Reply, ToolCall, ToolSpec
+from olane.kit import to_json
+from olane.plugins.models._body import base64_of
+from olane.plugins.models._files import PDF, FileLimits
+from olane.plugins.models._request import GrowingRequest
+from olane.plugins.models._shared import arguments_of, object_schema
+from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
 
 _CACHED = {"type": "ephemeral"}
+_NO_TOOLS = {
+    "tools": [{"name": "unavailable", "input_schema": {"type": "object"}}],
+    "tool_choice": {"type": "none"},
+}
 _LEGAL_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 class Request(GrowingRequest):
+    limits = FileLimits(
+        image_bytes=7_500_000,  # 10 MB as base64
+        request_bytes=22_500_000,  # 30 MB as base64, which leaves 2 MB for the text
+        request_files=100,
+        image_pixels=8000,
+        many_files=20,
+        pixels_among_many=2000,
+    )
+    native_is_signed = True
+
     def __init__(self, conversation: Conversation, settings: Mapping[str, Any]) -> None:
         # The top-level mark follows the last message. The one on the system text lets other
         # lanes with the same tools read from the cache too.
@@ -22,25 +40,52 @@ class Request(GrowingRequest):
             head["system"] = [
                 {"type": "text", "text": conversation.system, "cache_control": _CACHED}
             ]
+        signed_from = 0
         if conversation.tools:
             head["tools"] = [_tool(spec) for spec in conversation.tools]
-        super().__init__(conversation, head)
+        elif (first_call := _first_call(conversation)) is not None:
+            # Calls that another node made need some tool to be defined, though not their own.
+            head |= _NO_TOOLS
+            signed_from = first_call
+        super().__init__(conversation, head, signed_from=signed_from)
 
-    def user(self, text: str) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": [{"type": "text", "text": text}]}]
+    def user(self, notice: Notice) -> list[dict[str, Any]]:
+        # Anthropic advises files before the question about them.
+        return [{"role": "user", "content": [*_files(notice.files), *_text(notice.text)]}]
 
     def assistant(self, reply: Reply, ids: list[str]) -> list[dict[str, Any]]:
         blocks = _blocks(reply, ids)
         return [{"role": "assistant", "content": blocks}] if blocks else []
 
     def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]:
-        return [{"role": "user", "content": list(map(_tool_result, ids, answers))}]
+        results = map(_tool_result, ids, answers)
+        # The result of a failed call may hold only text.
+        beside = _files(file for answer in answers if answer.is_error for file in answer.files)
+        return [{"role": "user", "content": [*results, *beside]}]
+
+
+def _first_call(conversation: Conversation) -> int | None:
+    messages = enumerate(conversation.messages)
+    return next((index for index, each in messages if isinstance(each, Reply) and each.calls), None)
+
+
+def _text(text: str) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": text}] if text.strip() else []
+
+
+def _files(files: Iterable[Attachment]) -> list[dict[str, Any]]:
+    blocks: list[dict[str, Any]] = []
+    for file in files:
+        source = {"type": "base64", "media_type": file.media_type, "data": base64_of(file)}
+        blocks += _text(f"File {to_json(file.name)}:")
+        blocks.append({"type": "document" if file.media_type == PDF else "image", "source": source})
+    return blocks
 
 
 def _blocks(reply: Reply, ids: list[str]) -> list[dict[str, Any]]:
     uses = map(_tool_use, ids, reply.calls)
     if reply.native is None:
-        return [*([{"type": "text", "text": reply.text}] if reply.text.strip() else []), *uses]
+        return [*_text(reply.text), *uses]
     return [next(uses) if b["type"] == "tool_use" else b for b in json.loads(reply.native)]
 
 
@@ -49,8 +94,12 @@ def _tool_use(call_id: str, call: ToolCall) -> dict[str, Any]:
 
 
 def _tool_result(call_id: str, answer: Answer) -> dict[str, Any]:
-    block = {"type": "tool_result", "tool_use_id": call_id, "content": answer.text}
-    return block | {"is_error": True} if answer.is_error else block
+    block: dict[str, Any] = {"type": "tool_result", "tool_use_id": call_id, "content": answer.text}
+    if answer.is_error:
+        block["is_error"] = True
+    elif answer.files:
+        block["content"] = [*_text(answer.text), *_files(answer.files)]
+    return block
 
 
 def _tool(spec: ToolSpec) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from olane import Answer, Conversation
+from olane.plugins.models._shared import NO_USER_MESSAGE
 from olane.plugins.models.local._schema import parameters
 from olane.records import Notice, Reply, ToolCall, ToolSpec
 
@@ -39,7 +40,8 @@ def messages(conversation: Conversation, repeated: ToolCall | None = None) -> li
     turns = [("system", system)]
     for message in conversation.messages:
         if isinstance(message, Notice):
-            turns.append(("user", message.text))
+            if message.text.strip():
+                turns.append(("user", message.text))
         elif isinstance(message, Reply):
             turns.append(("assistant", _as_written(message)))
         else:
@@ -47,6 +49,11 @@ def messages(conversation: Conversation, repeated: ToolCall | None = None) -> li
             turns.append(("user", _render("results", answers=message, tools=_described(new))))
     if repeated:
         turns.append(("user", _render("repeated", call=repeated)))
+    # A given history may start with the assistant, and a fork may end with it.
+    if turns[-1][0] != "user":
+        turns.append(("user", NO_USER_MESSAGE))
+    if turns[1][0] != "user":
+        turns.insert(1, ("user", NO_USER_MESSAGE))
     return _alternating(turns)
 
 

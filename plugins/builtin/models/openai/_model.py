@@ -3,12 +3,15 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from olane import Conversation, Delta, ErrorCode, ModelError, OlaneError
 from olane.kit import redacted_message
+from olane.plugins.models._files import FileRefusedError, is_about_a_file
+from olane.plugins.models._request import Body
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -20,7 +23,7 @@ from olane.plugins.models._shared import (
 )
 from olane.plugins.models.openai._reply import StreamAccumulator
 from olane.plugins.models.openai._request import Request
-from olane.records import Reply
+from olane.records import Attachment, Reply
 
 if TYPE_CHECKING:
     import openai
@@ -81,21 +84,34 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
             default_headers=None if self._is_usual else _anonymous_headers(),
         )
 
+    def check_file(self, file: Attachment) -> None:
+        Request.limits.check(file)
+
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
-        import openai
-
-        if (request := conversation.cache.get(self)) is None:
+        request: Request | None = conversation.cache.get(self)
+        if request is None:
             check_key(client.api_key)
             request = conversation.cache[self] = Request(conversation, self._settings)
+        return await request.send(partial(self._post, client, emit))
+
+    async def _post(
+        self,
+        client: "openai.AsyncOpenAI",
+        emit: Callable[[Delta], None],
+        body: Body,
+        headers: dict[str, str],
+    ) -> Reply:
+        import openai
+
         accumulator = StreamAccumulator(emit)
         try:
             # `chat.completions.create` would copy and encode the whole history on every turn.
             stream = await client.post(
                 "/chat/completions",
                 cast_to=object,
-                content=request.body(),
-                options={"security": {"bearer_auth": True}},
+                content=body,
+                options={"security": {"bearer_auth": True}, "headers": headers},
                 stream=True,
                 stream_cls=openai.AsyncStream[Any],
             )
@@ -107,7 +123,12 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
             message = f"{self._server} could not be reached. {error.message.removesuffix('.')}."
             raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
         except openai.APIError as error:
-            if getattr(error, "status_code", None) == 413 or _OVERFLOW.search(str(error.body)):
+            status = getattr(error, "status_code", 0)
+            if _OVERFLOW.search(str(error.body)):
+                return Reply(stop="overflow")
+            if not isinstance(body, bytes) and is_about_a_file(status, str(error.body)):
+                raise FileRefusedError(self._refusal(error, client.api_key).message) from None
+            if status == 413:
                 return Reply(stop="overflow")
             raise self._refusal(error, client.api_key) from None
         except (ValueError, TypeError, AttributeError) as error:

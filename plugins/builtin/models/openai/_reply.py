@@ -25,6 +25,7 @@ class _PartialCall:
     id: str
     name: str = ""
     arguments: list[str] = Factory(list)
+    emitted: int = 0  # how many of those pieces
 
     def whole(self) -> ToolCall:
         return ToolCall(self.id, self.name, "".join(self.arguments).strip() or "{}")
@@ -42,6 +43,7 @@ class StreamAccumulator:
     def add(self, chunk: dict[str, Any]) -> None:
         if usage := chunk.get("usage"):
             self._usage = _usage(usage)
+            self._emit(Delta(usage=self._usage))
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):
                 self._grow(choice.get("delta") or {})
@@ -58,6 +60,13 @@ class StreamAccumulator:
             call.name = call.name or function.get("name") or ""
             arguments = function.get("arguments") or ""
             call.arguments.append(arguments if type(arguments) is str else json.dumps(arguments))
+            self._emit_arguments(call)
+
+    def _emit_arguments(self, call: _PartialCall) -> None:
+        """Pieces that come before the call's name wait for it."""
+        if call.name and (piece := "".join(call.arguments[call.emitted :])):
+            call.emitted = len(call.arguments)
+            self._emit(Delta(tool=call.name, arguments=piece))
 
     def _call_for(self, part: dict[str, Any]) -> _PartialCall:
         """Some servers give all calls one index, so a name under a new id starts a call too."""
