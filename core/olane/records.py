@@ -40,12 +40,19 @@ class _Record(_Value, tag_field="record", frozen=True):
 
 
 class Usage(_Value, frozen=True):
-    """Tokens. `input_tokens` counts all input, of which the two cache figures are parts."""
+    """Tokens. `input_tokens` counts all input, of which the cache figures are parts.
+
+    The last three are what else a provider charges for: those of the cache writes that are kept
+    for an hour, and the calls of its own search tools.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    cache_write_1h_tokens: int = 0
+    web_searches: int = 0
+    file_searches: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -57,6 +64,9 @@ class Usage(_Value, frozen=True):
             self.output_tokens + other.output_tokens,
             self.cache_read_tokens + other.cache_read_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
+            self.cache_write_1h_tokens + other.cache_write_1h_tokens,
+            self.web_searches + other.web_searches,
+            self.file_searches + other.file_searches,
         )
 
 
