@@ -100,3 +100,28 @@ async def test_a_fork_of_a_workflow_carries_its_failed_sub_lane_on(store_url):
     async with running(store_url, shop(Parrot(go=TWO_PAYMENTS), bank.pay, delegate)) as host:
         fork = await (await host.lanes.load(failed.value.lane.id)).fork()
         assert (fork.result, bank.paid) == ("parrot: go", [1, 2])
+
+
+async def test_an_edited_message_takes_the_place_of_a_turn_even_the_first(store_url):
+    model = Parrot()
+    async with running(store_url, shop(model)) as host:
+
+        async def say(text, **options):
+            return await host.lanes.run(text, "o://shop", thread="t", scope="ours", **options)
+
+        first = await say("one", chat_history=[{"role": "user", "content": "before"}])
+        second = await say("two")
+        regenerated = await second.fork(thread="t")
+        await say("three")
+        await say("deux", replaces=regenerated.id)
+        assert model.seen == ["before", "one", "parrot: one", "deux"]
+        await say("un", replaces=first.id)
+        await say("more")
+        assert model.seen == ["before", "un", "parrot: un", "more"]
+        messages = await host.lanes.messages("t", scope="ours")
+        assert [each["content"] for each in messages] == [*model.seen, "parrot: more"]
+
+        with pytest.raises(OlaneError, match="No lane"):
+            await host.lanes.run("x", "o://shop", scope="theirs", replaces=first.id)
+        with pytest.raises(OlaneError, match="cannot go with previous"):
+            await say("x", replaces=first.id, previous=first)

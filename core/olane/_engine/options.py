@@ -78,6 +78,7 @@ class RequestOptions(NodeDefaults[Output], total=False):
     thread: str | None
     previous: LaneView | str | None
     fork: bool | int | None
+    replaces: str | None
     handoff: bool
     client_tools: Sequence[Mapping[str, Any]] | None
     scope: Any
@@ -116,6 +117,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "files": (list, tuple),
     "thread": (str,),
     "fork": (int,),
+    "replaces": (str,),
     "handoff": (bool,),
     "client_tools": (list, tuple),
     "workflow": (str,),

@@ -76,7 +76,7 @@ class NewLane:
         supervisor = self._supervisor
         if self._options.get("id") or self.remote:
             lane = await self.submit(partial(abandon, supervisor))
-        elif any(map(self._options.get, ("previous", "parent_lane_id", "thread"))):
+        elif any(map(self._options.get, ("previous", "replaces", "parent_lane_id", "thread"))):
             # Stored before it runs, so that the lane which it needs cannot be deleted under it.
             self._syncs_start = False
             lane = await self.submit(partial(abandon, supervisor))
@@ -286,6 +286,8 @@ class NewLane:
         if previous and self._is_a_fork:
             step = None if options["fork"] is True else options["fork"]
             return await forks.as_a_fork(supervisor, plan, previous, step)
+        if replaced := options.get("replaces"):
+            return await forks.in_place_of(supervisor, plan, replaced)
         return plan
 
     def _check_node(self) -> None:

@@ -10,6 +10,7 @@ from olane._engine import forking
 from olane._engine.rules import Plan
 from olane._engine.sub_lanes import REQUEST_OF_A_FORK
 from olane._journal.state import LaneState
+from olane._lanes import finding
 from olane._lanes.tracked import TrackedLane
 from olane._schema.json import load_payload
 from olane._values.errors import ErrorCode, OlaneError, invalid_parameters
@@ -74,6 +75,30 @@ async def as_a_fork(
             return await _from_its_start(plan, source, state)
     (cid, _), *_ = await supervisor.store.read(source.id, position - 1)
     return _following(plan, Link(cid, source.id, position), state.turns)
+
+
+async def in_place_of(supervisor: "Supervisor", plan: Plan, ref: str) -> Plan:
+    """For an edited message: a new request, after the conversation that came before a lane."""
+    start = plan.start
+    if start.previous or start.parent or start.workflow or start.chat_history or plan.records:
+        raise invalid_parameters(
+            "replaces takes the conversation from the lane that it names. It cannot go with "
+            "previous, chat_history, a workflow or a sub-lane."
+        )
+    source = await finding.load(supervisor, ref, load_payload(start.scope))
+    first = source
+    while first.state.previous and first.state.previous.position:  # a fork, of the same message
+        first = await finding.linked(supervisor, first.state.previous)
+    state = first.state
+    if state.is_queued:
+        message = f"Lane {source.id} never had its turn in its thread, so it has no place there."
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
+    start = replace(start, fork_of=source.id, chat_history=state.start.chat_history)
+    plan = evolve(plan, start=start)
+    if given := state.given_messages:
+        files = [await first.journal.read_file(each) for each in given.files]
+        plan = evolve(plan, records=[given], files=[*plan.files, *files])
+    return _following(plan, state.previous, state.earlier_turns)
 
 
 def _following(plan: Plan, link: Link | None, turns: int) -> Plan:

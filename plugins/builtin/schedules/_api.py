@@ -22,7 +22,7 @@ from olane.plugins.schedules._upgrade import upgrade
 from olane.plugins.schedules.checks import check_intent, check_lane, check_times
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
-_OF_ONE_LANE = frozenset({"id", "caller", "previous", "parent_lane_id"})
+_OF_ONE_LANE = frozenset({"id", "caller", "previous", "replaces", "parent_lane_id"})
 
 
 async def schedule(
