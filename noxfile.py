@@ -10,7 +10,16 @@ nox.options.default_venv_backend = "uv|venv"
 PROJECT = nox.project.load_toml("pyproject.toml")
 EVERYTHING = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 DISTRIBUTIONS = sorted(str(path.parent) for path in Path("plugins").glob("olane-*/pyproject.toml"))
-BENCHMARKS = ["peers", "durable", "processes", "search", "learned_paths", "features", "viewer"]
+BENCHMARKS = [
+    "peers",
+    "durable",
+    "processes",
+    "search",
+    "learned_paths",
+    "files",
+    "features",
+    "viewer",
+]
 BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores", "threads"]
 
 
