@@ -219,11 +219,12 @@ async def test_a_node_without_tools_takes_a_handoff_with_calls_and_files(host, c
     node = await agent(host, chosen, add, offer=["handoff"], reach=["o://billing/intent"])
     chosen.api.script = [
         chosen.calls(("add", {"a": 1, "b": 2})),
-        chosen.calls(("handoff", {"node": "o://billing"})),
+        chosen.calls(("handoff", {"to": "o://billing"})),
         chosen.says("Billing here."),
         chosen.says("Welcome."),
     ]
     assert (await node.run("Help.", files=[pdf()], thread="t")).result == "Billing here."
+    assert "handoff" not in json.dumps(chosen.api.requests[-1].get("tools"))
     assert last_files(chosen) == [pdf().data]
     assert (await node.run("Thanks.", thread="t")).result == "Welcome."
 
