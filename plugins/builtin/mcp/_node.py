@@ -8,11 +8,13 @@ from typing import Any
 import pydantic_core
 from mcp import MCPError, types
 
-from olane import ErrorCode, Limits, Node, OlaneError, UnknownOutcomeError, tool
-from olane.kit import PROTOCOL, Schema, logger, to_json
+from olane import Call, ErrorCode, Limits, Node, OlaneError, UnknownOutcomeError, tool
+from olane.kit import PROTOCOL, Schema, logger
 from olane.plugins.mcp._config import ServerConfig
 from olane.plugins.mcp._connection import Connection, explain
 from olane.plugins.mcp._http import NEVER_RAN, SessionLost
+from olane.plugins.mcp._results import error_text, value_of
+from olane.plugins.mcp._serving import CALLER
 
 _NO_ANSWER = (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT, types.PARSE_ERROR)
 _LONGEST_DESCRIPTION = 2000
@@ -71,8 +73,8 @@ class McpNode(Node):
                 logger.warning("%s", self._hide(f"{self.address}: leaving out {name!r}: {error}."))
 
     def _tool(self, name: str, listed: types.Tool) -> Any:
-        async def forward(arguments: dict[str, Any]) -> Any:
-            return await self._call(listed, arguments)
+        async def forward(arguments: dict[str, Any], call: Call) -> Any:
+            return await self._call(listed, arguments, call)
 
         shape = Schema.of(self._config.secrets.hide_in_schema(listed.input_schema))
         shape.convert = lambda values: {"arguments": _sendable(values)}
@@ -86,16 +88,17 @@ class McpNode(Node):
             requires_approval=not _is_read_only(listed),
         )
 
-    async def _call(self, listed: types.Tool, arguments: dict[str, Any]) -> Any:
+    async def _call(self, listed: types.Tool, arguments: dict[str, Any], call: Call) -> Any:
         try:
             result = await self._send(listed, arguments)
         except _NotTaken:
             result = await self._send(listed, arguments)
-        value = self._hide(_value_of(result))
+        secrets = self._config.secrets
         if result.is_error:
-            text = value if isinstance(value, str) else to_json(value)
+            text = error_text(result, secrets)
             raise OlaneError(text or f"{listed.name}() failed.", ErrorCode.UNKNOWN)
-        return value
+        may_reach_a_model = call.origin is not None or call.caller == CALLER
+        return value_of(result, secrets, with_files=may_reach_a_model)
 
     async def _send(self, listed: types.Tool, arguments: dict[str, Any]) -> types.CallToolResult:
         connection = await self._connection()
@@ -150,13 +153,3 @@ def _sendable(arguments: Any) -> Any:
     except ValueError as error:
         raise ValueError(f"MCP cannot carry the arguments: {error}") from None
     return arguments
-
-
-def _value_of(result: types.CallToolResult) -> Any:
-    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
-    if len(texts) < len(result.content):
-        wanted = {"content", "structured_content"}
-        return result.model_dump(by_alias=True, exclude_none=True, include=wanted)
-    if result.structured_content is None or (result.is_error and texts):
-        return "\n".join(texts)
-    return result.structured_content

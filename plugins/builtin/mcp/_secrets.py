@@ -34,6 +34,12 @@ class Secrets:
         longest_first = sorted(self._names, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
 
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
+    def are_in(self, data: bytes) -> bool:
+        return any(each.encode(errors="surrogateescape") in data for each in self._names)
+
     def hide(self, value: Any) -> Any:
         """Text, or any JSON value, without the secrets."""
         if not self._names:

@@ -8,8 +8,9 @@ from mcp import MCPError, types
 from mcp.server import Server
 
 from olane import Call, Host, Node, OlaneError, UnknownOutcomeError
-from olane.kit import PROTOCOL, Schema, did_you_mean, escape_surrogates, redacted_message, to_json
+from olane.kit import PROTOCOL, Schema, did_you_mean, escape_surrogates, redacted_message
 from olane.plugins.capabilities import legal_names
+from olane.plugins.mcp._content import result_of
 from olane.plugins.prompts import JinjaPromptLoader
 
 CALLER = "o://mcp-client"
@@ -85,22 +86,15 @@ class _Catalogue:
                 types.REQUEST_TIMEOUT, escape_surrogates(redacted_message(error))
             ) from None
         except OlaneError as error:
-            return _result(redacted_message(error) or error.code.name, failed=True)
+            return result_of(redacted_message(error) or error.code.name, failed=True)
         if offer.method == "intent" and isinstance(value, dict) and "sequence" in value:
             # The steps are in the lane's journal, and would only crowd the client's model.
             value = {key: value[key] for key in ("id", "status", "result", "error", "waiting_on")}
-            return _result(value, failed=value["error"] is not None)
-        return _result(value)
-
-
-def _result(value: Any, *, failed: bool = False) -> types.CallToolResult:
-    text = value if isinstance(value, str) else to_json(value)
-    result = types.CallToolResult(
-        content=[types.TextContent(text=escape_surrogates(text))], is_error=failed
-    )
-    if isinstance(value, dict):
-        result.structured_content = value
-    return result
+            return result_of(value, failed=value["error"] is not None)
+        try:
+            return result_of(value)
+        except OlaneError as error:
+            return result_of(f"The tool ran, but its result cannot be sent. {error}", failed=True)
 
 
 def make_server(host: Host) -> Server[Any]:
