@@ -374,8 +374,8 @@ async def test_a_message_sent_twice_is_one_task(host, client):
 async def test_parts_become_text_or_a_clear_error(client):
     data = {"data": {"struct_value": {"n": 3}}}
     assert answer(await send(client, parts=[{"text": "See"}, data])) == 'See\n{"n":3}'
-    with pytest.raises(errors.ContentTypeNotSupportedError):
-        await send(client, parts=[{"raw": b"\0"}])
+    with pytest.raises(errors.InvalidParamsError, match="is empty"):
+        await send(client, parts=[{"raw": b""}])
     with pytest.raises(errors.InvalidParamsError, match="intent must be text"):
         await send(client, " ")
 

@@ -1,6 +1,6 @@
 """A task is a lane, and a context is a chain of follow-ups."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, suppress
 from typing import Any
 
@@ -8,16 +8,27 @@ from a2a.types import Message, Role, Task, TaskState
 from a2a.utils.errors import InvalidParamsError, UnsupportedOperationError
 from attrs import evolve
 
-from olane import Call, Host, Lane, LaneNode, LaneStatus, OlaneError
-from olane.kit import CAPABILITIES, LaneOptions, load_payload, outer_keys, scope_text, to_json
-from olane.plugins.a2a._parts import text_of
+from olane import Call, File, Host, Lane, LaneNode, LaneStatus, OlaneError
+from olane.kit import (
+    CAPABILITIES,
+    LaneOptions,
+    as_file,
+    load_payload,
+    outer_keys,
+    scope_text,
+    to_json,
+    with_files,
+)
+from olane.plugins.a2a._parts import text_and_files, text_of
 from olane.plugins.a2a._tasks import (
+    ANSWER,
     ENDS_A_STREAM,
     Tasks,
     Update,
     answer,
     artifact_update,
     digest,
+    file_artifact,
     message_in,
     set_status,
     status_update,
@@ -53,14 +64,19 @@ class LaneTasks(Tasks):
         if not self._has_tidied:  # after the tasks that ended, or were deleted, with no one asking
             self._has_tidied = True
             await self._forget_spent_replies(_REPLY)
-        task_id, intent = self.id_of(context, message), text_of(message.parts)
+        task_id = self.id_of(context, message)
+        intent, files = text_and_files(message.parts)
+        files = [*map(as_file, self._options.get("files") or ()), *files]
         if await self._lanes.list(prefix=task_id, limit=1):
-            if (await self._load(task_id)).intent != intent:
+            start = (await self._load(task_id)).state.start
+            if start.intent != intent or {*start.files} != {file.attachment for file in files}:
                 raise InvalidParamsError("That messageId was used for another message.")
             return task_id
         earlier = await self._lanes.list(prefix=self.prefix_of(context), scope=self._scope)
         previous = next((info.id for info in earlier if info.status.ended), None)
         own: LaneOptions = {"id": task_id, "request_id": context, "previous": previous}
+        if files:
+            own["files"] = files
         await self._submit(intent, self._options | own)
         return task_id
 
@@ -76,6 +92,7 @@ class LaneTasks(Tasks):
         await self._router.dispatch(target, {"intent": intent}, call)
 
     async def reply(self, task: Task, message: Message) -> None:
+        text = text_of(message.parts)
         lane = await self._load(task.id)
         # Sent twice, an answer must not land on the next question, even after a restart.
         sent = f"{_REPLY}{lane.id} {digest(str(lane.state.created), message.message_id)}"
@@ -90,7 +107,7 @@ class LaneTasks(Tasks):
             await self._store.put(self._scope_text, sent, to_json(wait_id))
         for owner, wait in waits:
             if wait.id == wait_id:
-                await owner.answer(text_of(message.parts), wait.id, by=self._caller)
+                await owner.answer(text, wait.id, by=self._caller)
                 await self._resume_with_own_objects(lane)
 
     async def _forget_spent_replies(self, prefix: str) -> None:
@@ -132,6 +149,8 @@ class LaneTasks(Tasks):
         set_status(task, state, lane.info.updated, said)
         if state == TaskState.TASK_STATE_COMPLETED:
             task.artifacts.append(answer(_result(lane)))
+            for number, file in enumerate(await _files_of_result(lane), 1):
+                task.artifacts.append(file_artifact(number, file))
             task.metadata.update({"cid": lane.cid})
         return task
 
@@ -158,8 +177,9 @@ class LaneTasks(Tasks):
             typed: list[str] = []
             async for event in events:
                 if event.type == "delta" and not event.data.reset:
-                    yield artifact_update(task, answer(event.data.text), append=bool(typed))
-                    typed.append(event.data.text)
+                    if event.data.text:  # a typed result goes only when it is whole and checked
+                        yield artifact_update(task, answer(event.data.text), append=bool(typed))
+                        typed.append(event.data.text)
                 elif event.type == "delta" or (event.type == "reply" and event.data.calls):
                     typed = []  # that was not the answer, and the next text replaces it
                 elif event.type == "status" and event.data is not lane.state.last_status:
@@ -169,7 +189,8 @@ class LaneTasks(Tasks):
                 elif event.type == "status":
                     before, task = task.status.state, await self._task(lane)
                     for artifact in task.artifacts:
-                        told = bool(typed) and "".join(typed) == _result(lane)
+                        is_text_so_far = bool(typed) and artifact.artifact_id == ANSWER
+                        told = is_text_so_far and "".join(typed) == _result(lane)
                         rest = answer("") if told else artifact
                         yield artifact_update(task, rest, append=told, last=True)
                     if task.status.state != before:
@@ -189,6 +210,22 @@ class LaneTasks(Tasks):
 
 def _result(lane: Lane) -> Any:
     return load_payload(lane.state.steps[-1].record.value)
+
+
+async def _files_of_result(lane: Lane) -> list[File]:
+    """Not all that its tools returned: those were for the lane, and the client is a stranger."""
+    result = _result(lane)
+    if isinstance(result, str) or not lane.state.files:
+        return []
+    return list(dict.fromkeys(_files_in(with_files(result, await lane.files()))))
+
+
+def _files_in(value: Any) -> Iterator[File]:
+    if isinstance(value, File):
+        yield value
+    elif isinstance(value, (list, dict)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _files_in(item)
 
 
 def _question(waits: Sequence[tuple[Lane, Wait]]) -> tuple[Lane, Wait] | None:

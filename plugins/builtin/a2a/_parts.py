@@ -1,6 +1,6 @@
 """Values to A2A's parts and back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,6 +8,7 @@ from a2a.types import Part
 from a2a.utils.errors import ContentTypeNotSupportedError
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
 
+from olane import File
 from olane.kit import escape_surrogates, from_json, to_json
 
 _EXACT = 2**53
@@ -16,6 +17,8 @@ _DEEPEST = 20  # protobuf's limit of 100 levels counts three for each of JSON's
 
 def part_of(value: Any) -> Part:
     """A data part holds only doubles, so what it would change goes as JSON text."""
+    if isinstance(value, File):
+        return Part(raw=value.data, filename=value.name, media_type=value.media_type)
     if isinstance(value, str):
         return Part(text=escape_surrogates(value))
     with suppress(ValueError, OverflowError, ParseError):
@@ -36,12 +39,25 @@ def value_of(part: Part) -> Any:
     return part.text
 
 
+def file_of(part: Part) -> File:
+    return File(part.raw, part.filename, part.media_type)
+
+
+def text_and_files(parts: Sequence[Part]) -> tuple[str, list[File]]:
+    files = [file_of(part) for part in parts if part.HasField("raw")]
+    text = text_of(part for part in parts if not part.HasField("raw"))
+    # A lane needs an intent, and a message may be only files.
+    return text if text.strip() else ", ".join(file.name for file in files), files
+
+
 def text_of(parts: Iterable[Part]) -> str:
     """Text as it is, and the rest as JSON. A URL is named, and never fetched."""
     texts = []
     for part in parts:
         if part.WhichOneof("content") == "raw":
-            raise ContentTypeNotSupportedError("This agent takes text, data and URLs, not bytes.")
+            raise ContentTypeNotSupportedError(
+                "This message may have text, data and URLs, not bytes."
+            )
         texts.append(value if isinstance(value := value_of(part), str) else to_json(value))
     return "\n".join(texts)
 

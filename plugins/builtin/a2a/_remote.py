@@ -14,9 +14,9 @@ from a2a.types import TaskState
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseError
 
-from olane import Call, ErrorCode, Node, OlaneError, UnknownOutcomeError, tool
-from olane.kit import one_line
-from olane.plugins.a2a._parts import part_of, value_of
+from olane import Call, ErrorCode, File, Node, OlaneError, UnknownOutcomeError, tool
+from olane.kit import describe, one_line
+from olane.plugins.a2a._parts import file_of, part_of, value_of
 
 _BUSY = TaskState.TASK_STATE_SUBMITTED, TaskState.TASK_STATE_WORKING
 _FAILED = TaskState.TASK_STATE_FAILED, TaskState.TASK_STATE_REJECTED, TaskState.TASK_STATE_CANCELED
@@ -149,6 +149,8 @@ class RemoteAgent(Node):
         outcome = _of_task(task)
         if task.status.state in _FAILED:
             message = f"The task at {self.address} is {outcome['state']}. {outcome['text']}"
+            if "files" in outcome:  # an error has no place for their bytes
+                outcome["files"] = [describe(file.attachment) for file in outcome["files"]]
             raise OlaneError(message.strip(), ErrorCode.UNKNOWN, outcome)
         return outcome
 
@@ -191,9 +193,21 @@ def _of_task(task: types.Task) -> dict[str, Any]:
 def _outcome(state: str, source: types.Task | types.Message, *groups: Any) -> dict[str, Any]:
     """A streamed artifact's text is in many parts, which join with nothing between them."""
     texts = ["".join(part.text for part in parts) for parts in groups]
-    others = [value_of(part) for parts in groups for part in parts if not part.HasField("text")]
-    outcome = {"state": state, "text": "\n".join(filter(None, texts))}
-    return outcome | ({"data": others} if others else {}) | {"context_id": source.context_id}
+    outcome: dict[str, Any] = {"state": state, "text": "\n".join(filter(None, texts))}
+    for parts in groups:
+        for part in parts:
+            if not part.HasField("text"):
+                value = _file_or_why_not(part) if part.HasField("raw") else value_of(part)
+                outcome.setdefault("files" if isinstance(value, File) else "data", []).append(value)
+    return outcome | {"context_id": source.context_id}
+
+
+def _file_or_why_not(part: types.Part) -> Any:
+    """The task has run, so a bad file must not fail the call."""
+    try:
+        return file_of(part)
+    except OlaneError as error:
+        return value_of(part) | {"error": f"This part is left out. {error}"}
 
 
 def _origin(url: str) -> tuple[str, str, int | None]:

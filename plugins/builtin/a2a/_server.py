@@ -27,6 +27,7 @@ from olane.plugins.agents import Broker
 from olane.plugins.viewer.serving import listening, running
 
 CARD_PATHS = "/.well-known/agent-card.json", "/.well-known/agent.json"
+_FILE_TYPES = "application/pdf", "image/png", "image/jpeg", "image/gif", "image/webp"
 
 
 class _Agent(NamedTuple):
@@ -34,6 +35,7 @@ class _Agent(NamedTuple):
     description: str
     skills: Sequence[AgentSkill]
     tasks_of_caller: Callable[[str], Tasks]
+    file_types: Sequence[str] = ()
 
 
 @asynccontextmanager
@@ -56,16 +58,22 @@ async def serve(
     if not url and interface not in ("127.0.0.1", "localhost", "::1"):
         raise _bad(f"To listen on {interface}, also give the URL at which clients reach it.")
     with Broker() as broker, listening(interface, port) as listener:
-        name, description, skills, tasks_of = await _find(host, broker, agent, options)
+        name, description, skills, tasks_of, file_types = await _find(host, broker, agent, options)
         here = f"[{interface}]" if ":" in interface else interface
         url = url or f"http://{here}:{listener.getsockname()[1]}"
         card = _card(name, description, url, [skill(name, description)])
+        card.default_input_modes.extend(file_types)
+        extended_card = AgentCard()
+        extended_card.CopyFrom(card)
+        extended_card.skills.extend(skills)
         by_caller = {caller: await asyncio.to_thread(tasks_of, caller) for caller in tokens}
-        handler = Handler(by_caller, _card(name, description, url, [*card.skills, *skills]))
+        handler = Handler(by_caller, extended_card)
         routes = create_jsonrpc_routes(handler, "/", enable_v0_3_compat=True)
         for path in CARD_PATHS:
             routes += create_agent_card_routes(card, card_url=path)
-        app = Starlette(routes=routes, max_body_size=2 * host.router.limits.input_bytes)
+        limits = host.router.limits
+        most_bytes = max(2 * limits.input_bytes, limits.call_bytes if file_types else 0)
+        app = Starlette(routes=routes, max_body_size=most_bytes)
         async with running(_guarded(app, dict(tokens), host.router.tracer), listener):
             yield url
 
@@ -110,6 +118,7 @@ async def _lane_agent(host: Host, node: LaneNode, options: LaneOptions) -> _Agen
             if name not in PROTOCOL and not each["hidden"]
         ],
         lambda caller: LaneTasks(caller, host, node, options),
+        _FILE_TYPES,
     )
 
 

@@ -17,6 +17,7 @@ from a2a.types import (
     TaskStatusUpdateEvent,
 )
 
+from olane import File
 from olane.kit import to_json
 from olane.plugins.a2a._parts import part_of
 
@@ -92,6 +93,10 @@ def message_in(task: Task, role: Role, message_id: str, text: str) -> Message:
 
 def answer(value: Any) -> Artifact:
     return Artifact(artifact_id=ANSWER, name=ANSWER, parts=[part_of(value)])
+
+
+def file_artifact(number: int, file: File) -> Artifact:
+    return Artifact(artifact_id=f"file-{number}", name=file.name, parts=[part_of(file)])
 
 
 def status_update(task: Task) -> TaskStatusUpdateEvent:
