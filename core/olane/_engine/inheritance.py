@@ -19,6 +19,10 @@ from olane._values.errors import ErrorCode, OlaneError
 
 # The rest of a lane's options say what its own node is, and do not go with it to another.
 _KEPT_ON_ANY_NODE = frozenset({"model", "middleware", "max_cycles", "token_budget", "time_budget"})
+# These are nothing to a lane in which code decides.
+FOR_A_MODEL = frozenset(
+    {"model", "instructions", "extra_instructions", "output", "prompt_loader", "offer"}
+)
 _CHOICE_OF_CAPABILITIES = frozenset({"capabilities", "enabled_capability_types"})
 
 
@@ -85,9 +89,12 @@ def follow_up_options(
     inherited: dict[str, Any] = {"scope": load_payload(start.scope), "caller": start.caller}
     if start.workflow and not given.get("fork"):
         left_out |= {"output", *_CHOICE_OF_CAPABILITIES}  # which were those of its code
+    if given.get("workflow") and not given.get("fork"):
+        left_out |= FOR_A_MODEL
     try:
         named = kept_options(previous, services, leaving_out=left_out) | given
-        if "model" not in named and "model" not in defaults and previous.state.model:
+        needs_a_model = not (given.get("workflow") or "model" in named or "model" in defaults)
+        if needs_a_model and previous.state.model:
             inherited["model"] = _option("model", previous, services)
     except MissingError as error:
         raise MissingError(f"Lane {start.id} cannot be followed here. {error}") from error

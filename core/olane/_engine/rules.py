@@ -12,7 +12,7 @@ from olane._engine import flags, inheritance, request
 from olane._engine.capability import CapabilityType
 from olane._engine.capability_set import CapabilitySet, class_name
 from olane._engine.equipment import Equipment, all_middleware, function_name, model_settings
-from olane._engine.inheritance import Relative
+from olane._engine.inheritance import FOR_A_MODEL, Relative
 from olane._engine.options import (
     OBJECT_OPTIONS,
     NodeDefaults,
@@ -37,10 +37,6 @@ from olane.records import Definition, Record, Start
 
 _NO_CAPABILITIES = (CapabilityType.STOP, CapabilityType.HANDSHAKE, CapabilityType.UNKNOWN)
 _KEPT_BY_FOLLOW_UPS = NodeDefaults.__optional_keys__ - {"on_chunk", "use_stream", "stream_to"}
-# A node's defaults for its model, which are nothing to a lane in which code decides.
-_FOR_A_MODEL = frozenset(
-    {"model", "instructions", "extra_instructions", "output", "prompt_loader", "offer"}
-)
 _Options = Mapping[str, Any]
 
 
@@ -86,9 +82,7 @@ def plan_lane(
     chosen = {**node.olane_defaults, **own}
     if "workflow" in own:
         # Only a model that its caller names is kept, for its sub-lanes.
-        chosen = {
-            name: v for name, v in chosen.items() if name in named or name not in _FOR_A_MODEL
-        }
+        chosen = {name: v for name, v in chosen.items() if name in named or name not in FOR_A_MODEL}
     if "enabled_capability_types" in own and "capabilities" not in own:
         chosen["capabilities"] = _narrowed(node, own["enabled_capability_types"], services)
     equipment = _equip(node, own, chosen, origin, services)
