@@ -338,13 +338,13 @@ async def test_a_specialist_works_as_its_own_node_says_within_its_parents_reach(
 
 
 async def test_the_advice_of_the_cycle_limits_error_works():
-    model = Watched(job=[LOOK] * 12, **{"on.": [LOOK] * 2})
+    model = Watched(job=[LOOK] * 12)
     async with running(Shop().node(), Shop().node("o://roomy", max_cycles=60), model=model) as host:
         with pytest.raises(MaxCyclesError, match=r"\(20 cycles\).* max_cycles=60") as caught:
             await host.lanes.run("job", "o://shop")
-        assert 'await lane.follow_up("Go on.")' in str(caught.value)
+        assert "await lane.fork(max_cycles=60)" in str(caught.value)
 
-        later = await caught.value.lane.follow_up("Go on.")
+        later = await caught.value.lane.fork(max_cycles=60)
         assert (later.status, model.last.text.count("card 4242")) == ("completed", 12)
         assert (await host.lanes.run("job", "o://shop", max_cycles=60)).cycles == 25
         assert (await host.lanes.run("job", "o://roomy")).cycles == 25

@@ -46,11 +46,12 @@ class Budgets:
 
     def _out_of_cycles(self) -> Status:
         used = self._start.max_cycles
+        in_its_thread = ", thread=lane.thread" if self._start.thread else ""
         return _failure(
             "max_cycles",
             f"reached max iterations ({used} cycles). To allow more, give the node or the run "
             f"max_cycles={used * 3} (--max-cycles {used * 3}). To go on from here: "
-            'await lane.follow_up("Go on.")',
+            f"await lane.fork(max_cycles={used * 3}{in_its_thread})",
         )
 
     def _out_of_time(self) -> Status:
