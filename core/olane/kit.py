@@ -7,6 +7,7 @@ from olane._engine.lane_call import LaneCall
 from olane._engine.options import (
     LANE_ID,
     LaneOptions,
+    RequestOptions,
     options_as_json,
     scope_text,
     with_output_as_schema,
@@ -24,9 +25,10 @@ from olane._journal.journal import Journal
 from olane._journal.keys import call_order, outer_keys
 from olane._journal.signals import CANCEL, signal_record
 from olane._journal.state import LaneState, characters_of
-from olane._journal.steps import CallState, result_text
+from olane._journal.steps import WORKFLOW_KEY, CallState, result_text
 from olane._journal.store import Batch, LaneInfo, LaneQuery, Progress, Store
 from olane._journal.text import one_line, printable
+from olane._journal.version1 import tokens_of_sub_lanes
 from olane._lanes.finding import ANY_SCOPE
 from olane._nodes.arguments import bind, final_values
 from olane._nodes.call import Origin
@@ -46,7 +48,7 @@ from olane._values.errors import (
     did_you_mean,
     logger,
 )
-from olane._values.files import as_file, describe, with_files
+from olane._values.files import FilesAside, as_file, describe, with_files
 from olane._values.forks import check_not_forked, detach_descriptor
 from olane._values.media_types import is_text
 from olane._values.secrets import redacted_message
@@ -58,6 +60,7 @@ __all__ = [
     "CAPABILITIES",
     "LANE_ID",
     "PROTOCOL",
+    "WORKFLOW_KEY",
     "Batch",
     "Block",
     "CallRequest",
@@ -66,6 +69,7 @@ __all__ = [
     "DamageError",
     "Default",
     "Draft",
+    "FilesAside",
     "Journal",
     "LaneCall",
     "LaneInfo",
@@ -76,6 +80,7 @@ __all__ = [
     "NotSentError",
     "Origin",
     "Progress",
+    "RequestOptions",
     "Runner",
     "Schema",
     "Span",
@@ -117,6 +122,7 @@ __all__ = [
     "scope_text",
     "signal_record",
     "to_json",
+    "tokens_of_sub_lanes",
     "traced",
     "why_held",
     "with_files",

@@ -41,6 +41,9 @@ class OldStore:
             infos = await host.lanes.list(limit=None)
             added = {"blocked": None, "thread": None, "turn": 0}
             expected = [lane["info"] | added for lane in self.lanes.values()]
+            for info in expected:
+                if info["id"] in ("children", "side-by-side"):
+                    info["tokens"] -= 10  # those of a sub-lane, which the release counted twice
             assert [asdict(info) for info in infos] == expected
             for lane_id, expected in self.lanes.items():
                 lane = await host.lanes.load(lane_id)

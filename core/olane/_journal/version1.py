@@ -1,9 +1,11 @@
-"""Version 1 of the journal had no `inner` records. Its other records imply them."""
+"""What Olane 0.1.0 left out. Its journals had no `inner` records, which the others imply."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
+from olane._journal import codec
 from olane._journal.steps import CallState
 from olane._schema.json import digest, load_payload
 from olane.records import Attempt, Child, InnerCall, Record, Status, Wait
@@ -37,3 +39,16 @@ def _implied(record: Record) -> Iterator[InnerCall]:
 def _use(made: Attempt | Wait) -> InnerCall:
     arguments = digest(load_payload(made.arguments))
     return InnerCall(made.call, "use", made.address, made.method, arguments)
+
+
+def tokens_of_sub_lanes(blocks: Iterable[codec.Block], indexed_cid: str) -> int:
+    """For a store's migration: how many of the `tokens` that 0.1.0 indexed are not a lane's own."""
+    tokens = 0
+    for cid, data in blocks:
+        with suppress(Exception):  # one damaged lane must not keep a store from opening
+            fields, _ = codec.decode(data)
+            if fields["record"] == "child" and type(child := codec.structure(fields, {})) is Child:
+                tokens += child.usage.total_tokens
+        if codec.damaged_cid_text(cid) == indexed_cid:
+            break
+    return tokens

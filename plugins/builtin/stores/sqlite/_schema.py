@@ -1,9 +1,13 @@
 """The file's layout, and opening it."""
 
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
+
 from olane import ErrorCode, StoreError
+from olane.kit import Block, tokens_of_sub_lanes
 from olane.plugins.stores.sqlite._descriptors import CountedConnection
 from olane.plugins.stores.sqlite._files import create_file
 
@@ -107,9 +111,28 @@ def prepare(db: sqlite3.Connection, path: Path) -> None:
         for older in range(_version(db, path), VERSION):  # another process may have got here first
             for statement in (_MIGRATIONS[older] if older else _TABLES).split(";\n"):
                 db.execute(statement)
+            if older == 1:
+                _count_own_tokens(db)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
         db.execute(f"PRAGMA user_version = {VERSION}")
         db.execute("COMMIT")
+
+
+def _count_own_tokens(db: sqlite3.Connection) -> None:
+    """Format 1 counted a sub-lane's tokens for its parent too."""
+    parents = db.execute(
+        "SELECT number, cid FROM lanes WHERE tokens > 0 AND id IN (SELECT parent FROM lanes)"
+    )
+    for number, cid in parents.fetchall():
+        blocks: list[Block] = []
+        rows = db.execute("SELECT blocks FROM batches WHERE lane = ? ORDER BY length", [number])
+        for (packed,) in rows:
+            with suppress(msgspec.MsgspecError, TypeError):  # which a read of the lane reports
+                blocks += msgspec.msgpack.decode(packed, type=list[Block])
+        db.execute(
+            "UPDATE lanes SET tokens = max(0, tokens - ?) WHERE number = ?",
+            [tokens_of_sub_lanes(blocks, cid), number],
+        )
 
 
 def _version(db: sqlite3.Connection, path: Path) -> int:

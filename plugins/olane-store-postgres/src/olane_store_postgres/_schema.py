@@ -1,6 +1,7 @@
 """The tables, in the schema `olane`."""
 
 from olane import ErrorCode, StoreError
+from olane.kit import tokens_of_sub_lanes
 from olane_store_postgres._server import SYNC, Connection
 
 VERSION = 2
@@ -93,4 +94,21 @@ async def prepare(db: Connection) -> None:
         )
     for older in range(version, VERSION):
         await db.execute(_MIGRATIONS[older])
+        if older == 1:
+            await _count_own_tokens(db)
         await db.execute(f"UPDATE format SET version = {older + 1}; SELECT {SYNC}")
+
+
+async def _count_own_tokens(db: Connection) -> None:
+    """Format 1 counted a sub-lane's tokens for its parent too."""
+    parents = await db.execute(
+        "SELECT number, cid FROM lanes WHERE tokens > 0 AND id IN (SELECT parent FROM lanes)"
+    )
+    for number, cid in await parents.fetchall():
+        blocks = await db.execute(
+            "SELECT cid, data FROM blocks WHERE lane = %s ORDER BY position", [number]
+        )
+        await db.execute(
+            "UPDATE lanes SET tokens = greatest(0, tokens - %s) WHERE number = %s",
+            [tokens_of_sub_lanes(await blocks.fetchall(), cid), number],
+        )
