@@ -16,22 +16,25 @@ from olane._lanes.slots import slot_released
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
-from olane.records import Link, Turn
+from olane.records import Json, Link, Turn
 
 _FOR_EVER = 2**53
 
 
 class Family:
-    def __init__(self, supervisor: Supervisor) -> None:
+    """It reads only lanes of that lane's `scope`, since an imported journal can name any."""
+
+    def __init__(self, supervisor: Supervisor, scope: Json) -> None:
         self._supervisor = supervisor
+        self._scope = scope
         self._store = supervisor.store
 
     async def load(self, ref: str, options: LaneOptions | None = None) -> Lane:
-        lane = await finding.load(self._supervisor, ref)
+        lane = await finding.relative(self._supervisor, ref, self._scope)
         return self._supervisor.handle(lane, (options or {}).get("output"))
 
     async def state_at(self, link: Link) -> LaneState:
-        lane = await finding.linked(self._supervisor, link)
+        lane = await finding.linked(self._supervisor, link, self._scope)
         if not link.position:
             return lane.state
         state = lane.journal.state_at(link.position)
@@ -68,7 +71,7 @@ class Family:
         self, parent_id: str, lane_id: str, options: LaneOptions, *, parent_can_wait: bool
     ) -> Lane:
         supervisor = self._supervisor
-        child = await finding.load(supervisor, lane_id)
+        child = await finding.relative(supervisor, lane_id, self._scope)
         parent = supervisor.owned.get(parent_id)
         passed_on = parent.objects if parent else {}
         objects: dict[str, Any] = {**passed_on, "on_chunk": None, **options}

@@ -7,7 +7,7 @@ from olane._journal.codec import cid_text
 from olane._journal.store import LaneInfo, Store
 from olane._lanes.tracked import TrackedLane
 from olane._values.errors import ErrorCode, OlaneError
-from olane.records import Link
+from olane.records import Json, Link
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
@@ -34,8 +34,16 @@ async def load(supervisor: "Supervisor", ref: str, scope: Any = ANY_SCOPE) -> Tr
     return lane
 
 
-async def linked(supervisor: "Supervisor", link: Link) -> TrackedLane:
-    return await load(supervisor, link.lane or cid_text(link.cid))
+async def relative(supervisor: "Supervisor", ref: str, scope: Json) -> TrackedLane:
+    """One that a journal of this scope names. An imported journal can name any lane."""
+    lane = await load(supervisor, ref)
+    if lane.state.start.scope != scope:
+        raise _no_lane(ref)
+    return lane
+
+
+async def linked(supervisor: "Supervisor", link: Link, scope: Json) -> TrackedLane:
+    return await relative(supervisor, link.lane or cid_text(link.cid), scope)
 
 
 def _is_in(found: str, scope: Any) -> bool:

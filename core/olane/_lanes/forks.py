@@ -88,7 +88,7 @@ async def in_place_of(supervisor: "Supervisor", plan: Plan, ref: str) -> Plan:
     source = await finding.load(supervisor, ref, load_payload(start.scope))
     first = source
     while first.state.previous and first.state.previous.position:  # a fork, of the same message
-        first = await finding.linked(supervisor, first.state.previous)
+        first = await finding.linked(supervisor, first.state.previous, start.scope)
     state = first.state
     if state.is_queued:
         message = f"Lane {source.id} never had its turn in its thread, so it has no place there."

@@ -39,10 +39,12 @@ async def messages_up_to(
 
 
 async def _lane_before(supervisor: "Supervisor", state: LaneState) -> TrackedLane | None:
+    start = state.start
     if state.previous:
-        return await finding.linked(supervisor, state.previous)
-    follows_the_last_turn = state.is_queued and not state.start.fork_of
-    return await finding.load(supervisor, state.start.after) if follows_the_last_turn else None
+        return await finding.linked(supervisor, state.previous, start.scope)
+    if state.is_queued and not start.fork_of:
+        return await finding.relative(supervisor, start.after, start.scope)
+    return None
 
 
 def _given(state: LaneState) -> Iterator[ChatMessage]:

@@ -37,7 +37,7 @@ class Supervisor:
     def __init__(
         self,
         services: Services,
-        other_lanes: Callable[["Supervisor"], OtherLanes],
+        other_lanes: Callable[["Supervisor", str], OtherLanes],
         *,
         observers: Sequence[Observer] = (),
         remote: RemoteLanes | None = None,
@@ -64,7 +64,7 @@ class Supervisor:
         self.passed_over: set[tuple[str, int, int]] = set()  # see `stage_of`
         self.nodes_started = 0
         self.store_failed_at: float | None = None
-        self._other_lanes = other_lanes(self)
+        self._other_lanes = other_lanes
         self._unsaved: dict[str, Unsaved] = {}
         self._unreleased: dict[str, float] = {}  # with the time of the next try
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -108,7 +108,8 @@ class Supervisor:
         journal = lane.journal
         on_stop = partial(self._on_stop, lane)
         view = self.view_of(lane)
-        runner = Runner(journal, view, self.services, self._other_lanes, lane.feed.emit, on_stop)
+        others = self._other_lanes(self, journal.state.start.scope)
+        runner = Runner(journal, view, self.services, others, lane.feed.emit, on_stop)
         first = journal.saved if resumed else 0
         run = Run(runner, equipment, Slot(self.slots), resumed or journal.held, first)
         run.may_have_children = resumed
