@@ -140,6 +140,8 @@ class MemoryStore(Store):
     def _index(self, lane: _Lane, info: LaneInfo) -> None:
         data = self._data
         data.by_cid.pop(lane.info.cid, None)
+        if info.thread != lane.info.thread:  # it was imported outside its thread
+            info = evolve(info, thread=lane.info.thread, turn=lane.info.turn)
         lane.info = info
         data.by_cid[info.cid] = lane
         data.blocked.pop(info.id, None)
@@ -174,6 +176,9 @@ class MemoryStore(Store):
         for lane, count in Counter(batch.lane for batch in batches).items():
             if count > 1 or lane in self._data.lanes:
                 raise OwnershipError(f"Lane {lane} is already stored.")
+        infos = [batch.info for batch in batches if batch.info and batch.info.thread]
+        if len({(info.scope, info.thread, info.turn) for info in infos}) < len(infos):
+            raise OwnershipError("Two of the lanes are the same turn of one thread.")
         for batch in batches:
             self._check_needs(batch)
         for batch in batches:

@@ -16,6 +16,7 @@ from olane.testing._stores.ownership import OwnershipTests
 from olane.testing._stores.progress import ProgressTests
 from olane.testing._stores.signals import SignalTests
 from olane.testing._stores.support import Connect, Open
+from olane.testing._stores.threads import ThreadTests
 from olane.testing._stores.values import ValueTests
 
 
@@ -28,6 +29,7 @@ class StoreConformance(
     SignalTests,
     BlockingTests,
     DeletingTests,
+    ThreadTests,
     ValueTests,
     HostTests,
 ):
@@ -35,7 +37,8 @@ class StoreConformance(
 
     `connect()` returns a new, unopened store each time, all on the same data. That data is empty
     when each test starts. It needs pytest and pytest-asyncio. The tests of `blocked_since` and
-    `progress` are skipped for a store that has none of its own.
+    `progress` are skipped for a store that has none of its own, and those of threads unless it
+    sets `has_threads`.
     """
 
     @pytest_asyncio.fixture

@@ -1,6 +1,8 @@
 """Deleting lanes, and never one that another needs."""
 
 import asyncio
+import hashlib
+import random
 from typing import Any
 
 import pytest
@@ -27,7 +29,7 @@ from olane.testing._stores.support import (
 )
 
 # How the lane "b" is tied to the lane "a".
-_TIES = [{"previous": "bafya"}, {"parent": "a"}]
+_TIES = [{"previous": "bafya"}, {"previous": "a"}, {"parent": "a"}]
 
 
 def _needing(lane: str, **tie: Any) -> Batch:
@@ -61,6 +63,42 @@ class DeletingTests:
         assert await store.read_shared(cid) == data
         await store.delete(["b", "c"])
         assert await store.read_shared(cid) is None
+
+    async def test_a_block_of_the_largest_file_is_kept_once_and_for_each_scope(
+        self, store: Store, other: Store
+    ) -> None:
+        data = random.Random(0).randbytes(32 * 2**20)
+        cid = b"\x01\x55\x12\x20" + hashlib.sha256(data).digest()
+        await asyncio.gather(
+            add(store, "a", shared={cid: data}, scope="1"),
+            add(other, "b", shared={cid: data}, scope="2"),
+        )
+        assert (await store.usage())["bytes"] < 1.5 * len(data)
+        await store.delete(["a"])
+        await store.purge()
+        is_intact = await other.read_shared(cid) == data  # or pytest would print both
+        assert is_intact
+        await store.delete(["b"])
+        is_gone = await other.read_shared(cid) is None
+        assert is_gone
+
+    async def test_a_shared_block_stays_for_a_lane_that_comes_as_its_last_one_goes(
+        self, store: Store, other: Store
+    ) -> None:
+        async def erase(lane: str) -> None:
+            await store.delete([lane])
+            await store.purge()
+
+        async def create(lane: str, turns: int) -> None:
+            for _ in range(turns):
+                await other.info(lane)
+            await add(other, lane, shared={cid: data})
+
+        cid, data = block_of(b"file")
+        await add(store, "0", shared={cid: data})
+        for number in range(6):
+            await asyncio.gather(erase(f"{number}"), create(f"{number + 1}", number**3))
+            assert await store.read_shared(cid) == data
 
     async def test_nothing_is_deleted_if_one_lane_has_an_owner(
         self, store: Store, other: Store

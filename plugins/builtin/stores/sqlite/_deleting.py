@@ -1,4 +1,4 @@
-"""Deleting lanes at once, and their journals and space afterwards, a little at a time."""
+"""Deleting lanes at once, and their journals, files and space afterwards, a little at a time."""
 
 import json
 import sqlite3
@@ -16,8 +16,6 @@ _RELATIVES = f"""id IN (SELECT parent FROM lanes WHERE {_DOOMED})
     OR previous IN (SELECT value FROM json_each(:ids))
     OR previous IN (SELECT cid FROM lanes WHERE {_DOOMED})"""
 _DELETE = [
-    f"""DELETE FROM shared WHERE cid IN (SELECT cid FROM shared_uses WHERE lane IN {_NUMBERS})
-    AND NOT EXISTS (SELECT 1 FROM shared_uses WHERE cid = shared.cid AND lane NOT IN {_NUMBERS})""",
     f"DELETE FROM shared_uses WHERE lane IN {_NUMBERS}",
     f"DELETE FROM signals WHERE lane IN {_NUMBERS}",
     f"INSERT OR IGNORE INTO deleted SELECT * FROM {_NUMBERS}",
@@ -32,10 +30,11 @@ _NEXT_ROWS = f"""SELECT deleted.lane, batches.rowid, length(blocks)
     FROM deleted LEFT JOIN batches ON batches.lane = deleted.lane
         AND NOT EXISTS (SELECT 1 FROM lanes WHERE number = deleted.lane)
     ORDER BY deleted.lane DESC LIMIT {_ROWS_A_STEP}"""
+IS_USED = "EXISTS (SELECT 1 FROM shared_uses WHERE cid = shared.cid)"
 
 
 def delete(db: sqlite3.Connection, lanes: Collection[str], liveness: Liveness) -> None:
-    """Their journals stay, out of anyone's reach, for `drop_some_journals`."""
+    """Their journals and shared blocks stay, out of anyone's reach, until a purge."""
     ids = {"ids": json.dumps(list(lanes))}
     owned = f"SELECT id, owner FROM lanes WHERE {_DOOMED} AND owner IS NOT NULL"
     for lane, owner in db.execute(owned, ids).fetchall():
@@ -67,6 +66,26 @@ def drop_some_journals(db: sqlite3.Connection) -> bool:
         return False
     db.execute("DELETE FROM deleted WHERE lane > ?", (last_lane,))
     return True
+
+
+def unused_shared_blocks(db: sqlite3.Connection) -> list[list[bytes]]:
+    """Their CIDs, in steps for `drop_shared_blocks`."""
+    steps: list[list[bytes]] = []
+    size = 0
+    sql = f"SELECT cid, length(data) FROM shared WHERE NOT {IS_USED} ORDER BY rowid DESC"
+    for cid, length in db.execute(sql).fetchall():
+        if not steps or size + length > _BYTES_A_STEP or len(steps[-1]) == _ROWS_A_STEP:
+            steps.append([])
+            size = 0
+        steps[-1].append(cid)
+        size += length
+    return steps
+
+
+def drop_shared_blocks(db: sqlite3.Connection, cids: list[bytes]) -> None:
+    """Unless a new lane has come to use one."""
+    places = ", ".join("?" * len(cids))
+    db.execute(f"DELETE FROM shared WHERE cid IN ({places}) AND NOT {IS_USED}", cids)
 
 
 def give_some_space_back(db: sqlite3.Connection) -> bool:

@@ -82,7 +82,9 @@ class SqliteStore(Store):
         return await self._read(lambda db: _batches.read(db, lane, position))
 
     async def read_shared(self, cid: bytes) -> bytes | None:
-        rows = await self._rows("SELECT data FROM shared WHERE cid = ?", cid)
+        rows = await self._rows(
+            f"SELECT data FROM shared WHERE cid = ? AND {_deleting.IS_USED}", cid
+        )
         return rows[0][0] if rows else None
 
     async def info(self, ref: str) -> LaneInfo | None:
@@ -192,6 +194,7 @@ class SqliteStore(Store):
     async def purge(self) -> None:
         try:
             await self._drop_journals()
+            await self._drop_shared_blocks()
             await self._scrub()
         except StoreError as error:
             raise StoreError(
@@ -204,6 +207,13 @@ class SqliteStore(Store):
             has_more = await self._write(_deleting.drop_some_journals, Mode.WRITE)
             await asyncio.sleep(_PAUSE_SECONDS)
             await self._give_space_back()  # at once: SQLite is slow at it with many free pages
+
+    async def _drop_shared_blocks(self) -> None:
+        """A large file at a time, since the log must hold the zeros that take its place."""
+        for cids in await self._read(_deleting.unused_shared_blocks):
+            await self._write(partial(_deleting.drop_shared_blocks, cids=cids), Mode.WRITE)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            await self._give_space_back()
 
     async def _give_space_back(self) -> None:
         has_more = True
