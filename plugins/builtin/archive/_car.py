@@ -13,6 +13,7 @@ from olane import ErrorCode, OlaneError
 from olane.kit import Block, cid_text
 
 _CID_START = bytes(CID("base32", 1, "dag-cbor", multihash.digest(b"", "sha2-256")))[:4]
+_FILE_CID_START = bytes(CID("base32", 1, "raw", multihash.digest(b"", "sha2-256")))[:4]
 _CID_BYTES = 36
 _SHA_256 = multihash.get("sha2-256")
 
@@ -25,9 +26,20 @@ def is_cid(data: bytes) -> bool:
     return len(data) == _CID_BYTES and data.startswith(_CID_START)
 
 
+def is_file_cid(data: bytes) -> bool:
+    return len(data) == _CID_BYTES and data.startswith(_FILE_CID_START)
+
+
+def matches(cid: bytes, data: bytes) -> bool:
+    start = _FILE_CID_START if is_file_cid(cid) else _CID_START
+    return start[:2] + _SHA_256.digest(data) == cid
+
+
 def check_block(cid: bytes, data: bytes) -> None:
-    if _CID_START[:2] + _SHA_256.digest(data) != cid:
+    if not matches(cid, data):
         raise refusal(f"Block {cid_text(cid)} was altered: its bytes do not match its CID.")
+    if is_file_cid(cid):
+        return
     try:
         dag_cbor.decode(data)  # which refuses any spelling but the canonical one
     except Exception as error:  # dag-cbor's errors share no base with Python's
@@ -61,9 +73,10 @@ def read(path: Path, max_bytes: int) -> tuple[list[bytes], dict[bytes, bytes]]:
         roots, blocks = _roots(file, size), dict[bytes, bytes]()
         for section in _sections(file, size):
             cid, data = section[:_CID_BYTES], section[_CID_BYTES:]
-            if not (data and is_cid(cid)):
+            if not (data and (is_cid(cid) or is_file_cid(cid))):
                 raise refusal(
-                    f"Block {len(blocks) + 1} was altered, or is not DAG-CBOR under SHA-256."
+                    f"Block {len(blocks) + 1} was altered, or is not DAG-CBOR or a file under "
+                    "SHA-256."
                 )
             check_block(cid, data)
             blocks[cid] = data
