@@ -13,7 +13,7 @@ from helpers import Gate, until
 from olane import Call, ErrorCode, LaneStatus, OlaneError, tool
 from olane.kit import ANY_SCOPE, scope_text
 from olane.plugins.archive import verify
-from olane.plugins.retention import Erased, _scopes, erase_scope
+from olane.plugins.retention import Erased, _cancelling, erase_scope
 from olane.plugins.schedules import schedule, schedules
 from olane.testing import ScriptedModel
 
@@ -81,7 +81,7 @@ async def test_a_lane_that_another_host_runs_is_stopped_before_it_goes(site):
 
 
 async def test_a_host_that_does_not_stop_its_lane_is_named_and_the_lane_stays(site, monkeypatch):
-    monkeypatch.setattr(_scopes, "_CANCEL_SECONDS", 0.1)
+    monkeypatch.setattr(_cancelling, "_CANCEL_SECONDS", 0.1)
     async with site.host(tools=[]) as host, site.host() as eraser:
         await host.lanes.enqueue("Later.", "o://shop", id="stuck", scope=MINE)
         assert await host.store.claim("stuck")  # as a frozen host has it

@@ -15,12 +15,18 @@ _PAUSE_SECONDS = 0.005  # between them, for other processes to write in
 
 def needs_among(lanes: Sequence[LaneInfo]) -> dict[str, list[str]]:
     """For each lane, those among them that must stay for as long as it does."""
-    by_cid = {info.cid: info.id for info in lanes}
+    by_ref = {ref: info.id for info in lanes for ref in (info.id, info.cid)}
     scopes = {info.id: info.scope for info in lanes}
     needs: dict[str, list[str]] = {info.id: [] for info in lanes}
+    first_turns: dict[tuple[str, str], str] = {}
     for info in lanes:
-        if info.previous in by_cid:
-            needs[info.id].append(by_cid[info.previous])
+        if info.previous in by_ref:
+            needs[info.id].append(by_ref[info.previous])
+        if info.thread:
+            # A thread goes whole. Without its last turns, an earlier one would be its latest.
+            first = first_turns.setdefault((info.scope, info.thread), info.id)
+            needs[info.id].append(first)
+            needs[first].append(info.id)
         if info.parent and scopes.get(info.parent) == info.scope:
             needs[info.id].append(info.parent)
             needs[info.parent].append(info.id)

@@ -1,16 +1,14 @@
 """Erasing all that a scope has stored."""
 
-import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 from attrs import frozen
 
-from olane import ErrorCode, Host, OlaneError, StoreError
-from olane.kit import ANY_SCOPE, CANCEL, LaneInfo, LaneQuery, scope_text
+from olane import ErrorCode, Host, OlaneError
+from olane.kit import ANY_SCOPE, LaneQuery, scope_text
 from olane.plugins.portions import for_each
+from olane.plugins.retention._cancelling import cancel_unfinished, unless_gone
 from olane.plugins.retention._groups import (
     AT_ONCE,
     cids_of,
@@ -20,7 +18,6 @@ from olane.plugins.retention._groups import (
 )
 from olane.plugins.schedules import schedules, unschedule
 
-_CANCEL_SECONDS = 60
 _MOST_PASSES = 10  # over a scope in which new things keep coming
 
 
@@ -58,9 +55,9 @@ async def erase_scope(host: Host, scope: Any, *, dry_run: bool = False) -> Erase
             return Erased(sorted(lane_ids), sorted(names), sorted(keys))
         # In this order, since a schedule starts lanes and a lane keeps values.
         for name in timed:
-            with _unless_gone():
+            with unless_gone():
                 await unschedule(host, name, scope=scope)
-        await _cancel_unfinished(host, lanes)
+        await cancel_unfinished(host, lanes)
         await erase_groups(host, groups_of(await host.store.lanes(query)))
         await _remove_values(host, text, values)
     await host.store.purge()
@@ -68,40 +65,6 @@ async def erase_scope(host: Host, scope: Any, *, dry_run: bool = False) -> Erase
     raise refusal("The scope is still in use. Stop what writes to it, and erase it again.")
 
 
-async def _cancel_unfinished(host: Host, lanes: Sequence[LaneInfo]) -> None:
-    unfinished = {info.id: info for info in lanes if not info.status.ended}
-    # A parent takes its sub-lanes with it. Cancelled first, they would wake it.
-    parents = [info.id for info in unfinished.values() if info.parent not in unfinished]
-    await for_each(parents, partial(_cancel, host), at_once=AT_ONCE)
-
-
-async def _cancel(host: Host, lane_id: str) -> None:
-    with _unless_gone():
-        await host.store.signal(lane_id, CANCEL)
-        try:
-            lane = await host.lanes.load(lane_id)
-        except StoreError:
-            return  # it is damaged, so it can only be deleted
-        try:
-            async with asyncio.timeout(_CANCEL_SECONDS):
-                await lane.cancel()
-        except TimeoutError:
-            raise refusal(
-                f"The host that runs lane {lane_id} has not stopped it in {_CANCEL_SECONDS} s. "
-                "End that host's process, and erase the scope again."
-            ) from None
-
-
 async def _remove_values(host: Host, scope: str, keys: Sequence[str]) -> None:
     # Together, they share a sync.
     await for_each(keys, lambda key: host.store.put(scope, key, None), at_once=AT_ONCE)
-
-
-@contextmanager
-def _unless_gone() -> Iterator[None]:
-    """Someone else may be erasing it too."""
-    try:
-        yield
-    except OlaneError as error:
-        if error.code is not ErrorCode.NOT_FOUND:
-            raise
