@@ -37,7 +37,7 @@ from olane._nodes.node import PROTOCOL
 from olane._nodes.registry import no_node, prefixes
 from olane._nodes.tool import Tool
 from olane._nodes.tracer import Span, Tracer, traced
-from olane._schema.json import escape_surrogates, from_json, load_payload, to_json
+from olane._schema.json import digest, escape_surrogates, from_json, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import (
@@ -100,6 +100,7 @@ __all__ = [
     "describe",
     "detach_descriptor",
     "did_you_mean",
+    "digest",
     "escape_surrogates",
     "final_values",
     "from_json",

@@ -7,10 +7,23 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from olane import Call, Conversation, ErrorCode, Host, LaneNode, Node, OlaneError, tool
+from olane import (
+    Call,
+    Conversation,
+    ErrorCode,
+    File,
+    Host,
+    LaneNode,
+    Node,
+    OlaneError,
+    tool,
+    workflow,
+)
 from olane.kit import from_json
 from olane.records import Notice, Reply
 from olane.testing._models import FunctionModel
+
+PNG = b"\x89PNG\r\n\x1a\n"
 
 
 async def _play(host: Host, conversation: Conversation) -> Any:
@@ -87,6 +100,20 @@ class Far(LaneNode):
     @tool(idempotent=True)
     async def errand(self, call: Call) -> list[Any]:
         return [await call.use(self.address, "note", {"text": "once"}), await call.ask("And now?")]
+
+    @tool(read_only=True)
+    async def scan(self, size: int) -> File:
+        return File(PNG.ljust(size, b"."), "scan.png")
+
+    @tool(read_only=True)
+    async def raw(self) -> bytes:
+        return PNG
+
+    @workflow
+    async def measure(self, size: int, call: Call) -> list[int]:
+        """The sizes of a new scan, and of all the lane's files."""
+        scan = await call.tool(self.scan, size=size)
+        return [len(file.data) for file in (scan, *await call.files())]
 
     @tool
     async def receive_stream(self, data: dict[str, Any]) -> None:

@@ -14,6 +14,7 @@ from olane import (
     Call,
     ErrorCode,
     Event,
+    File,
     Host,
     LaneNode,
     Limits,
@@ -22,6 +23,8 @@ from olane import (
     UnknownOutcomeError,
 )
 from olane.testing import _peer
+
+_LARGE = 3 * 2**20  # so that it comes in pieces
 
 
 def _script(*turns):
@@ -203,6 +206,23 @@ class SameAnywhere:
                 await _until_seen(near, "gated", "hanging")
                 await parent.cancel()
         await _until_seen(near, "gated", "hanging", "stopped")
+
+    async def test_a_file_or_bytes_from_a_tool_reach_a_model_as_a_file(self, near):
+        script = _script([["scan", {"size": _LARGE}], ["raw", {}]])
+        lane = await near.lanes.run(script, "o://near", reach=["o://far"])
+        assert sorted(len(file.data) for file in await lane.files()) == [len(_peer.PNG), _LARGE]
+        answers = lane.state.conversation.messages[2]
+        assert [(len(each.files), "iVBOR" in each.text) for each in answers] == [(1, False)] * 2
+
+    async def test_a_workflow_there_has_its_files_as_a_lane_and_as_a_tool(self, near):
+        given = File(b"a,b", "rows.csv")
+        lane = await near.lanes.run_workflow("o://far", "measure", {"size": _LARGE}, files=[given])
+        assert lane.result == [_LARGE, 3, _LARGE]
+        assert await lane.files() == [given, File(_peer.PNG.ljust(_LARGE, b"."), "scan.png")]
+
+        script = _script([["measure", {"size": _LARGE}]])
+        lane = await near.lanes.run(script, "o://near", reach=["o://far"])
+        assert lane.state.calls["1.1"].as_json()["result"] == [_LARGE, _LARGE]
 
 
 class TransportConformance(SameAnywhere):

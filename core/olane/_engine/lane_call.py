@@ -162,6 +162,11 @@ class LaneCall(Call):
         self.is_workflow = True
         self._inner()
 
+    @property
+    def workflow_calls(self) -> WorkflowCalls | None:
+        """None unless it is the call of a workflow."""
+        return self.inner_calls if isinstance(self.inner_calls, WorkflowCalls) else None
+
     def check_nothing_was_left_out(self) -> None:
         if self.may_suspend and self.key in self._runner.state.inner_calls:
             self._inner().check_nothing_was_left_out()

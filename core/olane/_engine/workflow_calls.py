@@ -37,6 +37,9 @@ class WorkflowCalls(InnerCalls):
         self._stirred = asyncio.Event()
         self._held = 0  # new calls that wait for the replay
         self._has_returned = False
+        # A transport sets these two for a workflow whose code runs in another process.
+        self.settle: Callable[[], Awaitable[None]] = _settle
+        self.lost_its_process = False
         self._moved = asyncio.Event()
         self._may_end: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
         self._script = self._read_script() if self._missing else []
@@ -71,7 +74,8 @@ class WorkflowCalls(InnerCalls):
             if is_in_step and (task := self._tasks.get(key)):
                 is_alone = len(self._tasks) == 1
                 await asyncio.wait([task])
-                await _settle(0 if is_alone else _TURNS_TO_SETTLE)
+                if not is_alone:
+                    await self.settle()
 
     async def _until_it_is_made(self, key: str) -> bool:
         """False if the workflow stops making calls first."""
@@ -81,7 +85,7 @@ class WorkflowCalls(InnerCalls):
                 async with asyncio.timeout(_PATIENCE_SECONDS):
                     await self._moved.wait()
         if key in self._missing:
-            await _settle(_TURNS_TO_SETTLE)
+            await self.settle()
         return key not in self._missing
 
     async def run(
@@ -102,13 +106,17 @@ class WorkflowCalls(InnerCalls):
         self._held += 1
         try:
             await asyncio.wait([self._replay])
-            if self._missing and not (self._difference or self._must_wait):
+            if self._left_calls_out() and not (self._difference or self._must_wait):
                 first = next(iter(self._missing.values()))
                 self._difference = recovery.made_in_its_place(first, asked)
             self._replay = self._replay if self._missing else None
         finally:
             self._held -= 1
             self._stir()
+
+    def _left_calls_out(self) -> bool:
+        """A run that broke off says nothing of what its code would have done."""
+        return bool(self._missing) and not self.lost_its_process
 
     async def _in_its_turn(self, key: str, work: Callable[[], Awaitable[T]]) -> T:
         self._working += 1
@@ -138,7 +146,7 @@ class WorkflowCalls(InnerCalls):
                 if self._is_busy():
                     await self._stirred.wait()
                     continue
-                await _settle(_TURNS_TO_SETTLE)
+                await self.settle()
                 if not self._is_busy() and (self.goes_on_alone(key) or not self._has_returned):
                     return
         except asyncio.CancelledError:
@@ -169,12 +177,13 @@ class WorkflowCalls(InnerCalls):
         if self._replay and not self._runner.stopped:
             await asyncio.wait([self._replay])
         await super().finish()
-        if self._missing and self._may_suspend:
+        if self._left_calls_out() and self._may_suspend:
             first = next(iter(self._missing.values()))
             self._runner.block(self._explain(recovery.ended_without(first)))
             raise Suspended
 
 
-async def _settle(turns: int) -> None:
-    for _ in range(turns):
+async def _settle() -> None:
+    """Let the workflow's tasks come to their next calls."""
+    for _ in range(_TURNS_TO_SETTLE):
         await asyncio.sleep(0)

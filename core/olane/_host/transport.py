@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from olane._engine.options import LaneOptions
+from olane._journal.store import Store
 from olane._lanes.lane import Lane
 from olane._nodes.call import Call, Origin
 from olane._nodes.node import Node
@@ -54,6 +55,11 @@ class Transport(ABC):
         self, intent: str, address: str, options: LaneOptions, origin: Origin | None
     ) -> Lane:
         """Start a lane on a remote node. A sub-lane is returned from this host's own store."""
+
+    def store_of(self, address: str) -> Store:
+        """The store of that node's host, to read threads from."""
+        message = f"{type(self).__name__} cannot read the store of another host."
+        raise OlaneError(message, ErrorCode.NOT_IMPLEMENTED)
 
     async def cancel(self, address: str, lane_id: str, *, wait: bool) -> None:
         """Cancel a lane in the store of that node's host. Hosts on one store have no need of it."""

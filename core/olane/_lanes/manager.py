@@ -209,19 +209,38 @@ class LaneManager:
             await journal.read_file(file)
         return self._supervisor.handle(TrackedLane(journal, {}))
 
-    async def latest(self, thread: str, *, scope: Any = None) -> Lane | None:
-        """The last turn of a thread, which may not have ended. None if it has had none."""
+    async def latest(
+        self, thread: str, *, scope: Any = None, node: str | None = None
+    ) -> Lane | None:
+        """The last turn of a thread, which may not have ended. None if it has had none.
+
+        Name the `node` if that is in another process, which may have another store.
+        """
+        if there := self._lanes_at(node):
+            return await there.latest(thread, scope=scope)
         lane = await self._latest(thread, scope)
         return self._supervisor.handle(lane) if lane else None
 
     async def messages(
-        self, thread: str, *, scope: Any = None, turns: int | None = None
+        self, thread: str, *, scope: Any = None, turns: int | None = None, node: str | None = None
     ) -> Sequence[ChatMessage]:
-        """A thread's conversation as JSON data, oldest first. `turns` keeps only the last few."""
+        """A thread's conversation as JSON data, oldest first. `turns` keeps only the last few.
+
+        `node` is as for `latest`.
+        """
+        if there := self._lanes_at(node):
+            return await there.messages(thread, scope=scope, turns=turns)
         if turns is not None and (type(turns) is not int or turns < 0):
             raise invalid_parameters(f"turns must be a whole number or None, got {turns!r:.80}.")
         lane = await self._latest(thread, scope)
         return await messages_up_to(self._supervisor, lane, turns) if lane else []
+
+    def _lanes_at(self, node: str | None) -> "LaneManager | None":
+        """None for a node of this host."""
+        remote = self._supervisor.remote
+        if node is None or remote is None or self._supervisor.services.router.registry.serves(node):
+            return None
+        return self.for_store(remote.store_of(str(Address(node))))
 
     async def _latest(self, thread: str, scope: Any) -> TrackedLane | None:
         self._supervisor.services.router.check_not_inherited()

@@ -105,25 +105,27 @@ class Router:
         self, target: Target, values: Any, call: Call, timeout: float | None = None
     ) -> Json:
         """A call that no lane of this host makes: bind, authorize and invoke, with no journal."""
+        return self.encode(target.tool.name, await self.perform(target, values, call, timeout))
+
+    async def perform(self, target: Target, values: Any, call: Call, timeout: float | None) -> Any:
+        """As `dispatch`, but the result is not yet JSON."""
         bound = bind(target, values)
         tool = bound.tool
         if not call.approved:
             await self._authorize_client(bound, call)
         if tool.workflow and self.run_workflow and call.origin is None:
             work = self.run_workflow(bound, call)
-            value = await (_within(timeout, tool, work, call) if timeout else work)
-            return self.encode(tool.name, value)
+            return await (_within(timeout, tool, work, call) if timeout else work)
         if tool.before:
             await tool.before(call)
         if not tool.is_async:
             await self.threads.reserve(tool)
         try:
             work = self.invoke(bound, call)
-            value = await (_within(timeout, tool, work, call) if timeout else work)
+            return await (_within(timeout, tool, work, call) if timeout else work)
         finally:
             if not tool.is_async:
                 self.threads.release()
-        return self.encode(tool.name, value)
 
     async def _authorize_client(self, bound: BoundCall, call: Call) -> None:
         """An outside client has nobody to ask, and no policy can lift a tool's flag for it."""

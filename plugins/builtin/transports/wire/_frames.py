@@ -71,3 +71,11 @@ def outcome(result: Any) -> Any:
         return kind(str(told["message"]), told["code"], told.get("details"))
     except (AttributeError, KeyError, TypeError):
         return UnknownOutcomeError("The reply is malformed.", ErrorCode.INVALID_RESPONSE)
+
+
+def joined(pieces: list[str], nesting: int) -> Any:
+    """As `outcome`, for data that came ahead of its reply."""
+    try:
+        return from_json("".join(pieces), nesting + _ENVELOPE_DEPTH)
+    except ValueError:
+        return UnknownOutcomeError("The reply is malformed.", ErrorCode.INVALID_RESPONSE)

@@ -19,6 +19,7 @@ Handler: TypeAlias = Callable[["Link", Request], Awaitable[str]]
 _TICK_SECONDS = 0.25
 _WINDOW = 512
 _STALLED_TICKS = 120
+_PIECE_CHARACTERS = 2**21
 
 
 class Link(ABC):
@@ -40,6 +41,7 @@ class Link(ABC):
         self._handler, self._limits = handler, limits
         self._loop = asyncio.get_running_loop()
         self._pending: dict[int, asyncio.Future[Any]] = {}
+        self._pieces: dict[int, list[str]] = {}  # of the answers to our requests, by id
         self._queue: deque[asyncio.Future[None]] = deque()
         self._last_id = self._in_window = self._silent = self._stalled = 0
         self._ticking = False
@@ -100,10 +102,22 @@ class Link(ABC):
             return await answer
         finally:
             self.listeners.pop(number, None)
+            self._pieces.pop(number, None)
             if self._pending.pop(number, None):
                 self.notify("rpc.cancel", {"id": number})
             if self.idle:
                 self.on_idle()
+
+    async def send_ahead(self, request: Request, text: str) -> str:
+        """For an answer that holds files, which no frame may fit. Returns what is left to send."""
+        # A character takes up to four bytes.
+        size = min(self.max_bytes // 5, _PIECE_CHARACTERS)
+        if len(text) <= size or request.get("meta", {}).get("pieces") is not True:
+            return text
+        for start in range(0, len(text), size):
+            params = {"for": request["id"], "text": text[start : start + size]}
+            await self.request({"method": "rpc.piece", "params": params})
+        return "null"
 
     def abort(self, number: int, error: BaseException) -> None:
         """Make a pending request raise this, and cancel it at the peer."""
@@ -113,7 +127,10 @@ class Link(ABC):
     def _check_size(self, what: str, frame: bytes, code: ErrorCode | None = None) -> None:
         if len(frame) > self.max_bytes:
             limit = f"{self.max_bytes:,} bytes ({self.limit_name})"
-            raise OlaneError(f"{what} is over the limit of {limit}.", code)
+            message = f"{what} is over the limit of {limit}."
+            if b'"base64":' in frame:
+                message += f" It has {len(frame):,}, since its files take a third more as base64."
+            raise OlaneError(message, code)
 
     def _check_alive(self) -> None:
         if self.gone:
@@ -187,6 +204,8 @@ class Link(ABC):
 
     def _answered(self, message: Request) -> None:
         outcome, number = _frames.outcome(message["result"]), message.get("id")
+        if outcome is None and number in self._pieces:
+            outcome = _frames.joined(self._pieces.pop(number), self._limits.nesting)
         if number is None and isinstance(outcome, OlaneError):
             # It could not even read the id, so any of our calls may be the one.
             self.lost(f"refused a frame ({outcome.message.removesuffix('.')})")
@@ -208,6 +227,9 @@ class Link(ABC):
         elif method == "rpc.note":
             if type(number := params.get("for")) is int and number in self.listeners:
                 self.listeners[number](message)
+        elif method == "rpc.piece":
+            self._take_piece(params.get("for"), params.get("text"))
+            self.write(_frames.success(message.get("id"), "null"))
         elif method == "rpc.goodbye":
             if type(last := params.get("last")) is int:
                 self._fail_unread(last)
@@ -215,6 +237,11 @@ class Link(ABC):
         else:
             return False
         return True
+
+    def _take_piece(self, number: Any, text: Any) -> None:
+        if type(number) is not int or number not in self._pending or type(text) is not str:
+            raise OlaneError("No request waits for that piece of text.", ErrorCode.INVALID_STATE)
+        self._pieces.setdefault(number, []).append(text)
 
     async def _serve(self, request_id: Any, work: Awaitable[str]) -> None:
         try:

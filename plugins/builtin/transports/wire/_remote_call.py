@@ -1,27 +1,34 @@
 """A lane's call in another process. What the tool does through it goes back to that lane."""
 
 import asyncio
-import contextvars
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, cast
 
 from attrs import asdict
 
-from olane import Call, Host, Lane, OlaneError
+from olane import Address, Call, File, Host, Lane, OlaneError
 from olane.kit import (
     LaneOptions,
     Origin,
     Schema,
-    Suspended,
+    as_file,
+    digest,
     options_as_json,
-    to_json,
     with_output_as_schema,
 )
+from olane.plugins.transports.wire._files import with_the_files_in_it
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 
-_CANCEL_SECONDS = 1
+# A frame takes a turn of the event loop for each task and future between it and the code.
+_TURNS_TO_SETTLE = 24
+
+
+async def let_tasks_run() -> None:
+    for _ in range(_TURNS_TO_SETTLE):
+        await asyncio.sleep(0)
 
 
 def origin_as_json(origin: Origin) -> dict[str, Any]:
@@ -34,7 +41,7 @@ def origin_from_json(value: Any) -> Origin:
 
 
 class RemoteCall(Call):
-    """The serving side."""
+    """It names its calls as the lane's own `Call` does, so a node can move between processes."""
 
     def __init__(self, host: Host, link: Link, request: Request) -> None:
         meta = request["meta"]
@@ -42,6 +49,7 @@ class RemoteCall(Call):
         self._host, self._link, self._id = host, link, request["id"]
         self._origin, self._lane_key = origin_from_json(meta["origin"]), str(meta["key"])
         self.built_deps: Any = None
+        self._in_order = asyncio.Lock()
 
     @property
     def idempotency_key(self) -> str:
@@ -55,9 +63,31 @@ class RemoteCall(Call):
     def deps(self) -> Any:
         return self.built_deps
 
-    def _back(self, action: str, key: str | None, *values: Any) -> Awaitable[Any]:
+    async def _back(
+        self,
+        action: str,
+        key: str | None,
+        *values: Any,
+        load: Callable[[Any], Awaitable[Any]] | None = None,
+    ) -> Any:
+        """The tool gets its answers in the journal's order, however long each takes to load."""
         params = {"for": self._id, "action": action, "key": key, "values": values}
-        return self._link.request({"method": "rpc.inner", "params": params})
+        message = {"method": "rpc.inner", "params": params, "meta": {"pieces": True}}
+        try:
+            answer = await self._link.request(message)
+        except OlaneError:
+            async with self._in_order:
+                raise
+        async with self._in_order:
+            return await load(answer) if load else answer
+
+    async def settle(self) -> None:
+        """Return once the tool's tasks have made the calls that follow from the answers so far."""
+        await let_tasks_run()
+        while self._in_order.locked():
+            async with self._in_order:
+                pass
+            await let_tasks_run()
 
     async def use(
         self,
@@ -67,13 +97,10 @@ class RemoteCall(Call):
         *,
         key: str | None = None,
     ) -> Any:
-        return await self._back(
-            "use",
-            key,
-            address,
-            method,
-            self._host.router.jsonable_params(method or address, params),
-        )
+        address = str(Address(address))
+        values = self._host.router.jsonable_params(method or address, params)
+        key = self.name_for(key, address, str(method or ""), digest(values))
+        return with_the_files_in_it(await self._back("use", key, address, method, values))
 
     async def spawn(
         self,
@@ -83,55 +110,26 @@ class RemoteCall(Call):
         key: str | None = None,
         **options: Any,
     ) -> Lane:
+        key = self.name_for(key, "spawn", str(intent), str(node))
         sent = options_as_json(with_output_as_schema(cast("LaneOptions", options)))
-        cid = await self._back("spawn", key, intent, node, sent)
+        load = partial(self._load, output=options.get("output"))
+        lane: Lane = await self._back("spawn", key, intent, node, sent, load=load)
+        return lane
+
+    async def _load(self, cid: str, output: Any) -> Lane:
         lanes = self._host.lanes
         if not await self._host.store.info(cid):
             lanes = lanes.for_store(RemoteStore(self._link.request))
-        return await lanes.load(cid, output=options.get("output"))
+        return await lanes.load(cid, output=output)
 
     async def ask(self, question: str, *, key: str | None = None) -> str:
-        return str(await self._back("ask", key, question))
+        return str(await self._back("ask", self.name_for(key, "ask", str(question)), question))
 
     async def wait_until(self, time: datetime, *, key: str | None = None) -> None:
-        await self._back("wait_until", key, time.timestamp())
+        await self._back("wait_until", self.name_for(key, "wait_until"), time.timestamp())
 
+    async def now(self, *, key: str | None = None) -> datetime:
+        return datetime.fromtimestamp(await self._back("now", self.name_for(key, "now")), UTC)
 
-class InnerCalls:
-    """The lane's side: it does what the remote tool asks, as if that tool ran here."""
-
-    def __init__(self, link: Link, call: Call) -> None:
-        self._link, self._call = link, call
-        self._context = contextvars.copy_context()
-        self._tasks: set[asyncio.Task[str]] = set()
-
-    def __call__(self, request: Request) -> Awaitable[str]:
-        task = asyncio.create_task(self._do(request["params"]), context=self._context.copy())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        # The remote tool may be cancelled because the lane waits. A side effect must still end.
-        return asyncio.shield(task)
-
-    def cancel(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-    async def _do(self, params: dict[str, Any]) -> str:
-        call, key = self._call, params["key"]
-        try:
-            match [params["action"], *params["values"]]:
-                case ["use", address, method, values]:
-                    return to_json(await call.use(address, method, values, key=key))
-                case ["spawn", intent, node, options]:
-                    return to_json((await call.spawn(intent, node, key=key, **options)).cid)
-                case ["ask", question]:
-                    return to_json(await call.ask(question, key=key))
-                case ["wait_until", time]:
-                    await call.wait_until(datetime.fromtimestamp(time, UTC), key=key)
-                    return "null"
-        except Suspended as waiting:
-            self._link.abort(params["for"], waiting)
-            # No answer, or the tool would go on. It is about to be cancelled.
-            await asyncio.sleep(_CANCEL_SECONDS)
-            raise asyncio.CancelledError from None
-        raise OlaneError(f"There is no inner call {params['action']!r:.80}.")
+    async def files(self) -> list[File]:
+        return [as_file(each) for each in await self._back("files", None)]

@@ -20,6 +20,7 @@ def _not_offered(*_arguments: Any, **_options: Any) -> NoReturn:
 
 
 class RemoteStore(Store):
+    has_threads = True
     open = close = append = restore = release = claimable = _not_offered
     unmark = owned_with = delete = put = get = keys = usage = _not_offered
 
@@ -28,7 +29,7 @@ class RemoteStore(Store):
         self._moved = asyncio.Event()
 
     def _ask(self, *values: Any) -> Awaitable[Any]:
-        return self._request({"method": "rpc.store", "params": values})
+        return self._request({"method": "rpc.store", "params": values, "meta": {"pieces": True}})
 
     async def read(self, lane: str, position: int = 0) -> Sequence[Block]:
         blocks: list[Block] = []
@@ -49,10 +50,13 @@ class RemoteStore(Store):
         return info
 
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]:
-        if query.parent is None:
+        if query.thread and query.scope:
+            found = await self._ask("turns", query.thread, query.scope, query.limit)
+        elif query.parent:
+            found = await self._ask("children", query.parent, query.scope)
+        else:
             _not_offered()
-        found = await self._ask("children", query.parent, query.scope)
-        infos: list[LaneInfo] = Schema.of(list[LaneInfo]).parse(found, "children")
+        infos: list[LaneInfo] = Schema.of(list[LaneInfo]).parse(found, "lanes")
         return infos
 
     async def signal(self, lane: str, signal: Signal) -> Signal:
@@ -101,6 +105,9 @@ async def serve_store(host: Host, params: Any, max_bytes: int) -> Any:
             return asdict(info) if (info := await store.info(ref)) else None
         case ["children", str(lane), str(scope)]:
             return list(map(asdict, await store.lanes(LaneQuery(parent=lane, scope=scope))))
+        case ["turns", str(thread), str(scope), int() | None as limit]:
+            turns = await store.lanes(LaneQuery(thread=thread, scope=scope, limit=limit))
+            return list(map(asdict, turns))
         case ["signal", str(lane), str(signal_id), str(value)]:
             return (await store.signal(lane, Signal(signal_id, value))).value
         case ["signals", str(lane)]:

@@ -60,4 +60,5 @@ def _tool(address: str, name: str, described: dict[str, Any], forward: Forward) 
         idempotent=described["idempotent"],
         requires_approval=described["requiresApproval"],
         hidden=described.get("hidden", False),
+        workflow=described.get("workflow", False),
     )

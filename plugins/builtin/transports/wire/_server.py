@@ -6,7 +6,17 @@ from contextlib import aclosing
 from typing import Any
 
 from olane import Address, Call, ErrorCode, Host, Lane, Node, OlaneError
-from olane.kit import bind, final_values, no_node, prefixes, to_json, traced
+from olane.kit import (
+    FilesAside,
+    bind,
+    final_values,
+    load_payload,
+    no_node,
+    prefixes,
+    to_json,
+    traced,
+    with_files,
+)
 from olane.plugins.transports.wire._link import Link, Request
 from olane.plugins.transports.wire._remote_call import RemoteCall, origin_from_json
 from olane.plugins.transports.wire._remote_lanes import serve_store
@@ -27,11 +37,14 @@ class Server:
         self._running = 0
         self._effects: dict[asyncio.Task[Any], str] = {}  # with their nodes
         self._by_key: dict[str, asyncio.Task[Any]] = {}  # those of lanes, by idempotency key
-        self._starting: dict[str, asyncio.Task[Lane]] = {}  # by the id that the caller chose
+        self._starting: dict[str, asyncio.Event] = {}  # by the id that the caller chose
+        self._workflows: dict[tuple[Link, Any], RemoteCall] = {}  # by the id of their request
 
     def handle(self, link: Link, request: Request) -> Awaitable[str]:
         if request.get("method") == "rpc.inner" and "address" not in request:
             return self._inner(link, request)
+        if request.get("method") == "rpc.settle" and "address" not in request:
+            return self._settle(link, request.get("params"))
         if self._running >= _AT_ONCE:
             message = f"The host is already answering {_AT_ONCE:,} calls. This one did not run."
             raise OlaneError(message, ErrorCode.CONNECTION_LIMIT_REACHED)
@@ -52,6 +65,12 @@ class Server:
         if type(number) is not int or number not in link.listeners:
             raise OlaneError("The call that this one is inside is over.", ErrorCode.INVALID_STATE)
         return link.listeners[number](request)  # type: ignore[no-any-return]
+
+    async def _settle(self, link: Link, params: Any) -> str:
+        match params:
+            case {"id": int() | str() as number} if (link, number) in self._workflows:
+                await self._workflows[link, number].settle()
+        return "null"
 
     async def _answer(self, link: Link, request: Request) -> str:
         try:
@@ -77,7 +96,8 @@ class Server:
                     await self._cancel(lane, wait)
                     return "null"
                 case "rpc.store", _:
-                    return to_json(await serve_store(self._host, params, link.max_bytes))
+                    found = await serve_store(self._host, params, link.max_bytes)
+                    return await link.send_ahead(request, to_json(found))
             raise OlaneError(
                 'A request needs an "address", or one of the rpc. methods with its params.'
             )
@@ -114,8 +134,13 @@ class Server:
         else:
             call = Call(self._router, link.caller, approved=meta.get("approved", True) is True)
         values = {} if params is None else params
+
+        async def run() -> str:
+            value = await self._router.perform(target, values, call, timeout)
+            return await self._encode(link, request, tool.name, value)
+
         if tool.read_only or tool.name == "intent":
-            return await self._router.dispatch(target, values, call, timeout)
+            return await run()
         task = asyncio.current_task()
         assert task
         key = call.idempotency_key if call.origin else ""
@@ -125,15 +150,27 @@ class Server:
         self._effects[task] = target.address
         if key:
             self._by_key[key] = task
+        if tool.workflow and isinstance(call, RemoteCall):
+            self._workflows[link, request["id"]] = call
         try:
-            return await self._router.dispatch(target, values, call, timeout)
+            return await run()
         finally:
             del self._effects[task]
             self._by_key.pop(key, None)
+            self._workflows.pop((link, request["id"]), None)
+
+    async def _encode(self, link: Link, request: Request, name: str, value: Any) -> str:
+        """The bytes of files count towards no limit on a result, as in a lane."""
+        with FilesAside(bytes_too=request.get("meta", {}).get("forModel") is True) as files:
+            text = self._router.encode(name, value)
+        if not files:
+            return text
+        whole = to_json(with_files(load_payload(text), files.values()))
+        return await link.send_ahead(request, whole)
 
     async def _cancel(self, lane_id: str, wait: bool) -> None:
         if starting := self._starting.get(lane_id):
-            await asyncio.wait([starting])
+            await starting.wait()
         if await self._host.store.info(lane_id):
             cancelling = (await self._host.lanes.load(lane_id)).cancel()
             if wait:
@@ -151,14 +188,9 @@ class Server:
 
     async def _submit(self, link: Link, request_id: Any, node: Node, params: Any) -> dict[str, Any]:
         """Start a lane, tell the caller how it goes, and answer when it ends or waits."""
-        origin = params.get("origin") and origin_from_json(params["origin"])
-        options = params["options"] | {"caller": link.caller}
-        submit = self._host.lanes.submit(params["intent"], node, origin, **options)
-        starting = asyncio.create_task(submit)
-        if isinstance(lane_id := options.get("id"), str):
-            self._starting[lane_id] = starting
-            starting.add_done_callback(lambda _: self._starting.pop(lane_id, None))
-        lane = await asyncio.shield(starting)
+        lane = await self._start(link, node, params)
+        # A parent follows the records of its sub-lane in a store, and has no use for notes.
+        wants_notes = not params.get("origin") or params.get("deltas") is True
         link.notify("rpc.note", {"for": request_id, "lane": lane.id})
         position = 0
         async with aclosing(lane.events()) as events:
@@ -167,10 +199,23 @@ class Server:
                     break
                 position = event.position or position
                 # One note covers all the records that were stored together.
-                if not (origin or link.congested or (event.position and position < lane.position)):
+                is_covered = event.position and position < lane.position
+                if wants_notes and not (link.congested or is_covered):
                     delta = {"delta": event.data.as_json()} if event.type == "delta" else {}
                     link.notify("rpc.note", {"for": request_id, "position": position} | delta)
         return {"lane": lane.id, "ended": lane.status.ended}
+
+    async def _start(self, link: Link, node: Node, params: Any) -> Lane:
+        """In its caller's task, which so reads the lane from before its first delta."""
+        origin = params.get("origin") and origin_from_json(params["origin"])
+        options = params["options"] | {"caller": link.caller}
+        lane_id = str(options.get("id"))
+        starting = self._starting[lane_id] = asyncio.Event()
+        try:
+            return await self._host.lanes.submit(params["intent"], node, origin, **options)
+        finally:
+            starting.set()
+            self._starting.pop(lane_id, None)
 
     async def withdraw(self, address: str) -> None:
         """Take no more calls for a node, and give its running side effects time to end."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from olane import Address, Call, Delta, ErrorCode, Host, Lane, Node, OlaneError, UnknownOutcomeError
 from olane.kit import (
+    LaneCall,
     LaneOptions,
     NotSentError,
     Origin,
@@ -20,8 +21,10 @@ from olane.kit import (
     redacted_message,
     with_output_as_schema,
 )
+from olane.plugins.transports.wire._files import is_asked_by_a_model, with_the_files_in_it
+from olane.plugins.transports.wire._inner_calls import InnerCalls
 from olane.plugins.transports.wire._link import Link, Request
-from olane.plugins.transports.wire._remote_call import InnerCalls, origin_as_json
+from olane.plugins.transports.wire._remote_call import origin_as_json
 from olane.plugins.transports.wire._remote_lanes import RemoteStore
 from olane.plugins.transports.wire._remote_node import RemoteNode
 from olane.plugins.transports.wire._server import MOVED, Server
@@ -138,6 +141,17 @@ class WireTransport(Transport):
     ) -> Any:
         return await self._call(address, method, params, call, None, timeout)
 
+    async def _forward(
+        self, address: str, method: str, params: Any, call: Call, flags: list[bool]
+    ) -> Any:
+        """The call of a tool of a `RemoteNode`."""
+        try:
+            return with_the_files_in_it(await self._call(address, method, params, call, flags))
+        except (NotSentError, UnknownOutcomeError):
+            if isinstance(call, LaneCall) and call.workflow_calls:
+                call.workflow_calls.lost_its_process = True
+            raise
+
     async def _call(
         self,
         address: str,
@@ -154,6 +168,8 @@ class WireTransport(Transport):
                 "origin": origin_as_json(origin),
                 "key": call.idempotency_key,
                 "approved": call.approved,
+                "forModel": is_asked_by_a_model(call),
+                "pieces": True,
             }
         elif not call.approved:
             meta["approved"] = False
@@ -187,7 +203,7 @@ class WireTransport(Transport):
         )
         name = described["address"]
         if name not in self._remote_nodes or not self._remote_nodes[name].still_fits(described):
-            self._remote_nodes[name] = RemoteNode(described, self._call, self._preview)
+            self._remote_nodes[name] = RemoteNode(described, self._forward, self._preview)
         if described["path"]:
             self._remote_nodes[name].learn(*described["path"])
         return self._remote_nodes[name]
@@ -201,11 +217,13 @@ class WireTransport(Transport):
             "options": options_as_json(with_output_as_schema(options)),
         }
         message = {"method": "rpc.submit", "params": params, "meta": self._meta()}
-        store = RemoteStore(partial(self._request, address))
+        store = self.store_of(address)
         if origin:
             params["origin"] = origin_as_json(origin)
             params["options"].setdefault("id", str(uuid.uuid4()))
-            return await self._sub_lane(address, message, store, str(params["options"]["id"]))
+            if options.get("handoff") and (parent := self.host.lanes.get_lane(origin.lane)):
+                return await self._hand_off(address, message, parent)
+            return await self._sub_lane(address, message)
         notes: asyncio.Queue[Any] = asyncio.Queue()
         asking = self.in_background(
             _noting(self._request(address, message, notes.put_nowait), notes)
@@ -218,19 +236,53 @@ class WireTransport(Transport):
         self.in_background(_relay(lane, store, notes, asking))
         return lane
 
+    def store_of(self, address: str) -> RemoteStore:
+        return RemoteStore(partial(self._request, address))
+
+    async def _hand_off(self, address: str, message: Request, parent: Lane) -> Lane:
+        """A sub-lane whose deltas are its parent's."""
+        deltas: asyncio.Queue[Delta | None] = asyncio.Queue()
+
+        async def relay() -> None:
+            while delta := await deltas.get():
+                await parent.relay(delta)
+
+        relaying = self.in_background(relay())
+        try:
+            return await self._sub_lane(address, message, deltas.put_nowait)
+        finally:
+            deltas.put_nowait(None)
+            await asyncio.wait([relaying])
+
     async def _sub_lane(
-        self, address: str, message: Request, store: RemoteStore, lane_id: str
+        self, address: str, message: Request, on_delta: Callable[[Delta], None] | None = None
     ) -> Lane:
         """On one store, the child is followed there. Otherwise its parent stays up for it."""
-        host, notes = self.host, list[Request]()
+        host = self.host
+        params = message["params"]
+        lane_id = str(params["options"]["id"])
+        was_made = False
+
+        def take_note(note: Request) -> None:
+            nonlocal was_made
+            was_made = True
+            if on_delta and (delta := note["params"].get("delta")):
+                on_delta(Delta(**delta))
+
         try:
             while not await host.store.info(lane_id):
-                outcome = await self._request(address, message, notes.append)
-                if not await host.store.info(lane_id):
-                    await (store.copy_to(host, lane_id) if outcome["ended"] else asyncio.sleep(0.5))
+                # A later request could come in the middle of a reply, and get only its end.
+                params["deltas"] = on_delta is not None and not was_made
+                outcome = await self._request(address, message, take_note)
+                if await host.store.info(lane_id):
+                    break
+                if outcome["ended"]:
+                    await self.store_of(address).copy_to(host, lane_id)
+                else:
+                    await asyncio.sleep(0.5)
         except OlaneError as error:
             if not await host.store.info(lane_id):
-                if notes:  # so it was made
+                if was_made:
                     raise UnknownOutcomeError(error.message, error.code) from error
                 raise
         return await host.lanes.load(lane_id)
@@ -243,7 +295,7 @@ class WireTransport(Transport):
 
 async def _send(message: Request, call: Call, deadline: asyncio.Timeout | None, link: Link) -> Any:
     await link.enter_window()
-    inner = InnerCalls(link, call) if call.origin else None
+    inner = InnerCalls(link, call, message) if call.origin else None
     try:
         if deadline and (when := deadline.when()):
             message["meta"]["timeout"] = max(when - asyncio.get_running_loop().time(), 0.001)
