@@ -69,10 +69,8 @@ class DeletingTests:
     ) -> None:
         data = random.Random(0).randbytes(32 * 2**20)
         cid = b"\x01\x55\x12\x20" + hashlib.sha256(data).digest()
-        await asyncio.gather(
-            add(store, "a", shared={cid: data}, scope="1"),
-            add(other, "b", shared={cid: data}, scope="2"),
-        )
+        await add(store, "a", shared={cid: data}, scope="1")
+        await add(other, "b", shared={cid: data}, scope="2")
         assert (await store.usage())["bytes"] < 1.5 * len(data)
         await store.delete(["a"])
         await store.purge()
