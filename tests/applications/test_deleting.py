@@ -78,6 +78,7 @@ async def test_a_whole_thread_goes_in_one_call_with_its_open_and_queued_turns(st
         await host.lanes.submit("slow", "o://chat", **turn)
         await gate.entered.wait()
         queued = await host.lanes.submit("queued", "o://chat", **turn)
+        await host.lanes.create_lane("never started", "o://chat", **turn)
         everything = await ids(host, scope="ann")
 
         assert set(await delete_thread(host, "t", scope="ann")) == everything

@@ -61,7 +61,8 @@ async def delete_thread(
 
     doomed = await find()  # first, so that a refusal cancels nothing
     _check_none_is_live([info for info in doomed if not (info.thread == thread or info.parent)])
-    if unfinished := [info for info in doomed if info.thread == thread and _is_live(info)]:
+    unfinished = [info for info in doomed if info.thread == thread and not info.status.ended]
+    if unfinished:
         await cancel_unfinished(host, unfinished)
         doomed = await find()
     _check_none_is_live(doomed)
