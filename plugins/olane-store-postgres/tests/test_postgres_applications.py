@@ -1,26 +1,31 @@
-"""Workflows, threads, handoffs, files and forks: all of `tests/applications`, on PostgreSQL."""
+"""The tests of workflows, threads, handoffs, files and forks, on PostgreSQL."""
 
 import importlib
-from pathlib import Path
+import inspect
 
 import pytest
+from test_across_processes import shop  # noqa: F401
+from test_exports import export  # noqa: F401
 
-APPLICATIONS = Path(__file__).parents[3] / "tests" / "applications"
+SUBJECTS = [
+    "across_processes",
+    "deleting",
+    "exports",
+    "files",
+    "handoff",
+    "lane_forks",
+    "restoring",
+    "threads",
+    "workflows",
+]
 
-
-def adopt(module):
-    """Its fixtures, and its tests under names that say where each is from."""
-    for name, value in vars(module).items():
-        if name.startswith("test_"):
-            globals()[f"{module.__name__}_{name.removeprefix('test_')}"] = value
-        elif type(value) is type(store_url):
-            assert globals().setdefault(name, value) is value, f"Two fixtures are named {name}."
+for subject in SUBJECTS:
+    for name, test in vars(importlib.import_module(f"test_{subject}")).items():
+        if name.startswith("test_") and "store_url" in inspect.signature(test).parameters:
+            globals()[name.replace("test_", f"test_{subject}_", 1)] = test
+del test
 
 
 @pytest.fixture
 def store_url(url):
     return url
-
-
-for path in sorted(APPLICATIONS.glob("test_*.py")):
-    adopt(importlib.import_module(path.stem))
