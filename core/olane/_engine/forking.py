@@ -1,6 +1,7 @@
 """What a fork keeps of the lane that it starts from."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -10,8 +11,8 @@ from olane._journal.state import LaneState
 from olane._journal.steps import STOP, WORKFLOW_KEY
 from olane._nodes.branches import branch_of
 from olane._schema.json import to_json
-from olane._values.errors import invalid_parameters
-from olane.records import Child, Cycle, InnerCall, Record, Reply, Result
+from olane._values.errors import ErrorCode, invalid_parameters
+from olane.records import Attempt, Child, Cycle, InnerCall, Record, Reply, Result, Status
 
 
 def cut(state: LaneState, records: Sequence[Record], step: int | None) -> int:
@@ -48,10 +49,14 @@ class KeptCalls:
     """The records of a workflow's calls that its fork starts with, and so does not make again."""
 
     def __init__(
-        self, state: LaneState, records: Sequence[Record], failed_sub_lanes: Collection[str]
+        self, state: LaneState, records: Sequence[Record], sub_lanes: Mapping[str, bool]
     ) -> None:
+        """`sub_lanes` says for the id of each stored one whether it completed."""
         self._state = state
-        self._failed_sub_lanes = failed_sub_lanes
+        self._sub_lanes = sub_lanes
+        # If the lane is a fork itself, these were made before it, and may never have been again.
+        inherited = takewhile(lambda record: type(record) is not Status, records)
+        self._inherited = {each.call: each for each in inherited if type(each) is Attempt}
         self._children = {each.call: each for each in records if type(each) is Child}
         self._ends: dict[str, int] = {}  # the place of each call's last record
         self._starts: dict[str, int] = {}
@@ -63,10 +68,32 @@ class KeptCalls:
 
     def up_to(self, step: int | None) -> list[Record]:
         """`step` is the number of the last call to keep."""
-        own = list(self._state.inner_calls.get(WORKFLOW_KEY, {}).values())
+        own = self._inside(WORKFLOW_KEY)
         if step is not None:
             _check_step(self._state, step, len(own), "calls")
         return [record for _, record in sorted(self._kept(own[:step]), key=lambda each: each[0])]
+
+    def keeps_its_keys(self, step: int | None) -> bool:
+        """A call that may have taken effect needs its old key. A deliberate repeat does not."""
+        own = self._inside(WORKFLOW_KEY)
+        if step is None or not any(map(self._had_an_effect, own[step:])):
+            return True
+        for inner in own[:step]:
+            attempt = self._attempt(inner.call)
+            is_cut_off = attempt and attempt.repeatable and not self._is_over(inner)
+            if is_cut_off and self._had_an_effect(inner):
+                raise invalid_parameters(
+                    f"Call {inner.call} of lane {self._state.start.id} was cut off, and needs its "
+                    "idempotency key again. Fork from before that call, or with no step."
+                )
+        return False
+
+    def _inside(self, key: str) -> list[InnerCall]:
+        return list(self._state.inner_calls.get(key, {}).values())
+
+    def _attempt(self, key: str) -> Attempt | None:
+        call = self._state.calls.get(key)
+        return (call.attempt if call else None) or self._inherited.get(key)
 
     def _kept(self, calls: Sequence[InnerCall]) -> Iterator[tuple[int, Record]]:
         made_again: list[str] = []  # after these, the code goes another way than before
@@ -106,7 +133,7 @@ class KeptCalls:
 
     def _failed(self, inner: InnerCall) -> bool:
         if child := self._children.get(inner.call):
-            return child.id in self._failed_sub_lanes
+            return not self._sub_lanes.get(child.id)
         result = self._result(inner.call)
         return result is not None and result.error is not None
 
@@ -118,19 +145,22 @@ class KeptCalls:
         )
 
     def _had_an_effect(self, inner: InnerCall) -> bool:
-        call = self._state.calls.get(inner.call)
-        if inner.action == "spawn" or (call and call.attempt and not call.attempt.read_only):
+        attempt = self._attempt(inner.call)
+        if inner.action == "spawn" or (attempt and not attempt.read_only):
             return True
-        inside = self._state.inner_calls.get(inner.call, {})
-        return any(map(self._had_an_effect, inside.values()))
+        return any(map(self._had_an_effect, self._inside(inner.call)))
 
     def _as_it_ended(self, inner: InnerCall) -> Iterator[tuple[int, Record]]:
         key = inner.call
         yield self._starts[key], replace(inner, outcome=None)
+        # A fork of this fork may make it again, and must then know of these.
+        for each in self._inside(key):
+            yield from (self._as_it_ended if self._is_over(each) else self._to_be_made_again)(each)
         if result := self._result(key):
-            call = self._state.calls[key]
-            if start := call.attempt or call.unstarted:
-                yield self._ends[key], replace(start, reaches_tool=False)
+            if attempt := self._attempt(key):
+                yield self._ends[key], replace(attempt, reaches_tool=False)
+            elif refused := self._state.calls[key].unstarted:
+                yield self._ends[key], replace(refused, read_only=True)
             yield self._ends[key], result
         elif child := self._children.get(key):
             yield self._ends[key], replace(inner, outcome=to_json(child.id))
@@ -140,13 +170,27 @@ class KeptCalls:
     def _to_be_made_again(self, inner: InnerCall) -> Iterator[tuple[int, Record]]:
         key = inner.call
         start = self._starts[key]
-        call = self._state.calls.get(key)
-        inside = list(self._kept(list(self._state.inner_calls.get(key, {}).values())))
-        if inner.action == "spawn" and not self._result(key):
-            yield start, replace(inner, fork_of=child_id(self._state, key))
-        elif call and call.attempt and not (call.attempt.repeatable or self._result(key)):
+        inside = list(self._kept(self._inside(key)))
+        if inner.action == "spawn":
+            own = child_id(self._state, key)
+            earlier = own if own in self._sub_lanes else inner.fork_of
+            if earlier:
+                yield start, replace(inner, fork_of=earlier)
+        elif attempt := self._unsettled_attempt(key):
             yield start, inner
-            yield start, call.attempt  # with no result, so a person is asked how it went
+            yield start, attempt  # with no result, as after a crash
         elif inside:
             yield start, inner
         yield from inside
+
+    def _unsettled_attempt(self, key: str) -> Attempt | None:
+        """That of a side effect which was cut off, or which ran and left no result."""
+        attempt = self._attempt(key)
+        result = self._result(key)
+        if attempt is None or attempt.read_only:
+            return None
+        if result and (attempt.repeatable or result.code != ErrorCode.INVALID_RESPONSE):
+            return None
+        # An edit does not go with a fork, so a repeat would have other values under the same key.
+        is_repeatable = attempt.repeatable and attempt.requested is None
+        return replace(attempt, repeatable=is_repeatable, reaches_tool=True)

@@ -10,6 +10,7 @@ from olane._engine import forking
 from olane._engine.rules import Plan
 from olane._engine.sub_lanes import REQUEST_OF_A_FORK
 from olane._journal.state import LaneState
+from olane._journal.store import LaneQuery
 from olane._lanes import finding
 from olane._lanes.tracked import TrackedLane
 from olane._schema.json import load_payload
@@ -69,11 +70,15 @@ async def as_a_fork(
     if state.start.workflow:
         plan = await _with_its_calls(supervisor, plan, source, step)
     else:
+        was_answered = state.turns > state.earlier_turns
         position = forking.cut(state, records, step)
         state = journal.state_at(position)
-        if state.conversation is None or state.was_turned_away:
+        if state.conversation is None or not was_answered:
             return await _from_its_start(plan, source, state)
-    (cid, _), *_ = await supervisor.store.read(source.id, position - 1)
+    blocks = await supervisor.store.read(source.id, position - 1)
+    if not blocks:
+        raise OlaneError(f"Lane {source.id} was deleted.", ErrorCode.NOT_FOUND)
+    cid, _ = blocks[0]
     return _following(plan, Link(cid, source.id, position), state.turns)
 
 
@@ -113,7 +118,7 @@ def _following(plan: Plan, link: Link | None, turns: int) -> Plan:
 
 
 async def _from_its_start(plan: Plan, source: TrackedLane, state: LaneState) -> Plan:
-    """The model never had its intent, so the fork stands in its place, and does not need it."""
+    """The model never answered its intent, so the fork stands in its place and does not need it."""
     given = [state.given_messages] if state.given_messages else []
     files = [await source.journal.read_file(each) for each in state.files]
     return _following(evolve(plan, records=given, files=files), state.previous, state.earlier_turns)
@@ -129,12 +134,9 @@ async def _with_its_calls(
             "make the calls that are left, so cancel it first.",
             ErrorCode.INVALID_STATE,
         )
-    failed = set()
-    for lane_id in state.children:
-        info = await supervisor.store.info(lane_id)
-        if not (info and info.status is LaneStatus.COMPLETED):
-            failed.add(lane_id)
-    kept = forking.KeptCalls(state, source.journal.records(), failed).up_to(step)
-    # A call that failed may have taken effect after all, so it is made again under its old key.
-    key_base = state.key_base if step is None else ""
+    children = await supervisor.store.lanes(LaneQuery(parent=source.id, scope=state.start.scope))
+    sub_lanes = {info.id: info.status is LaneStatus.COMPLETED for info in children}
+    calls = forking.KeptCalls(state, source.journal.records(), sub_lanes)
+    kept = calls.up_to(step)
+    key_base = state.key_base if calls.keeps_its_keys(step) else ""
     return evolve(plan, start=replace(plan.start, key_base=key_base), records=kept)

@@ -1,0 +1,137 @@
+"""A workflow's fork repeats no side effect, however its lane ended."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from applications_support import Bank, Parrot, running
+
+from helpers import Gate
+from olane import Call, LaneFailedError, LaneNode, OlaneError, tool, workflow
+
+
+@tool(read_only=True)
+async def check() -> None:
+    raise OlaneError("The depot is shut.")
+
+
+def shop(*tools, **options):
+    return LaneNode("o://shop", tools=[check, *tools], **options)
+
+
+async def failure_of(running_lane):
+    with pytest.raises(LaneFailedError) as failed:
+        await running_lane
+    return failed.value.lane
+
+
+async def test_a_fork_of_a_fork_keeps_the_effect_that_followed_a_caught_error(store_url):
+    bank = Bank()
+
+    @workflow
+    async def settle(call: Call) -> str:
+        with suppress(OlaneError):
+            await call.tool(check)
+        return await call.tool(bank.pay, cents=9)
+
+    async with running(store_url, shop(bank.pay, settle)) as host:
+        lane = await host.lanes.run_workflow("o://shop", "settle")
+        assert (await (await lane.fork()).fork()).result == "paid 9"
+    assert bank.paid == [9]
+
+
+async def test_a_fork_of_a_fork_keeps_the_effects_inside_a_call_that_it_makes_again(store_url):
+    bank = Bank()
+
+    @workflow
+    async def part(call: Call) -> None:
+        await call.tool(bank.pay, cents=1)
+        await call.tool(check)
+
+    @workflow
+    async def settle(call: Call) -> None:
+        with suppress(OlaneError):
+            await call.tool(part)
+        await call.tool(bank.pay, cents=2)
+
+    async with running(store_url, shop(bank.pay, part, settle)) as host:
+        lane = await host.lanes.run_workflow("o://shop", "settle")
+        await (await lane.fork()).fork(step=1)
+    assert bank.paid == [1, 2, 2]
+
+
+async def test_a_sub_lane_that_one_fork_never_reached_is_carried_on_by_the_next(store_url):
+    bank = Bank()
+    is_open = [True, False, True]
+
+    @workflow
+    async def delegate(call: Call) -> str:
+        if not is_open.pop(0):
+            await asyncio.Event().wait()
+        return (await call.spawn("go")).result
+
+    script = [[("pay", {"cents": 1})], ValueError("The model broke.")]
+    async with running(store_url, shop(bank.pay, delegate, model=Parrot(go=script))) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "delegate"))
+        del script[1]
+        first = await host.lanes.submit("Again.", "o://shop", previous=lane, fork=True)
+        while len(is_open) > 1:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await first.cancel()
+        assert (await first.fork()).result == "parrot: go"
+    assert bank.paid == [1]
+
+
+async def test_a_person_is_asked_about_an_effect_whose_result_could_not_be_kept(store_url):
+    paid = []
+
+    @tool
+    async def pay():
+        paid.append(1)
+        return object()
+
+    @workflow
+    async def settle(call: Call) -> str:
+        return await call.tool(pay)
+
+    async with running(store_url, shop(pay, settle)) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "settle"))
+        fork = await lane.fork()
+        await fork.resolve(result="paid")
+        assert ((await fork.wait()).result, paid) == ("paid", [1])
+
+
+@pytest.mark.parametrize("later", ["nothing", "an effect"])
+async def test_a_call_that_was_cut_off_is_made_again_only_under_its_own_key(store_url, later):
+    bank = Bank()
+    gate = Gate()
+    keys = []
+
+    @tool(idempotent=True)
+    async def ship(call: Call) -> None:
+        keys.append(call.idempotency_key)
+        if len(keys) == 1:
+            await asyncio.Event().wait()
+
+    @workflow
+    async def fulfil(call: Call) -> None:
+        calls = [call.tool(ship)]
+        if later == "an effect":
+            calls.append(call.use("o://shop", "block"))
+        else:
+            gate.entered.set()
+        await asyncio.gather(*calls)
+
+    async with running(store_url, shop(bank.pay, gate.tool, ship, fulfil)) as host:
+        lane = await host.lanes.submit("Ship.", "o://shop", workflow="fulfil")
+        await gate.entered.wait()
+        while not keys:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        await lane.cancel()
+        gate.opened.set()
+        if later == "nothing":
+            assert (await lane.fork(step=1)).status == "completed"
+        else:
+            with pytest.raises(OlaneError, match="was cut off"):
+                await lane.fork(step=1)
+    assert len(set(keys)) == 1
