@@ -296,7 +296,7 @@ class InnerCall(_Record, tag="inner", frozen=True):
     """
 
     call: str
-    action: Literal["use", "spawn", "ask", "wait_until", "now"]
+    action: Literal["use", "spawn", "ask", "wait_until", "now", "files"]
     address: str = ""
     method: str = ""
     digest: str = ""

@@ -135,6 +135,7 @@ class Calls:
                 starts_before,
                 was_interrupted,
                 has_own_effects=call is None or call.tool.has_own_effects,
+                is_a_workflow=call is not None and call.tool.workflow,
             )
         verdict = recovery.after_failure(self._state, request.key, failure, self._runner.deps)
         if isinstance(verdict, Wait):
@@ -151,8 +152,9 @@ class Calls:
         was_interrupted: bool,
     ) -> Result:
         def leaves_doubt(error: OlaneError) -> bool:
-            has_own_effects = call.tool.has_own_effects
-            failure = recovery.Failure(error, starts_before, was_interrupted, has_own_effects)
+            failure = recovery.Failure(
+                error, starts_before, was_interrupted, call.tool.has_own_effects, call.tool.workflow
+            )
             return recovery.outcome_is_unknown(self._state, request.key, failure)
 
         invoke = partial(self._invoke, request, call, attempt)

@@ -2,7 +2,7 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 from uuid import NAMESPACE_URL, uuid5
@@ -20,8 +20,8 @@ from olane._schema.json import digest, escape_surrogates, load_payload, to_json
 from olane._values import world
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, Suspended
-from olane._values.files import File, with_files
-from olane.records import InnerCall, Json, Result
+from olane._values.files import File, describe, with_files
+from olane.records import Attachment, InnerCall, Json
 
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
@@ -86,20 +86,30 @@ class LaneCall(Call):
         subject = address, str(method or ""), digest(values)
         key = self._inner().next_key(self.name_for(key, *subject))
         arguments = to_json(values)
-        result = await self._do(
-            await self._inner().as_recorded(InnerCall(key, "use", *subject), values),
-            lambda: self._inner().use(key, address, method, arguments),
-        )
-        if result.error is not None:
-            raise error_of(result)
-        return load_payload(result.value) if not result.files else await self._with_files(result)
 
-    async def _with_files(self, result: Result) -> Any:
-        files = [await self._runner.read_file(each) for each in result.files]
-        return with_files(load_payload(result.value), files)
+        async def work() -> Any:
+            result = await self._inner().use(key, address, method, arguments)
+            if result.error is not None:
+                raise error_of(result)
+            value = load_payload(result.value)
+            return with_files(value, await self._read(result.files)) if result.files else value
 
-    async def files(self) -> list[File]:
-        return await self._runner.lane.files()
+        asked = await self._inner().as_recorded(InnerCall(key, "use", *subject), values)
+        return await self._do(asked, work)
+
+    async def _read(self, files: Iterable[Attachment]) -> list[File]:
+        return [await self._runner.read_file(each) for each in files]
+
+    async def files(self, *, key: str | None = None) -> list[File]:
+        asked = InnerCall(self._inner().next_key(self.name_for(key, "files")), "files")
+
+        async def work() -> list[File]:
+            # Recorded, since code that runs again would also get those of its later calls.
+            at_hand = {digest(describe(each)): each for each in self._runner.state.files}
+            names = self._outcome(asked, lambda: to_json(list(at_hand)))
+            return await self._read(at_hand[name] for name in names if name in at_hand)
+
+        return await self._do(asked, work)
 
     async def spawn(
         self, intent: str, node: str | None = None, *, key: str | None = None, **options: Any
@@ -149,13 +159,16 @@ class LaneCall(Call):
         """For a call that reaches no tool. Its outcome is recorded, and stands from then on."""
 
         async def work() -> Any:
-            recorded = self._inner().recorded(asked.call)
-            if recorded is None or recorded.outcome is None:
-                recorded = replace(asked, outcome=outcome())
-                self._runner.record(recorded)
-            return load_payload(recorded.outcome)
+            return self._outcome(asked, outcome)
 
         return await self._do(asked, work)
+
+    def _outcome(self, asked: InnerCall, outcome: Callable[[], Json]) -> Any:
+        recorded = self._inner().recorded(asked.call)
+        if recorded is None or recorded.outcome is None:
+            recorded = replace(asked, outcome=outcome())
+            self._runner.record(recorded)
+        return load_payload(recorded.outcome)
 
     def begin_workflow(self) -> None:
         """Now, since even code that makes no call any more must answer for the recorded ones."""

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from attrs import frozen
 
 from olane._engine.waits import new_wait
-from olane._journal.keys import is_inside, outer_key, outer_keys
+from olane._journal.keys import outer_key, outer_keys
 from olane._journal.state import LaneState
 from olane._journal.steps import CallState
 from olane._schema.json import load_payload, to_json, to_jsonable
@@ -40,6 +40,7 @@ class Failure:
     starts_before: int
     was_interrupted: bool  # whether an earlier try may have taken effect
     has_own_effects: bool
+    is_a_workflow: bool
 
 
 def after_restart(state: LaneState, key: str, *, is_repeatable: bool, may_suspend: bool) -> Verdict:
@@ -93,19 +94,32 @@ def outcome_is_unknown(state: LaneState, key: str, failure: Failure) -> bool:
     call = state.calls.get(key)
     if not (call and call.attempt):
         return False
-    if any(is_inside(spawn, key) for spawn in state.open_spawns):
+    if _has_an_unsettled_call(state, key):
         return True
     inner_effects = list(_effects_inside(state, call.key))
-    if not all(each.result for each in inner_effects):
-        return True
     error = failure.error
     is_lost = isinstance(error, UnknownOutcomeError)
     was_refused = call.starts == failure.starts_before
     if is_lost or was_refused:
         return not call.attempt.read_only or bool(inner_effects)
-    if error.code is ErrorCode.TIMEOUT and inner_effects:
+    # A workflow has no timeout, so that is only the error of one of its calls.
+    if error.code is ErrorCode.TIMEOUT and inner_effects and not failure.is_a_workflow:
         return True
     return failure.was_interrupted and failure.has_own_effects and error.code in _INCONCLUSIVE
+
+
+def _has_an_unsettled_call(state: LaneState, key: str) -> bool:
+    """What a person has said of a call covers all the calls inside it."""
+    for inner_key in state.inner_calls.get(key, ()):
+        inner = state.calls.get(inner_key)
+        if inner and inner.result:
+            continue
+        has_started = inner and inner.attempt and not inner.attempt.read_only
+        if has_started or inner_key in state.open_spawns:
+            return True
+        if _has_an_unsettled_call(state, inner_key):
+            return True
+    return False
 
 
 def _effects_inside(state: LaneState, key: str) -> Iterator[CallState]:

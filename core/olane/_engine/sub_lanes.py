@@ -125,13 +125,13 @@ class SubLane:
         if (refused := self._state.calls.get(self._key)) and refused.result:
             raise error_of(refused.result)
         recorded = self._state.inner_calls[self._outer_key][self._key]
-        if recorded.outcome:  # the lane that this one is a fork of ran it
-            return await runner.other_lanes.load(load_payload(recorded.outcome), self._options)
         task = asyncio.current_task()
         assert task
         if may_suspend:
             runner.calls.followers.add(task)
         try:
+            if recorded.outcome:  # the lane that this one is a fork of ran it
+                return await runner.other_lanes.load(load_payload(recorded.outcome), self._options)
             child = await self._follow(may_suspend)
         except StoreError as error:  # which says nothing of the sub-lane
             if not may_suspend:

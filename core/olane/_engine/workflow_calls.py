@@ -1,19 +1,20 @@
 """The calls of a workflow, which may have many tasks, and must make each recorded call again.
 
 A run that follows another gets the recorded results in the recorded order, so that its tasks take
-the same turns. Nothing new starts until it has come back to every recorded call.
+the same turns. The first run gets them in that order too, one at a time. Nothing new starts until
+a run has come back to every recorded call.
 """
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from olane._engine import recovery
 from olane._engine.inner_calls import InnerCalls
 from olane._journal.keys import outer_key
-from olane._values.errors import Suspended
+from olane._values.errors import OlaneError, Suspended
 from olane.records import Child, InnerCall, Result
 
 if TYPE_CHECKING:
@@ -42,17 +43,24 @@ class WorkflowCalls(InnerCalls):
         self.lost_its_process = False
         self._moved = asyncio.Event()
         self._may_end: defaultdict[str, asyncio.Event] = defaultdict(asyncio.Event)
-        self._script = self._read_script() if self._missing else []
+        self._records_read = 0 if self._missing else len(runner.entries)
+        self._script = self._read_script()
         self._has_ended = {key for is_end, key in self._script if is_end}
-        self._replay = asyncio.create_task(self._play()) if self._script else None
-        if self._replay:
-            runner.calls.tasks.add(self._replay)
-            self._replay.add_done_callback(runner.calls.tasks.discard)
+        self._replay = self._in_background(self._play()) if self._script else None
+        self._last_handover: asyncio.Task[None] | None = None
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._runner.calls.tasks.add(task)
+        task.add_done_callback(self._runner.calls.tasks.discard)
+        return task
 
     def _read_script(self) -> list[tuple[bool, str]]:
-        """In order, whether each record is the end of a call or its start, and the call's key."""
+        """In order, whether each new record is the end of a call or its start, and its key."""
+        records = self._runner.entries[self._records_read :]
+        self._records_read += len(records)
         script = []
-        for record in self._runner.entries:
+        for record in records:
             if (
                 type(record) not in (InnerCall, Result, Child)
                 or outer_key(record.call) != self._key
@@ -69,13 +77,34 @@ class WorkflowCalls(InnerCalls):
         for is_end, key in self._script:
             if not is_end:
                 is_in_step = is_in_step and await self._until_it_is_made(key)
-                continue
-            self._may_end[key].set()
-            if is_in_step and (task := self._tasks.get(key)):
-                is_alone = len(self._tasks) == 1
-                await asyncio.wait([task])
-                if not is_alone:
-                    await self.settle()
+            elif is_in_step:
+                await self._hand_over(key)
+            else:
+                self._may_end[key].set()
+
+    async def _hand_over(self, key: str, after: asyncio.Task[None] | None = None) -> None:
+        """Let a call that has ended return, and give the workflow time to act on that."""
+        if after:
+            await asyncio.wait([after])
+        self._may_end[key].set()
+        if task := self._tasks.get(key):
+            is_alone = len(self._tasks) == 1
+            await asyncio.wait([task])
+            if not is_alone:
+                await self.settle()
+
+    async def _until_earlier_ends_are_handed_over(self, key: str) -> None:
+        """A result is recorded a while before it returns, so another could overtake it."""
+        if len(self._tasks) == 1 and (self._last_handover is None or self._last_handover.done()):
+            self._records_read = len(self._runner.entries)
+            return
+        for is_end, ended in self._read_script():
+            if is_end and ended in self._tasks and not self._runner.stopped:
+                self._has_ended.add(ended)
+                handover = self._hand_over(ended, self._last_handover)
+                self._last_handover = self._in_background(handover)
+        if key in self._has_ended:
+            await self._may_end[key].wait()
 
     async def _until_it_is_made(self, key: str) -> bool:
         """False if the workflow stops making calls first."""
@@ -127,7 +156,13 @@ class WorkflowCalls(InnerCalls):
                 await asyncio.wait([self._replay])
             if self._difference:
                 raise Suspended
-            return await work()
+            try:
+                value = await work()
+            except OlaneError:
+                await self._until_earlier_ends_are_handed_over(key)
+                raise
+            await self._until_earlier_ends_are_handed_over(key)
+            return value
         except Suspended:
             await self._let_the_other_tasks_go_on(key)
             raise

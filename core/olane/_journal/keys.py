@@ -15,10 +15,6 @@ def outer_keys(key: str) -> Iterator[str]:
         yield key
 
 
-def is_inside(key: str, outer: str) -> bool:
-    return key.startswith(f"{outer}.")
-
-
 def call_order(key: str) -> list[tuple[int, str]]:
     """Sorts keys in the order in which their calls were asked for."""
     return [(len(part), part) for part in key.split(".")]

@@ -165,7 +165,7 @@ class Call(Generic[Deps]):
         """The time, in UTC. In a lane it is recorded, so code that runs again gets the same."""
         return datetime.fromtimestamp(world.now_ms() / 1000, UTC)
 
-    async def files(self) -> list[File]:
+    async def files(self, *, key: str | None = None) -> list[File]:
         """The lane's files so far: those of its intent, and those that its tools returned."""
         raise _needs_lane("files")
 

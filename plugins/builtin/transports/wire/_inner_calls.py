@@ -87,7 +87,7 @@ class InnerCalls:
             case ["now"]:
                 return (await call.now(key=key)).timestamp()
             case ["files"]:
-                return await call.files()
+                return await call.files(key=key)
         raise OlaneError(f"There is no inner call {action!r:.80}.")
 
     async def _settle(self) -> None:
