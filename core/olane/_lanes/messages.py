@@ -8,6 +8,7 @@ from olane._journal.state import LaneState
 from olane._journal.steps import STOP, CallState
 from olane._lanes import finding
 from olane._lanes.answers import load_child
+from olane._lanes.threads import turn_before
 from olane._lanes.tracked import TrackedLane
 from olane._schema.json import load_payload
 from olane._values.chat import ChatMessage
@@ -33,18 +34,21 @@ async def messages_up_to(
             asked += not state.start.previous_position
         if turns is None or asked < turns:
             parts.append(list(_given(state)))
-        position = state.previous.position if state.previous else 0
-        lane = await _lane_before(supervisor, state)
+        lane, position = await _lane_before(supervisor, state)
     return [message for part in reversed(parts) for message in part]
 
 
-async def _lane_before(supervisor: "Supervisor", state: LaneState) -> TrackedLane | None:
-    start = state.start
+async def _lane_before(
+    supervisor: "Supervisor", state: LaneState
+) -> tuple[TrackedLane | None, int]:
+    """With the position up to which a fork keeps it. One that left the queue replaces nothing."""
+    has_its_own_past = state.previous or state.start.fork_of
+    if state.is_queued and (state.status.ended or not has_its_own_past):
+        return await turn_before(supervisor, state.start), 0
     if state.previous:
-        return await finding.linked(supervisor, state.previous, start.scope)
-    if state.is_queued and not start.fork_of:
-        return await finding.relative(supervisor, start.after, start.scope)
-    return None
+        lane = await finding.linked(supervisor, state.previous, state.start.scope)
+        return lane, state.previous.position
+    return None, 0
 
 
 def _given(state: LaneState) -> Iterator[ChatMessage]:

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 from olane._journal.signals import PASSED
 from olane._journal.state import LaneState
+from olane._journal.store import LaneQuery
 from olane._lanes import finding
 from olane._lanes.answers import OwnedWait, current_waits
+from olane._lanes.cancelling import cancel_children
 from olane._lanes.claiming import claim
 from olane._lanes.following import Follower
 from olane._lanes.tracked import WAITS_THAT_A_TURN_ENDS, TrackedLane
 from olane._values.errors import ErrorCode, OlaneError, StoreError
-from olane.records import Link, Signal, Turn
+from olane.records import Link, Signal, Start, Turn
 
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
@@ -24,8 +26,7 @@ async def take_turn(supervisor: "Supervisor", state: LaneState) -> Turn | str:
     """Returns once the earlier turns have ended, or else with the reason why one cannot."""
     start = state.start
     found = Turn(state.previous, state.earlier_turns) if state.previous or start.fork_of else None
-    earlier_id = start.after
-    while earlier := await _load(supervisor, earlier_id, start.scope):
+    while earlier := await turn_before(supervisor, start):
         if why := await _until_it_ends(supervisor, earlier):
             return f"The turn before it, lane {earlier.id}, has not ended. {why}"
         # One that was cancelled in the queue never had the conversation, and never waited it out.
@@ -33,18 +34,34 @@ async def take_turn(supervisor: "Supervisor", state: LaneState) -> Turn | str:
             found = Turn(Link(earlier.journal.head), earlier.state.turns)
         if not earlier.state.is_queued:
             break
-        earlier_id = earlier.state.start.after
+        start = earlier.state.start
     return found or Turn()
 
 
-async def _load(supervisor: "Supervisor", lane_id: str, scope: str) -> TrackedLane | None:
+async def turn_before(supervisor: "Supervisor", start: Start) -> TrackedLane | None:
+    """For a turn that was queued. If it has its own past, the one before it can be deleted."""
+    lane = await _load(supervisor, start.after)
+    if lane and _comes_before(lane.state.start, start):
+        return lane
+    query = LaneQuery(scope=start.scope, thread=start.thread, before=start.id, limit=1)
+    for info in await supervisor.store.lanes(query):
+        if info.turn < start.turn:
+            return await _load(supervisor, info.id)
+    return None
+
+
+def _comes_before(one: Start, other: Start) -> bool:
+    """An id can be used again after a delete, and an imported lane can name any."""
+    return (one.scope, one.thread) == (other.scope, other.thread) and one.turn < other.turn
+
+
+async def _load(supervisor: "Supervisor", lane_id: str) -> TrackedLane | None:
     try:
-        lane = await finding.load(supervisor, lane_id)
+        return await finding.load(supervisor, lane_id)
     except OlaneError as error:
         if error.code is not ErrorCode.NOT_FOUND:
             raise
         return None
-    return lane if lane.state.start.scope == scope else None
 
 
 async def _until_it_ends(supervisor: "Supervisor", lane: TrackedLane) -> str | None:
@@ -58,6 +75,8 @@ async def _until_it_ends(supervisor: "Supervisor", lane: TrackedLane) -> str | N
         except OlaneError as error:
             return None if error.code is ErrorCode.NOT_FOUND else str(error)
         if lane.state.status.ended:
+            if lane.state.open_spawns:  # which another host may not have stopped yet
+                await cancel_children(supervisor, lane, wait=True)
             return None
         waits = await current_waits(supervisor, lane)
         stays_for = [each.wait for each in waits if each.wait.kind not in WAITS_THAT_A_TURN_ENDS]

@@ -6,7 +6,14 @@ from olane import Conversation
 from olane.kit import LaneState, Runner
 from olane.plugins.capabilities._chat import Message
 from olane.plugins.capabilities._files import with_files_shown
-from olane.plugins.capabilities._past import Past, given_part, joined, past_of, without_native
+from olane.plugins.capabilities._past import (
+    Past,
+    given_part,
+    is_left_out,
+    joined,
+    past_of,
+    without_native,
+)
 from olane.records import NO_USAGE
 
 
@@ -26,9 +33,9 @@ class History:
         """This lane and every one before it, newest first. Each is read when it is asked for."""
         state = self._state
         yield state
-        while state.previous:
-            state = await self._runner.other_lanes.state_at(state.previous)
-            if not state.was_turned_away:
+        while link := state.previous:
+            state = await self._runner.other_lanes.state_at(link)
+            if not is_left_out(self._runner, state, link):
                 yield state
 
     @property

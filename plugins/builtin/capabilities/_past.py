@@ -11,10 +11,11 @@ import msgspec
 from attrs import frozen
 from msgspec.structs import replace
 
-from olane import Answer, ErrorCode, OlaneError
+from olane import Answer, ErrorCode, Middleware, OlaneError
 from olane.kit import LaneState, Runner, characters_of, child_id
 from olane.plugins.capabilities._chat import Message, files_of, from_chat
 from olane.plugins.capabilities._loaders import prompts_of
+from olane.plugins.capabilities._own_tools import FINAL_ANSWER
 from olane.records import Link, Recap, Reply, Setup
 
 _MOST_PARTS = 16
@@ -109,7 +110,7 @@ async def _part_of(runner: Runner, state: LaneState, link: Link) -> tuple[Part, 
         messages += given.messages
         characters = given.characters
     setup = state.setup
-    speaker: LaneState | None = None if state.was_turned_away else state
+    speaker: LaneState | None = None if is_left_out(runner, state, link) else state
     while speaker and speaker.conversation:
         if speaker.summarized:
             messages = []
@@ -118,9 +119,31 @@ async def _part_of(runner: Runner, state: LaneState, link: Link) -> tuple[Part, 
         messages += _own_messages(speaker, keep_native=speaker is state)
         characters += speaker.characters
         speaker = await _splice_handoff(runner, speaker, messages)
-    if link.position and state.handoff and type(messages[-1]) is Reply:
-        del messages[-1]  # the answer that the fork gives afresh
+    if link.position and state.handoff:
+        _drop_the_answer(messages)
     return new_part(messages, characters, setup, link), summary
+
+
+def is_left_out(runner: Runner, state: LaneState, link: Link) -> bool:
+    """Whether a guardrail refused an earlier lane's intent, or may have been about to.
+
+    A guardrail judges only the new intent, so a cancel in time would get any text past it.
+    """
+    if state.was_turned_away:
+        return True
+    is_unjudged = state.turns == state.earlier_turns and state.definition.middleware
+    if not is_unjudged or link.position or state.start.previous_position:
+        return False  # a fork links only to a lane whose intent was answered
+    return any(type(layer).model is not Middleware.model for layer in runner.middleware)
+
+
+def _drop_the_answer(messages: list[Message]) -> None:
+    """That of a handoff, which a fork gives afresh."""
+    last = messages[-1]
+    if type(last) is Reply:
+        del messages[-1]
+    elif type(last) is tuple and [each.call.name for each in last] == [FINAL_ANSWER]:
+        del messages[-2:]
 
 
 def _own_messages(state: LaneState, *, keep_native: bool) -> list[Message]:

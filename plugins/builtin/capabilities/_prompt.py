@@ -4,7 +4,7 @@ import inspect
 from functools import lru_cache
 
 from olane import Capability, CapabilityType, ErrorCode, OlaneError
-from olane.kit import CAPABILITIES, Draft, LaneCall, Runner, Schema, Tool
+from olane.kit import CAPABILITIES, Draft, LaneCall, LaneState, Runner, Schema, Tool
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._names import legal_names
@@ -65,13 +65,22 @@ async def _later_effects(runner: Runner) -> str:
     link = runner.state.previous
     assert link
     kept = (await runner.other_lanes.state_at(link)).calls
+    source = (await runner.other_lanes.load(link.lane)).state
     effects = [
         call
-        for key, call in (await runner.other_lanes.load(link.lane)).state.calls.items()
-        if call.request and call.attempt and not call.attempt.read_only
+        for key, call in source.calls.items()
+        if call.request and call.attempt and _had_an_effect(source, key)
         if not (key in kept and kept[key].attempt)
     ]
     return await prompts_of(runner).message("later_effects", calls=effects) if effects else ""
+
+
+def _had_an_effect(state: LaneState, key: str) -> bool:
+    call = state.calls.get(key)
+    if call and call.attempt and not call.attempt.read_only:
+        return True
+    inside = state.inner_calls.get(key, {}).values()
+    return any(each.action == "spawn" or _had_an_effect(state, each.call) for each in inside)
 
 
 async def _listed_before(runner: Runner) -> set[tuple[str, str]]:
