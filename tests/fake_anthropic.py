@@ -92,7 +92,9 @@ def _check_tools(tools):
         _require(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", tool["name"]), f"bad name {tool['name']}")
         _require(schema.get("type") == "object", "input_schema.type must be 'object'")
         _require(not {"anyOf", "oneOf", "allOf"} & set(schema), "no combinators at the top level")
-        _require(jsonschema_rs.meta.is_valid(schema), "input_schema: JSON schema is invalid")
+        # The API reads every schema as draft 2020-12, whatever the schema says of itself.
+        as_2020 = schema | {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+        _require(jsonschema_rs.meta.is_valid(as_2020), "input_schema: JSON schema is invalid")
         for key in schema.get("properties", ()):
             _require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), f"bad property key {key}")
 

@@ -7,6 +7,8 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import jsonschema_rs
+
 KEY = "sk-test-0123456789abcdef"
 USAGE = {
     "prompt_tokens": 100,
@@ -75,6 +77,25 @@ def _check_files(request):
             raise ValueError("You uploaded an unsupported image or file")
 
 
+def check_schema(schema):
+    assert schema["type"] == "object"
+    assert "properties" in schema, "object schema missing properties"
+    assert not {"anyOf", "oneOf", "allOf", "enum", "const", "not"} & set(schema)
+    as_2020 = schema | {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    jsonschema_rs.meta.validate(as_2020)
+    parts = [schema]
+    while parts:
+        each = parts.pop()
+        if isinstance(each, list):
+            parts += each
+        elif isinstance(each, dict):
+            parts += each.values()
+            if each.get("type") in ("array", ["array", "null"]):
+                assert isinstance(each.get("items"), dict), "array schema missing items"
+            if isinstance(each.get("pattern"), str):
+                re.compile(each["pattern"])
+
+
 def _check(request):
     _check_files(request)
     json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
@@ -83,8 +104,7 @@ def _check(request):
     assert "tools" in request or "parallel_tool_calls" not in request
     for function in (each["function"] for each in request.get("tools", ())):
         assert re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", function["name"])
-        assert function["parameters"]["type"] == "object"
-        assert not {"anyOf", "oneOf", "allOf"} & set(function["parameters"])
+        check_schema(function["parameters"])
     unanswered, seen = [], set()
     for message in request["messages"]:
         if message["role"] == "tool":

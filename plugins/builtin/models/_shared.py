@@ -1,7 +1,6 @@
 """What the models behind a vendor's SDK have in common."""
 
 import asyncio
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -75,14 +74,6 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     except ValueError:
         arguments = None  # it was cut short; its answer says so
     return arguments if isinstance(arguments, dict) else {}
-
-
-def object_schema(text: str) -> dict[str, Any]:
-    """APIs refuse a combinator at the top of a schema, so it is said another way."""
-    schema: dict[str, Any] = json.loads(text) | {"type": "object"}
-    if combined := {key: schema.pop(key) for key in ("anyOf", "oneOf", "allOf") if key in schema}:
-        schema |= {"if": True, "then": combined} if "if" not in schema else {}
-    return schema
 
 
 def check_settings(settings: Mapping[str, Any], client_class: str) -> None:

@@ -1,7 +1,6 @@
 """A conversation as the body of a request."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,7 +9,8 @@ from olane.kit import to_json
 from olane.plugins.models._body import base64_of
 from olane.plugins.models._files import PDF, FileLimits
 from olane.plugins.models._request import GrowingRequest
-from olane.plugins.models._shared import arguments_of, object_schema
+from olane.plugins.models._schemas import schema_for_anthropic
+from olane.plugins.models._shared import arguments_of
 from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
 
 _CACHED = {"type": "ephemeral"}
@@ -18,7 +18,6 @@ _NO_TOOLS = {
     "tools": [{"name": "unavailable", "input_schema": {"type": "object"}}],
     "tool_choice": {"type": "none"},
 }
-_LEGAL_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 class Request(GrowingRequest):
@@ -103,10 +102,5 @@ def _tool_result(call_id: str, answer: Answer) -> dict[str, Any]:
 
 
 def _tool(spec: ToolSpec) -> dict[str, Any]:
-    """What the API refuses in a schema is said another way. The lane still checks the original."""
-    schema = object_schema(spec.schema)
-    for name in [name for name in schema.get("properties", ()) if not _LEGAL_KEY.fullmatch(name)]:
-        pattern = re.sub(r"[\\^$.*+?()[\]{}|/]", r"\\\g<0>", name)
-        schema.setdefault("patternProperties", {})[f"^{pattern}$"] = schema["properties"].pop(name)
     described = {"description": spec.description} if spec.description else {}
-    return {"name": spec.name, **described, "input_schema": schema}
+    return {"name": spec.name, **described, "input_schema": schema_for_anthropic(spec)}

@@ -9,7 +9,8 @@ from olane.kit import to_json
 from olane.plugins.models._body import base64_of
 from olane.plugins.models._files import PDF, FileLimits
 from olane.plugins.models._request import GrowingRequest
-from olane.plugins.models._shared import arguments_of, object_schema
+from olane.plugins.models._schemas import schema_for_openai
+from olane.plugins.models._shared import arguments_of
 from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
 
 
@@ -82,6 +83,6 @@ def _tool_result(call_id: str, answer: Answer) -> dict[str, Any]:
 
 
 def _tool(spec: ToolSpec) -> dict[str, Any]:
-    parameters = {"properties": {}, **object_schema(spec.schema)}
+    parameters = schema_for_openai(spec)
     function = {"name": spec.name, "description": spec.description, "parameters": parameters}
     return {"type": "function", "function": function}
