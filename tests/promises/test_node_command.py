@@ -105,7 +105,7 @@ def test_the_option_that_the_cycle_limits_error_names_raises_the_limit(tools):
 def test_the_line_that_the_cycle_limits_error_gives_goes_on_with_the_same_tools(tools, tmp_path):
     store = "--store", f"sqlite:///{tmp_path / 'team.db'}"
     failed = command("run", "job", *tools(), "--model", "looking", *store)
-    line = re.findall(r"olane (run .*--previous.*)", failed.stderr)[-1]
+    line = re.findall(r"olane (fork .*)", failed.stderr)[-1]
     assert succeed(*shlex.split(line))["sequence"][1]["result"] == ["card 4242"]
 
 

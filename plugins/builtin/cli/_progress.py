@@ -1,8 +1,9 @@
 """A running lane at a terminal."""
 
 from olane import Event, Lane
-from olane.kit import one_line, printable, result_text
+from olane.kit import WORKFLOW_KEY, one_line, printable, result_text
 from olane.plugins.cli.support import Console
+from olane.records import Attempt, Result
 
 
 class Progress:
@@ -10,6 +11,7 @@ class Progress:
         self._console, self._lane = console, lane
         self._streams = console.out.isatty()
         self._typed = ""
+        self._last_call = ""  # the key of the call on the last line
         self.last_text = ""
 
     def show(self, event: Event) -> None:
@@ -19,28 +21,43 @@ class Progress:
         if event.type == "delta":
             self._console.note("  (the model's reply failed; asking again)", dim=True)
         elif event.type == "attempt":
-            self._console.note(
-                f"> {one_line(f'{event.data.method} {event.data.arguments}', 160)}", fg="cyan"
-            )
+            self._show_start(event.data)
         elif event.type == "result":
-            call = self._lane.state.calls[event.data.call]
-            # Say whose result it is, unless it comes right after its call.
-            named = (
-                ""
-                if call.attempt and len(self._lane.state.turn) < 2
-                else f"{one_line(call.name, 64)}: "
-            )
-            self._console.note(
-                f"  {named}{one_line(result_text(event.data), 160)}",
-                fg="red" if event.data.error else None,
-                dim=not event.data.error,
-            )
+            self._show_result(event.data)
         elif event.type == "step" and event.data.error and event.data.type != "stop":
             self._console.note(f"  {one_line(event.data.error)}", fg="yellow")
         return None
 
+    def _is_the_workflow(self, key: str) -> bool:
+        """It starts again after each wait, and its result is the lane's."""
+        return key == WORKFLOW_KEY and bool(self._lane.state.start.workflow)
+
+    def _show_start(self, attempt: Attempt) -> None:
+        if attempt.reaches_tool and not self._is_the_workflow(attempt.call):
+            line = one_line(f"{attempt.method} {attempt.arguments}", 160)
+            self._console.note(f"> {line}", fg="cyan")
+            self._last_call = attempt.call
+
+    def _show_result(self, result: Result) -> None:
+        if self._is_the_workflow(result.call):
+            return
+        state = self._lane.state
+        call = state.calls[result.call]
+        name = one_line(call.name or call.key, 64)
+        if state.start.fork_of and not (call.request or call.attempt or result.error):
+            name += " (kept)"
+        # Say whose result it is, unless it comes right after its call.
+        is_alone = self._last_call == call.key and len(state.turn) < 2
+        self._last_call = ""
+        self._console.note(
+            f"  {'' if is_alone else f'{name}: '}{one_line(result_text(result), 160)}",
+            fg="red" if result.error else None,
+            dim=not result.error,
+        )
+
     def _type(self, text: str) -> None:
-        if self._streams:
+        # A delta of a typed result has no text. That result is printed once it is checked.
+        if self._streams and text:
             self._typed += text
             print(printable(text), end="", file=self._console.out, flush=True)
 

@@ -23,16 +23,25 @@ from olane.records import Wait
 _REF = click.argument("ref")
 _CALL = click.argument("call", required=False)
 _BY = click.option("--by", default=user_name, metavar="NAME", help="Who answers. Default: you.")
-_BY_ITSELF = ("time", "model", "node")
+_BY_ITSELF = ("time", "model", "node", "turn")
+
+
+def _call_text(wait: Wait, edited: str | None = None) -> str:
+    place = f" at {wait.address}" if wait.address else ""
+    return f"{wait.method}(){place} with {edited or wait.arguments}"
 
 
 def describe_wait(wait: Wait) -> str:
-    call = f"{wait.method}() at {wait.address} with {wait.arguments}"
+    call = _call_text(wait)
     if wait.kind == "approval":
         note = f"\n  | {one_line(wait.question, 500)}" if wait.question else ""
         return f"Call {wait.call} needs approval: {call}{note}"
     if wait.kind == "outcome":
         return f"The outcome of call {wait.call} is unknown: {call}. {wait.question}"
+    if wait.kind == "result":
+        return f"Call {wait.call} waits for its client's result: {call}"
+    if wait.kind == "turn":
+        return f"It waits for its turn in its thread. {one_line(wait.question, 500)}"
     if wait.kind == "node":
         return f"Call {wait.call} waits for {wait.address} to come back."
     if wait.kind in _BY_ITSELF:
@@ -104,6 +113,8 @@ def _ways(lane: Lane, wait: Wait, store: Sequence[str]) -> list[list[str]]:
         return [["approve", *target], ["deny", *target]]
     if wait.kind == "answer":
         return [["answer", *target, "TEXT"]]
+    if wait.kind == "result":
+        return [["resolve", *target, "--result", "JSON"], ["resolve", *target, "--failed"]]
     if wait.kind == "outcome":
         ways = (["--result", "JSON"], ["--retry"], ["--failed"])
         return [["resolve", *target, *way] for way in ways]
@@ -114,7 +125,7 @@ async def ask_on_the_spot(console: Console, lane: Lane) -> bool:
     """Put the open waits to the person at the terminal. True if they answered one."""
     answered = False
     for owner, wait in await lane.open_waits():
-        if wait.kind not in _BY_ITSELF:
+        if wait.kind in ("approval", "answer", "outcome"):
             console.note(describe_wait(wait), fg="yellow")
             if not await _ask(console, owner, wait):
                 break
@@ -160,8 +171,7 @@ async def _signal(
         lane = await host.lanes.load(await find_id(host, ref))
         wait = await send(lane)
         hold = why_held(await host.store.signals(lane.id))
-    arguments = edited or wait.arguments
-    what = f": {wait.method}() at {wait.address} with {arguments}" if wait.method else "."
+    what = f": {_call_text(wait, edited)}" if wait.method else "."
     console.report(
         {"id": lane.id, "call": wait.call, "done": done.lower()}, f"{done} call {wait.call}{what}"
     )
@@ -239,7 +249,7 @@ async def resolve_command(
     by: str,
     store: str | None,
 ) -> None:
-    """Say how a call with an unknown outcome went."""
+    """Say how a call with an unknown outcome went, or give a client tool's result."""
     given: dict[str, Any] = {"retry": retry, "failed": failed, "by": by}
     if result is not None:
         given["result"] = parse_json("--result", result)

@@ -21,7 +21,7 @@ from olane.kit import (
     why_held,
 )
 from olane.plugins import restore
-from olane.plugins.cli import _stats
+from olane.plugins.cli import _facts, _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
 from olane.plugins.cli.support import (
@@ -50,6 +50,7 @@ def local_time(ms: int) -> str:
     "--status", type=click.Choice([each.value for each in LaneStatus], case_sensitive=False)
 )
 @click.option("--scope", metavar="JSON", help="Only the lanes of this scope.")
+@click.option("--thread", metavar="NAME", help="Only the turns of this thread.")
 @click.option(
     "--limit",
     type=click.IntRange(1, 2**31),
@@ -63,6 +64,7 @@ async def lanes_command(
     console: Console,
     status: str | None,
     scope: str | None,
+    thread: str | None,
     limit: int | None,
     held: bool,
     stats: bool,
@@ -76,8 +78,11 @@ async def lanes_command(
             if held:
                 found = await restore.held(host, scope=wanted)
                 found = [info for info in found if status in (None, info.status)]
+                found = [info for info in found if thread in (None, info.thread)]
             else:
-                found = await host.lanes.list(status=status, scope=wanted, limit=limit + 1)
+                found = await host.lanes.list(
+                    status=status, scope=wanted, thread=thread, limit=limit + 1
+                )
                 found = [await _with_its_hold(host, info) for info in found]
             figures = await _stats.gather(host, found[:limit]) if stats else None
     except NoStoreError as error:
@@ -146,7 +151,7 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
     data = lane.as_json() | {
         name: getattr(start, name) for name in ("intent", "context", "node", "parent")
     }
-    data |= {"model": lane.state.model, "answers": answers}
+    data |= {"model": lane.state.model, "answers": answers} | _facts.as_json(lane.state)
     if holds:
         data["holds"] = holds
     if blocked:
@@ -158,7 +163,7 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
                 None,
                 (
                     _heading(lane),
-                    lane.get_execution_trace(),
+                    _trace(lane),
                     _answers_text(answers),
                     _holds_text(holds),
                     _answer(lane),
@@ -172,6 +177,8 @@ async def show_command(console: Console, ref: str, store: str | None) -> None:
 def _heading(lane: Lane) -> str:
     info, usage = lane.info, lane.usage
     cached = f" ({usage.cache_read_tokens:,} from the cache)" if usage.cache_read_tokens else ""
+    below = lane.state.sub_lane_tokens
+    of_sub_lanes = f", of which {below:,} in sub-lanes" if below else ""
     facts = {
         "Lane": lane.id,
         "CID": lane.cid,
@@ -180,11 +187,16 @@ def _heading(lane: Lane) -> str:
         "Scope": info.scope if lane.scope is not None else None,
         "Model": lane.state.model,
         "At first": lane.state.start.model if lane.state.model_was_changed else None,
-        "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out",
-        "Part of": info.parent,
-        "Follows": info.previous,
+        "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out{of_sub_lanes}",
     }
-    return table([(name, one_line(value)) for name, value in facts.items() if value])
+    rows = [*facts.items(), *_facts.as_rows(lane)]
+    return table([(name, one_line(value)) for name, value in rows if value])
+
+
+def _trace(lane: Lane) -> str:
+    if lane.state.start.params is None:
+        return lane.get_execution_trace()
+    return _facts.workflow_trace(lane.state)
 
 
 async def _signals(host: Host, lane: Lane) -> list[Signal]:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from olane import hookimpl
 
 _MODULES = {
-    "running": ("run", "resume", "cancel"),
+    "running": ("run", "resume", "fork", "cancel"),
     "inspecting": ("lanes", "show", "replay", "plugins"),
+    "threads": ("messages",),
     "answering": ("approve", "deny", "answer", "resolve"),
     "restoring": ("hold", "release"),
     "nodes": ("serve", "nodes", "use"),

@@ -1,18 +1,29 @@
-"""Running, resuming and cancelling a lane."""
+"""Running, resuming, forking and cancelling a lane."""
 
 import asyncio
 import shlex
 import signal
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from olane import Address, Host, Lane, LaneNode, LaneStatus, Node, OlaneError, OwnershipError
-from olane.kit import no_node, redacted_message
+from olane import (
+    Address,
+    ErrorCode,
+    File,
+    Host,
+    Lane,
+    LaneNode,
+    LaneStatus,
+    Node,
+    OlaneError,
+    OwnershipError,
+)
+from olane.kit import CAPABILITIES, no_node, redacted_message, workflow_intent
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, describe_wait, next_steps
 from olane.plugins.cli.support import (
@@ -24,11 +35,18 @@ from olane.plugins.cli.support import (
     command,
     count,
     find_id,
+    parse_json,
     reading_host,
     store_option,
     transport_option,
 )
 from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
+from olane.plugins.cli.workflows import (
+    node_with_workflow,
+    params_option,
+    read_params,
+    workflow_option,
+)
 from olane.plugins.mcp import mcp_nodes
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.records import Wait
@@ -44,10 +62,33 @@ _reach_option = click.option(
     metavar="ADDRESS",
     help="Let the lane use a node of another process, or a system node. May be repeated.",
 )
+_instructions_option = click.option(
+    "--instructions", metavar="TEXT", help="A system prompt, in place of the node's."
+)
+_max_cycles_option = click.option(
+    "--max-cycles", type=int, metavar="N", help="Default: MAX_CYCLES, or 20."
+)
+_token_budget_option = click.option(
+    "--token-budget", type=int, metavar="N", help="Fail the lane once it has used this many."
+)
+_time_budget_option = click.option(
+    "--time-budget", type=float, metavar="SECONDS", help="Of running, without its waits."
+)
 
 
 @command("run")
-@click.argument("intent")
+@click.argument("intent", required=False)
+@workflow_option
+@params_option
+@click.option(
+    "--file",
+    "attachments",
+    multiple=True,
+    metavar="PATH",
+    help="An image, a PDF or a text file that goes with the intent. May be repeated.",
+)
+@click.option("--thread", metavar="NAME", help="Make it the next turn of this conversation.")
+@click.option("--scope", metavar="JSON", help="The scope of the lane, and of its thread.")
 @tools_option
 @mcp_option
 @click.option(
@@ -56,7 +97,7 @@ _reach_option = click.option(
     help="Such as anthropic:MODEL or local. Default: the node's, or else OLANE_MODEL.",
 )
 @click.option("--node", metavar="ADDRESS", help="Which of the files' lane nodes takes the intent.")
-@click.option("--instructions", metavar="TEXT", help="A system prompt, in place of the node's.")
+@_instructions_option
 @click.option(
     "--offer",
     multiple=True,
@@ -67,14 +108,20 @@ _reach_option = click.option(
 @click.option(
     "--context", multiple=True, metavar="TEXT", help="Background for the intent. May be repeated."
 )
-@click.option("--max-cycles", type=int, metavar="N", help="Default: MAX_CYCLES, or 20.")
+@_max_cycles_option
+@_token_budget_option
+@_time_budget_option
 @_reach_option
 @transport_option
 @click.option("--previous", metavar="REF", help="Carry on that lane's conversation.")
 @_prompts_option
 async def run_command(
     console: Console,
-    intent: str,
+    intent: str | None,
+    workflow: str | None,
+    params: str | None,
+    attachments: Sequence[str],
+    scope: str | None,
     files: Sequence[Path],
     mcp: Sequence[Path],
     model: str | None,
@@ -85,8 +132,17 @@ async def run_command(
     transport: str,
     **given: Any,
 ) -> int:
-    """Turn an intent into tool calls, and print the answer."""
-    options = {name: value for name, value in given.items() if value not in (None, ())}
+    """Turn an intent into tool calls, or run a workflow, and print the answer."""
+    options = _options_given(given)
+    values = read_params(intent, workflow, params)
+    if workflow is not None:
+        options |= {"workflow": workflow, "params": values}
+        intent = workflow_intent(workflow, values)
+    assert intent is not None
+    if attachments:
+        options["files"] = [File(path) for path in attachments]
+    if scope is not None:
+        options["scope"] = parse_json("--scope", scope)
     loader = JinjaPromptLoader(prompts) if prompts else None
     joins = transport if reach else None
     async with host_with(
@@ -96,7 +152,9 @@ async def run_command(
             previous = await host.lanes.info(await find_id(host, options["previous"]))
             options["previous"] = previous.id
             agent = host.nodes.get(Address(previous.node), agent)
-        if node:
+        if workflow is not None:
+            agent = node_with_workflow(host, workflow, node)
+        elif node:
             agent = _lane_node(host, node)
         if named := _reach(host, agent, mcp, reach, follows="previous" in options):
             options["reach"] = named
@@ -106,6 +164,10 @@ async def run_command(
             await host.router.locate(address)
         lane = await host.lanes.submit(intent, agent, **options)
         return await _attend(console, host, lane, 0, _loading(files, mcp), store)
+
+
+def _options_given(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if value not in (None, ())}
 
 
 def _lane_node(host: Host, address: str) -> Node:
@@ -167,6 +229,74 @@ async def resume_command(
         return await _attend(console, host, lane, position, _loading(files, mcp), store)
 
 
+@command("fork")
+@click.argument("ref")
+@click.option(
+    "--step",
+    type=int,
+    metavar="N",
+    help="As `olane show` numbers them. Default: keep every call that ran.",
+)
+@tools_option
+@mcp_option
+@click.option("--model", metavar="M", help="Go on with this model.")
+@_instructions_option
+@_max_cycles_option
+@_token_budget_option
+@_time_budget_option
+@click.option("--thread", metavar="NAME", help="Make it the latest turn of this conversation.")
+@store_option
+@transport_option
+@_prompts_option
+async def fork_command(
+    console: Console,
+    ref: str,
+    step: int | None,
+    files: Sequence[Path],
+    mcp: Sequence[Path],
+    store: str | None,
+    transport: str,
+    prompts: str | None,
+    **given: Any,
+) -> int:
+    """Run a new lane that goes on from a step of another, and repeats no earlier call."""
+    loader = JinjaPromptLoader(prompts) if prompts else None
+    async with reading_host(store) as host:
+        source = await host.lanes.load(await find_id(host, ref))
+    start = source.state.start
+    options = _options_given(given) | {"previous": source.id}
+    options["fork"] = True if step is None else step
+    async with host_with(
+        files,
+        mcp=mcp,
+        address=start.node,
+        is_exact=True,
+        store=store,
+        transport=transport,
+        prompt_loader=loader,
+    ) as (host, _):
+        await _check_has_its_tools(host, source)
+        lane = await host.lanes.submit(start.intent, start.node, **options)
+        return await _attend(console, host, lane, 0, _loading(files, mcp), store)
+
+
+async def _check_has_its_tools(host: Host, source: Lane) -> None:
+    """Or a forgotten --tools would give a fork that runs, with nothing to call."""
+    specs = [spec for spec in source.state.tools.values() if spec.address not in ("", CAPABILITIES)]
+    for address in sorted({spec.address for spec in specs}):
+        try:
+            await host.router.locate(address)
+            tools = host.router.registry.find(address)[0].olane_tools
+        except OlaneError:
+            tools = {}
+        if not any(spec.address == address and spec.method in tools for spec in specs):
+            raise OlaneError(
+                f"Lane {source.id} had tools at {address}, and none of them is here. "
+                "Give the --tools and --mcp that it ran with.",
+                ErrorCode.NOT_CONFIGURED,
+            )
+
+
 @command("cancel")
 @click.argument("ref")
 @store_option
@@ -211,7 +341,7 @@ async def _attend(
                 if live:
                     progress.show(event)
                 if event.type == "status" and not console.as_json:
-                    _tell_of_an_outage(console, event.data.waits)
+                    _tell_of_delays(console, event.data.waits)
             if not (lane.waiting_on and console.can_ask and await ask_on_the_spot(console, lane)):
                 break
     except asyncio.CancelledError:
@@ -251,9 +381,9 @@ def _store_words(store: str | None) -> list[str]:
     return ["--store", redacted_message(store)] if store else []
 
 
-def _tell_of_an_outage(console: Console, waits: Sequence[Wait]) -> None:
+def _tell_of_delays(console: Console, waits: Sequence[Wait]) -> None:
     for wait in waits:
-        if wait.kind == "model":
+        if wait.kind in ("model", "turn"):
             console.note(describe_wait(wait), fg="yellow")
 
 
@@ -268,10 +398,18 @@ async def _sum_up(
     if lane.status is LaneStatus.FAILED:
         console.note(f"Error: {lane.error}", fg="red")
     if lane.status is LaneStatus.FAILED and lane.cycles:
-        go_on = ["run", "Go on.", "--previous", lane.id, *loading, *where]
+        go_on = ["fork", lane.id, *_to_go_on(lane), *loading, *where]
         console.note(f"A failed lane does not resume. To carry on: olane {shlex.join(go_on)}")
     console.note(
         f"{lane.status}, {count(lane.cycles, 'cycle')}, {count(lane.usage.total_tokens, 'token')}: "
         f"olane show {shlex.join([lane.cid, *where])}",
         dim=True,
     )
+
+
+def _to_go_on(lane: Lane) -> list[str]:
+    """The options with which the fork of a failed lane gets further, in the same conversation."""
+    words = ["--thread", lane.thread] if lane.thread else []
+    if lane.state.last_status.reason == "max_cycles":
+        words += ["--max-cycles", str(lane.max_cycles * 3)]
+    return words

@@ -36,7 +36,7 @@ tools_option = click.option(
     multiple=True,
     type=click.Path(path_type=Path),
     metavar="FILE.py",
-    help="Load every @tool function and every node in this file. May be repeated.",
+    help="Load every tool, workflow and node in this file. May be repeated.",
 )
 mcp_option = click.option(
     "--mcp",
@@ -45,6 +45,10 @@ mcp_option = click.option(
     metavar="FILE.json",
     help="Start each server of this mcpServers file as a node. May be repeated.",
 )
+
+
+class LooseTools(LaneNode):
+    """The node that the command makes for the files' functions."""
 
 
 def _load(path: Path) -> ModuleType:
@@ -109,7 +113,7 @@ def _has_hooks(module: ModuleType) -> bool:
 
 def _node_of(address: str, tools: list[Tool], files: Sequence[Path]) -> Node:
     try:
-        node = LaneNode(address, tools=tools)
+        node = LooseTools(address, tools=tools, description="")
     except TypeError as error:
         raise OlaneError(str(error), ErrorCode.NOT_CONFIGURED) from error
     node.olane_program = str(files[0].resolve()) if files else "olane run"
