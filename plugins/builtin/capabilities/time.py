@@ -180,7 +180,7 @@ def _rules_of(runner: Runner, host: Host) -> LaneOptions:
         "offer": state.definition.offer,
     }
     of_node = host.nodes[start.node].olane_defaults
-    if "model" in named or "model" not in of_node:
+    if state.model and ("model" in named or "model" not in of_node):  # a workflow has none
         if settings_of_model(host, start.node, state.model) != model_settings(runner.model):
             message = f"No later lane could have this lane's model, {state.model!r}."
             raise OlaneError(

@@ -1,9 +1,15 @@
-"""Intents that recur. Each occurrence is a lane, whose id makes it start only once."""
+"""Intents and workflows that recur. Each occurrence is a lane, whose id starts it only once."""
 
 from collections.abc import Iterable, Mapping
 
 from olane import Host, Node, hookimpl
-from olane.plugins.schedules._api import next_occurrence, schedule, schedules, unschedule
+from olane.plugins.schedules._api import (
+    next_occurrence,
+    schedule,
+    schedule_workflow,
+    schedules,
+    unschedule,
+)
 from olane.plugins.schedules._clock import Scheduler
 from olane.plugins.schedules._schedule import SCHEDULER, Schedule, settings_of_model
 
@@ -13,6 +19,7 @@ __all__ = [
     "Scheduler",
     "next_occurrence",
     "schedule",
+    "schedule_workflow",
     "schedules",
     "settings_of_model",
     "unschedule",

@@ -1,13 +1,21 @@
 """Making, listing and removing schedules."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any, Unpack
 from zoneinfo import ZoneInfo
 
 from olane import Address, ErrorCode, Host, OlaneError
-from olane.kit import ANY_SCOPE, LaneOptions, now_ms, options_as_json, scope_text
+from olane.kit import (
+    ANY_SCOPE,
+    LaneOptions,
+    RequestOptions,
+    now_ms,
+    options_as_json,
+    scope_text,
+    workflow_intent,
+)
 from olane.plugins.schedules import _storage
 from olane.plugins.schedules._occurrences import Occurrences
 from olane.plugins.schedules._schedule import (
@@ -23,6 +31,13 @@ from olane.plugins.schedules.checks import check_intent, check_lane, check_times
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
 _OF_ONE_LANE = frozenset({"id", "caller", "previous", "replaces", "parent_lane_id"})
+_WHY_NOT = {
+    "thread": "Each occurrence would cancel a turn that waits for a person. "
+    "An occurrence is told the result of the one before it anyway.",
+    "files": "Give the node a tool that returns the file, so that each occurrence reads it anew.",
+    "fork": "A fork is of one lane.",
+    "handoff": 'To let its lanes hand over, give offer=["handoff"].',
+}
 
 
 async def schedule(
@@ -52,6 +67,27 @@ async def schedule(
     return await make_schedule(host, name, intent, node, every, cron, timezone, first, options)
 
 
+async def schedule_workflow(
+    host: Host,
+    name: str,
+    node: str,
+    workflow: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    every: timedelta | None = None,
+    cron: str | None = None,
+    timezone: str | ZoneInfo | None = None,
+    first: datetime | None = None,
+    **options: Unpack[RequestOptions],
+) -> Schedule:
+    """As `schedule`, for a workflow. The node must be in this host, which checks the params."""
+    if not (isinstance(workflow, str) and workflow):
+        raise _bad(f"Name the workflow as text, got {workflow!r:.80}.")
+    asked: Any = {**options, "workflow": workflow, "params": params}
+    intent = workflow_intent(workflow, params)
+    return await make_schedule(host, name, intent, node, every, cron, timezone, first, asked)
+
+
 async def make_schedule(
     host: Host,
     name: str,
@@ -75,6 +111,7 @@ async def make_schedule(
         raise _bad(f"A schedule cannot keep the option {option}.")
     stored = options_as_json(options)
     node = str(Address(node))
+    _check_request(host, node, stored)
     check_lane(host, intent, node, stored)
     made = Schedule(
         name,
@@ -104,6 +141,15 @@ async def make_schedule(
             made = made._replace(first=old.first, first_was_given=old.first_was_given)
     await _storage.write(host.store, made)
     return made
+
+
+def _check_request(host: Host, node: str, options: Mapping[str, Any]) -> None:
+    for option, why in _WHY_NOT.items():
+        if options.get(option):
+            raise _bad(f"A schedule cannot keep the option {option}. {why}")
+    if options.get("workflow") and node not in host.nodes:
+        message = f"Start {node} before you schedule its workflow, so that its params are checked."
+        raise OlaneError(message, ErrorCode.INVALID_STATE)
 
 
 def _keeps_its_first(old: Schedule, new: Schedule) -> bool:

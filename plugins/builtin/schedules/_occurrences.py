@@ -52,7 +52,9 @@ class Occurrences:
             last = None
         if self._is_due(history, last):
             self._check_rules()
-            told = await self._tell_result(last, prompts, needs_last_result) if last else None
+            told = None
+            if last and not self._schedule.options.get("workflow"):  # which has no model to tell
+                told = await self._tell_result(last, prompts, needs_last_result)
             await self._record_and_start(number, await self._create(history, number, told))
             return False
         # Until it ends or waits, a power cut can still undo its start.

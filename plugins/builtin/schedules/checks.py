@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import datetime, timedelta
 from typing import Any
 
-from olane import CapabilityType, ErrorCode, Host, OlaneError
+from olane import CapabilityType, ErrorCode, Host, Node, OlaneError
 from olane.kit import did_you_mean, to_json
 from olane.plugins.schedules import _cron
 from olane.plugins.schedules._schedule import model_of
@@ -43,8 +43,12 @@ def check_lane(host: Host, intent: str, node: str, options: Mapping[str, Any]) -
     """`options` are JSON. A host without the node cannot know which names its hosts have."""
     text = to_json([intent, options])
     host.router.limits.check_size("The intent with its context", text, "input_bytes")
+    if "params" in options and not options.get("workflow"):
+        raise _bad("params are a workflow's. Name it with workflow=.")
     if node not in host.nodes:
         return
+    if options.get("workflow"):
+        _check_workflow(host.nodes[node], options["workflow"], options.get("params", {}))
     if options.get("model"):
         model_of(host, node, options["model"])
     of_node = host.nodes[node].olane_defaults.get("capabilities") or ()
@@ -52,6 +56,15 @@ def check_lane(host: Host, intent: str, node: str, options: Mapping[str, Any]) -
     for name in (*options.get("offer", ()), *options.get("enabled_capability_types", ())):
         if name not in known and name not in _STEPS_OF_THE_LOOP:
             raise _bad(f"Unknown capability {name!r:.80}.{did_you_mean(name, known)}")
+
+
+def _check_workflow(node: Node, name: str, params: Any) -> None:
+    tool = node.olane_tools.get(name)
+    if tool is None or not tool.workflow:
+        known = [each.name for each in node.olane_tools.values() if each.workflow]
+        way = " Mark it with @workflow." if tool else did_you_mean(name, known)
+        raise OlaneError(f"{node.address} has no workflow {name!r:.100}.{way}", ErrorCode.NOT_FOUND)
+    tool.signature.parameters.parse(params, name)
 
 
 def _bad(message: str) -> OlaneError:

@@ -1,11 +1,14 @@
 """`olane schedules`."""
 
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import click
 
 from olane import Host
-from olane.kit import ANY_SCOPE, from_json, one_line, to_json
+from olane.kit import ANY_SCOPE, LaneOptions, from_json, one_line, to_json, workflow_intent
 from olane.plugins.cli.support import (
     Console,
     command,
@@ -15,13 +18,20 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
+from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.cli.workflows import (
+    node_with_workflow,
+    params_option,
+    read_params,
+    workflow_option,
+)
 from olane.plugins.schedules import Schedule, next_occurrence, schedules, unschedule
 from olane.plugins.schedules._api import make_schedule
 
 
 @click.group("schedules")
 def group() -> None:
-    """Intents that recur. A running host with the node starts them."""
+    """Intents and workflows that recur. A running host with the node starts them."""
 
 
 @command("list", group)
@@ -61,8 +71,11 @@ def _scope_or_any(scope: str | None) -> Any:
 
 @command("add", group)
 @click.argument("name")
-@click.argument("intent")
-@click.option("--node", required=True, metavar="o://NAME", help="The lane node that takes it.")
+@click.argument("intent", required=False)
+@click.option("--node", metavar="o://NAME", help="The lane node that takes it.")
+@workflow_option
+@params_option
+@tools_option
 @click.option("--every", metavar="AGE", help="Such as 5m, 12h or 1d. The first is due at once.")
 @click.option("--cron", metavar="FIELDS", help="Instead of --every, such as '0 9 * * MON-FRI'.")
 @click.option("--timezone", metavar="ZONE", help="For --cron, such as Europe/Berlin. Default: UTC.")
@@ -71,8 +84,11 @@ def _scope_or_any(scope: str | None) -> Any:
 async def add_command(
     console: Console,
     name: str,
-    intent: str,
-    node: str,
+    intent: str | None,
+    node: str | None,
+    workflow: str | None,
+    params: str | None,
+    files: Sequence[Path],
     every: str | None,
     cron: str | None,
     timezone: str | None,
@@ -80,7 +96,16 @@ async def add_command(
     store: str | None,
 ) -> None:
     """Make or replace a schedule."""
-    async with Host(store=store, adopt=False) as host:
+    values = read_params(intent, workflow, params)
+    options: LaneOptions = {"scope": parse_json("--scope", scope)}
+    async with _host_for(files, store) as host:
+        if workflow is not None:
+            node = str(node_with_workflow(host, workflow, node).address)
+            intent = workflow_intent(workflow, values)
+            options |= {"workflow": workflow, "params": values}
+        if node is None:
+            raise click.UsageError("An intent needs --node o://NAME.")
+        assert intent is not None
         made = await make_schedule(
             host,
             name,
@@ -90,12 +115,23 @@ async def add_command(
             cron=cron,
             timezone=timezone,
             first=None,
-            options={"scope": parse_json("--scope", scope)},
+            options=options,
         )
     coming = f", next at {_next_as_text(made)}" if made.cron else ""
     console.report(
         _as_json(made), f"Scheduled {name}{coming}. It runs while a host serves {made.node}."
     )
+
+
+@asynccontextmanager
+async def _host_for(files: Sequence[Path], store: str | None) -> AsyncIterator[Host]:
+    """With no files it has no node, so that the schedule is for any program that has one."""
+    if files:
+        async with host_with(files, store=store) as (host, _):
+            yield host
+    else:
+        async with Host(store=store, adopt=False) as host:
+            yield host
 
 
 @command("remove", group)
