@@ -1,7 +1,9 @@
 """Making a lane's recorded calls again, without a model."""
 
 import json
+from base64 import b64decode
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from attrs import Factory, define, frozen
@@ -11,15 +13,13 @@ from olane import (
     Call,
     Capability,
     CapabilityResult,
-    Conversation,
-    Delta,
     ErrorCode,
+    File,
     Host,
     Lane,
     LaneStatus,
     Middleware,
-    Model,
-    ModelError,
+    ModelRequest,
     Node,
     Observer,
     OlaneError,
@@ -29,17 +29,18 @@ from olane import (
 from olane.kit import (
     ANY_SCOPE,
     CAPABILITIES,
+    WORKFLOW_KEY,
     LaneInfo,
     LaneQuery,
     LaneState,
     Suspended,
+    describe,
     load_payload,
     logger,
     outer_keys,
     redacted_message,
     to_json,
 )
-from olane.plugins.prompts import JinjaPromptLoader
 from olane.records import Attempt, Reply, Wait
 
 __all__ = ["Difference", "Rerun", "is_rerun", "rerun"]
@@ -80,13 +81,6 @@ class Rerun:
 def is_rerun(info: LaneInfo) -> bool:
     """Whether this lane is the record of a rerun of the lane that it follows."""
     return info.intent == f"Rerun {info.previous}"
-
-
-class _NoModel(Model):
-    name = "rerun"
-
-    async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
-        raise ModelError("A rerun calls no model.")
 
 
 @frozen
@@ -139,6 +133,12 @@ class _Confirmations(Middleware):
             self._approved.append((wait.address, wait.method))
         return agrees
 
+    async def model(
+        self, request: ModelRequest, proceed: Callable[[ModelRequest], Awaitable[Reply]]
+    ) -> Reply:
+        """For a sub-lane, of a tool that had none before."""
+        raise OlaneError("A rerun calls no model.", ErrorCode.NOT_AUTHORIZED)
+
     async def tool(self, call: ProposedCall, proceed: Callable[[], Awaitable[Any]]) -> Any:
         target = call.address, call.method
         if target in self._approved:
@@ -153,9 +153,9 @@ class _Confirmations(Middleware):
 
 
 class _Repeat(Capability):
-    """Stands in for `evaluate`, so that each call meets the usual reach, policy and journal."""
+    """The one step of a rerun's lane, so each call meets the usual reach, policy and journal."""
 
-    type = "evaluate"
+    type = "rerun"
     orchestrates = control_step = True
 
     def __init__(
@@ -176,7 +176,7 @@ class _Repeat(Capability):
         while self._done < len(self.calls) and not (report.difference and self._stop_early):
             recorded = self.current
             self.confirmations.start(recorded.call)
-            now = await self._again(call, recorded.call)
+            now = await self._again(call, recorded)
             if self.confirmations.was_refused:
                 report.skipped.append(recorded.call)
             # As text, since Python takes true for 1.
@@ -189,17 +189,38 @@ class _Repeat(Capability):
             "stop", str(report.difference or "Every call that ran gave the same result.")
         )
 
-    async def _again(self, call: Call, made: Attempt) -> dict[str, Any]:
+    async def _again(self, call: Call, recorded: _Recorded) -> dict[str, Any]:
+        made = recorded.call
+        arguments = load_payload(made.arguments)
         try:
-            arguments = load_payload(made.arguments)
-            key = str(self._done)
-            return {"result": await call.use(made.address, made.method, arguments, key=key)}
+            result = await call.use(made.address, made.method, arguments, key=str(self._done))
         except OlaneError as error:
             return {"error": error.message}
+        return {"result": _with_files_described(result, recorded.outcome.get("result"))}
+
+
+def _with_files_described(now: Any, before: Any) -> Any:
+    """A result as a journal has it, where a file is its name, type, size and CID."""
+    if isinstance(now, File):
+        return describe(now.attachment)
+    if isinstance(now, list):
+        items = dict(enumerate(before)) if isinstance(before, list) else {}
+        return [_with_files_described(item, items.get(index)) for index, item in enumerate(now)]
+    fields = before if isinstance(before, dict) else {}
+    if isinstance(now, dict):
+        return {name: _with_files_described(item, fields.get(name)) for name, item in now.items()}
+    if isinstance(now, str) and fields.keys() >= {"file", "cid"}:
+        # Bytes, which the model's call got as a file, and which code gets as base64.
+        with suppress(ValueError, OlaneError):
+            return describe(File(b64decode(now, validate=True)).attachment)
+    return now
 
 
 async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
-    """The outermost calls to tools, in order. A call that ran a sub-lane gives way to its calls."""
+    """The outermost calls to tools, in order.
+
+    A workflow gives way to its calls, and so does a call that ran a sub-lane.
+    """
     calls, events = lane.state.calls, [event async for event in lane.events()]
     spawners = {key for e in events if e.type == "child" for key in outer_keys(e.data.call)}
     outer = {key for inner in calls for key in outer_keys(inner)}
@@ -216,13 +237,27 @@ async def _recorded(host: Host, lane: Lane) -> AsyncIterator[_Recorded]:
         if not repeated.isdisjoint([made.call, *outer_keys(made.call)]):
             continue
         drives = made.address == CAPABILITIES and (made.call in outer or "." not in made.call)
-        if drives or made.call in spawners or made.method == "intent":
+        if drives or made.call in spawners or not _is_to_a_tool(host, lane.state, made):
             continue
         repeated.add(made.call)
-        if (result := calls[made.call].result) and result.error is not None:
+        result = calls[made.call].result
+        if result is None or result.cut_short:
+            continue
+        if result.error is not None:
             yield _Recorded(made, {"error": result.error}, lane.state)
-        elif result:
+        else:
             yield _Recorded(made, {"result": load_payload(result.value)}, lane.state)
+
+
+def _is_to_a_tool(host: Host, lane: LaneState, made: Attempt) -> bool:
+    """As against one that a model, a client or a workflow's code carried out."""
+    if made.method == "intent" or (lane.start.workflow and made.call == WORKFLOW_KEY):
+        return False
+    if made.address == CAPABILITIES:
+        return made.method not in ("handoff", *(spec.name for spec in lane.start.client_tools))
+    node = host.nodes.get(made.address)
+    tool = node.olane_tools.get(made.method) if node else None
+    return not (tool and tool.workflow)
 
 
 async def rerun(
@@ -276,17 +311,16 @@ async def _repeat(
     lanes = [original.state, *(each.lane for each in repeat.calls)]
     reach = dict.fromkeys(entry for lane in lanes for entry in lane.start.reach)
     others = [each for each in host.capabilities.values() if each.description]
+    given = original.state.start.files
+    files = [each for each in await original.files() if each.attachment in given] if given else []
     # As a follow-up it has the original's scope, and is deleted with it.
     lane = repeat.report.lane = await original.follow_up(
         f"Rerun {original.cid}",
-        model=_NoModel(),
+        workflow=repeat.type,
         capabilities=[repeat, *others],
         middleware=[repeat.confirmations, *_other_middleware(host, original, repeat, middleware)],
         reach=list(reach),
-        offer=(),
-        instructions="",
-        prompt_loader=JinjaPromptLoader(),
-        output=None,
+        files=files,
         time_budget=_NO_TIME_LIMIT,  # a person may take long to confirm
     )
     try:

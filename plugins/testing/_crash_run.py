@@ -13,6 +13,7 @@ from olane.testing._crash_arguments import Application, check_host_options
 from olane.testing._mortal_host import TIME_IS_UP, MortalHost, Point, ToolRun
 
 _ENGINE_SAYS_IT_STRAYED = "must make the same calls with the same values"
+_ANSWERED_FROM_OUTSIDE = ("approval", "answer", "outcome", "result")
 
 
 class RunFailedError(Exception):
@@ -155,7 +156,7 @@ class Run:
             if wait.question == TIME_IS_UP:
                 await lane.answer("Yes.", wait.call)
                 continue
-            if self._application.answer and wait.kind in ("approval", "answer", "outcome"):
+            if self._application.answer and wait.kind in _ANSWERED_FROM_OUTSIDE:
                 await _awaited(self._application.answer(self._state, lane, wait))
             for owner, still_open in await lane.open_waits():
                 if still_open.id == wait.id:
@@ -169,6 +170,9 @@ class Run:
         elif wait.kind == "answer":
             advice = "Answer it in `answer=`, with `await lane.answer(...)`."
             raise RunFailedError(f"The lane asks {wait.question!r}. {advice}")
+        elif wait.kind == "result":
+            advice = "Give it in `answer=`, with `await lane.resolve(wait.call, result=...)`."
+            raise RunFailedError(f"The client tool {wait.method}() needs its result. {advice}")
         else:
             raise RunFailedError(f"The lane waits for its {wait.kind}. {wait.question}")
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, Unpack
 from attrs import frozen
 
 from olane import Lane, Node
-from olane.kit import LaneOptions
+from olane.kit import LaneOptions, workflow_intent
 from olane.records import Wait
 from olane.testing._crash_arguments import Application
 from olane.testing._crash_run import (
@@ -43,7 +43,7 @@ class CrashReport:
 
 
 async def crash_test(
-    intent: str,
+    intent: str | None = None,
     *,
     setup: Callable[[], State | Awaitable[State]],
     nodes: Callable[[State], Node | Sequence[Node] | Awaitable[Node | Sequence[Node]]],
@@ -58,6 +58,7 @@ async def crash_test(
     Raises `CrashTestError` at the first run that goes wrong.
 
     Args:
+        intent: May be left out for a workflow, which `workflow` and `params` name.
         setup: Makes the state that outlasts a crash, such as a fake bank, afresh for each run.
         nodes: Makes each host's nodes from that state. The first one takes the intent.
         check: Asserts on the state and the lane, when the lane has ended.
@@ -68,6 +69,10 @@ async def crash_test(
         options: The lane's, such as `model` and `scope`.
     """
     __tracebackhide__ = True
+    if intent is None:
+        if not (name := options.get("workflow")):
+            raise TypeError("crash_test needs an intent, or workflow=.")
+        intent = workflow_intent(name, options.get("params"))
     application = Application(
         intent=intent,
         setup=setup,
@@ -157,6 +162,11 @@ def _accusation(culprit: ToolRun) -> str:
     name = culprit.tool.name
     if not culprit.tool.repeatable:
         return f"{name}() was retried by `answer`, and running it again does harm."
+    if culprit.tool.workflow:
+        return (
+            f"{name}() is a workflow, and running it again does harm. "
+            "Move what it does by itself into a tool, and call that with call.tool."
+        )
     advice = "Remove the flag, or make it safe to repeat under call.idempotency_key."
     if culprit.tool.read_only:
         advice = "Remove the flag, or make its change through call.use."
@@ -164,6 +174,8 @@ def _accusation(culprit: ToolRun) -> str:
 
 
 def _flag(run: ToolRun) -> str:
+    if run.tool.workflow:
+        return "a workflow"
     return "read_only" if run.tool.read_only else "idempotent" if run.tool.idempotent else "no flag"
 
 

@@ -25,9 +25,10 @@ from olane import (
     Step,
     hookimpl,
 )
-from olane.kit import CAPABILITIES, CallState, LaneOptions, cid_text, load_payload
+from olane.kit import CAPABILITIES, WORKFLOW_KEY, CallState, LaneOptions, cid_text, load_payload
 from olane.records import Reply, Signal, Wait
 from olane.testing._models import FunctionModel
+from olane.testing._recorded_inputs import keep_recorded_times, request_of
 
 _asking: ContextVar[Lane] = ContextVar("asking")
 
@@ -65,14 +66,13 @@ async def check_recording(
     async with Host(store="memory:", adopt=False, only=["store.memory"]) as archive:
         ids = (await import_lanes(archive, path)).lanes
         recorded = {each: await archive.lanes.load(each) for each in ids}
-    by_cid, line = {lane.cid: lane for lane in recorded.values()}, [recorded[ids[0]]]
-    while link := line[0].state.start.previous:
-        line.insert(0, by_cid[cid_text(link)])
+        line = _line_up_to(recorded[ids[0]], recorded)
+        requests = [await request_of(lane) for lane in line]
 
     playback = _Playback(recorded, normalise)
     playback.model.context_tokens = context_tokens
     # Whichever model a tool names for a sub-lane, it gets the recording.
-    names = {lane.state.start.model.partition(":")[0].lower() for lane in recorded.values()}
+    names = {lane.state.start.model.partition(":")[0].lower() for lane in recorded.values()} - {""}
     models = hookimpl(lambda: dict.fromkeys(names, lambda _: playback.model))
     real_models = [info.name for info in Host().plugins if "olane_models" in info.hooks]
     async with Host(
@@ -84,13 +84,23 @@ async def check_recording(
         adopt=False,
     ) as playback.host:
         await _start_nodes(playback.host, list(tools), line)
+        keep_recorded_times(playback.host, recorded)
         lane = None
-        for original in line:
-            lane = await playback.play(original, {"previous": lane} | options)
+        for original, request in zip(line, requests, strict=True):
+            lane = await playback.play(original, request | {"previous": lane} | options)
             if playback.difference:
                 raise AssertionError(playback.difference)
     assert lane
     return lane
+
+
+def _line_up_to(last: Lane, recorded: dict[str, Lane]) -> list[Lane]:
+    """The lanes that it follows or is a fork of, oldest first."""
+    by_cid = {lane.cid: lane for lane in recorded.values()}
+    line = [last]
+    while link := line[0].state.previous:
+        line.insert(0, recorded[link.lane] if link.lane else by_cid[cid_text(link.cid)])
+    return line
 
 
 async def _start_nodes(host: Host, given: list[Any], line: list[Lane]) -> None:
@@ -115,6 +125,20 @@ def _offered(lane: Lane) -> list[str]:
 def _number(wait: Wait) -> str:
     """Among the waits of its call."""
     return wait.call.rpartition(wait.key)[2]
+
+
+def _had_come(then: Lane, wait: Wait) -> bool:
+    """Journal version 1 does not say. A wait that is new is skipped too."""
+    inner = (calls.get(wait.key) for calls in then.state.inner_calls.values())
+    was_left_open = any(call and call.outcome is None for call in inner)
+    return then.state.start.version == 1 or not was_left_open
+
+
+def _calls(lane: Lane, step: Step) -> list[CallState]:
+    """A workflow comes after its calls, since a difference in one of those is the cause."""
+    if not lane.state.start.workflow:
+        return list(step.calls)
+    return sorted(step.calls, key=lambda call: call.key == WORKFLOW_KEY)
 
 
 def _steps(lane: Lane) -> list[Step]:
@@ -144,7 +168,7 @@ class _Playback:
 
     async def play(self, original: Lane, options: Any) -> Lane:
         start = original.state.start
-        kept = ("id", "caller", "context", "chat_history", "extra_instructions", "reach")
+        kept = ("id", "caller", "extra_instructions", "reach")
         rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
         rules |= {"scope": original.scope, "output": load_payload(start.output)}
         rules |= {"enabled_capability_types": start.capabilities if start.chosen else None}
@@ -167,7 +191,7 @@ class _Playback:
             return Reply("-")  # a summary, which only this model would read
         lane = _asking.get()
         self._compare(lane)
-        played = lane.state.turns - lane.state.start.earlier_turns
+        played = lane.state.turns - lane.state.earlier_turns
         if self.difference or played >= len(self._replies[lane.id]):
             raise ModelError(self.difference or self._recorded[lane.id].error or "No more turns.")
         return self._replies[lane.id][played]
@@ -178,6 +202,8 @@ class _Playback:
         for lane, wait in await root.open_waits():
             then = self._recorded[lane.id]
             if wait.kind == "time":
+                if not _had_come(then, wait):
+                    continue  # an answer came first, or the lane's end
                 lane.state.waits_by_key[wait.key][wait.id] = replace(wait, until=0)
                 self._skipping.append(lane)
                 answer: str | None = "null"
@@ -225,7 +251,7 @@ class _Playback:
             self._differs(lane, lane.cycles + 1, what.rstrip())
 
     def _change(self, then: Lane, now: Lane, old: Step, new: Step) -> str | None:
-        for before, after in zip_longest(old.calls, new.calls):
+        for before, after in zip_longest(_calls(then, old), _calls(now, new)):
             if what := self._call_change(then, now, before, after):
                 return what
         if old.type != new.type:
