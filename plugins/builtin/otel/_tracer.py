@@ -11,6 +11,7 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from olane import Call, CapabilityResult, Conversation, Host, LaneStatus, OlaneError
 from olane.kit import (
     CAPABILITIES,
+    WORKFLOW_KEY,
     LaneView,
     Tool,
     Tracer,
@@ -59,9 +60,17 @@ class GenAiTracer(Tracer):
     @contextmanager
     def lane(self, lane: LaneView) -> Iterator[Finish]:
         start, before = lane.state.start, lane.usage
-        attributes = _of_model(lane) | {"gen_ai.agent.name": start.node}
-        attributes |= {"olane.lane.parent": start.parent} if start.parent else {}
-        with self._span("invoke_agent", start.node, SpanKind.INTERNAL, attributes) as span:
+        if start.workflow:
+            operation, subject = "invoke_workflow", start.workflow
+            attributes = {"gen_ai.workflow.name": subject, "olane.address": start.node}
+        else:
+            operation, subject = "invoke_agent", start.node
+            attributes = _of_model(lane) | {"gen_ai.agent.name": start.node}
+        attributes["gen_ai.conversation.id"] = lane.id
+        for name in ("parent", "thread", "fork_of", "handoff"):
+            if fact := getattr(start, name):
+                attributes[f"olane.lane.{name}"] = fact
+        with self._span(operation, subject, SpanKind.INTERNAL, attributes) as span:
             try:
                 yield _ignore
             finally:
@@ -74,7 +83,7 @@ class GenAiTracer(Tracer):
                 if self._shows_content(span):
                     done = lane.status is LaneStatus.COMPLETED
                     answer = load_payload(lane.state.steps[-1].record.value) if done else None
-                    span.set_attributes(_content.exchange(lane.intent, answer))
+                    span.set_attributes(_content.exchange(lane.state, answer))
 
     @contextmanager
     def model(self, lane: LaneView, conversation: Conversation) -> Iterator[Finish]:
@@ -90,13 +99,17 @@ class GenAiTracer(Tracer):
         name = attributes["gen_ai.request.model"]
         with self._span("chat", name, SpanKind.CLIENT, attributes) as span:
             if self._shows_content(span):
-                span.set_attributes(_content.request(conversation))
+                span.set_attributes(_content.request(lane.state, conversation))
             yield finish
 
     @contextmanager
     def call(
         self, address: str, tool: Tool, arguments: Mapping[str, Any], call: Call
     ) -> Iterator[Finish]:
+        if _is_the_lanes_workflow(call):  # which has the lane's span
+            yield _ignore
+            return
+
         def finish(outcome: Any) -> None:
             if isinstance(outcome, CapabilityResult):
                 if outcome.error is not None:
@@ -132,6 +145,11 @@ class GenAiTracer(Tracer):
 
 def _ignore(_: Any) -> None:
     pass
+
+
+def _is_the_lanes_workflow(call: Call) -> bool:
+    is_first = getattr(call, "key", "") == WORKFLOW_KEY
+    return bool(is_first and call.lane and call.lane.state.start.workflow)
 
 
 def _of_model(lane: LaneView) -> dict[str, Any]:

@@ -19,7 +19,19 @@ from olane.kit import (
     outer_keys,
     result_text,
 )
-from olane.records import Attempt, Child, Notice, Prompt, Reply, Result, Signal, Status, Wait
+from olane.records import (
+    Attempt,
+    Child,
+    Json,
+    Notice,
+    Prompt,
+    Reply,
+    Result,
+    Signal,
+    Spent,
+    Status,
+    Wait,
+)
 
 _EVENTS = {
     "crash": "Its host died, and another took it up.",
@@ -28,6 +40,7 @@ _EVENTS = {
     "callback": "Its deps, a policy or middleware failed, and it was tried again.",
     "blocked": "It could not go on with that host's code or nodes.",
 }
+_END_BY_THEMSELVES = ("time", "model", "node", "turn")
 
 
 @frozen
@@ -49,6 +62,17 @@ class Run:
     start: int | None = None
     end: int | None = None
     approval: Any = None  # the answer to its last request for one
+    shown_to_approver: Json | None = None
+
+    @property
+    def arguments(self) -> Json | None:
+        """None if the journal does not have them, as for a tool's own call that was refused."""
+        call = self.call
+        if call.request or call.attempt:
+            return call.edited_arguments or call.arguments
+        if call.unstarted and call.result and call.result.error is None:
+            return call.unstarted.arguments  # a fork has kept it
+        return self.shown_to_approver
 
 
 @define
@@ -75,9 +99,17 @@ class Cycle:
 
 
 def _verdict(signal: Signal) -> str:
+    answer = load_payload(signal.value)
+    if _was_passed_over(answer):
+        return "Passed over by a new message"
     if signal.id.startswith("approval:"):
-        return "Approved" if load_payload(signal.value).get("approved") is True else "Denied"
+        return "Approved" if answer.get("approved") is True else "Denied"
     return "Resolved" if signal.id.startswith("outcome:") else "Answered"
+
+
+def _was_passed_over(answer: Any) -> bool:
+    """Whether a later turn of its thread ended the wait, so that nobody answered it."""
+    return isinstance(answer, dict) and "passed" in answer
 
 
 class Timeline:
@@ -147,7 +179,8 @@ class Timeline:
         last = self.cycles[-1] if self.cycles else None
         if last and not last.step:
             return last
-        name = last.step.record.next if last and last.step else "evaluate"
+        first = "workflow" if self.state and self.state.start.workflow else "evaluate"
+        name = last.step.record.next if last and last.step else first
         self.cycles.append(Cycle(len(self.cycles) + 1, self._last, name))
         return self.cycles[-1]
 
@@ -166,7 +199,12 @@ class Timeline:
                 self._reply(record, time)
             case Attempt():
                 run = self._run(record.call)
-                run.start = run.start or time
+                if record.reaches_tool:
+                    run.start = run.start or time
+            case Spent():
+                text = f"{record.usage.total_tokens:,} tokens went on a reply that was not kept."
+                cycle = self.cycles[-1] if self.cycles else self._open_cycle()
+                cycle.events.append((time, text, None, None))
             case Result():
                 self._run(record.call).end = time
             case Notice():
@@ -187,13 +225,15 @@ class Timeline:
         turn = Turn([*self._shown, *self._answers()], reply, self._last, time, self._afresh)
         self._open_cycle().turns.append(turn)
         self._shown, self._afresh, self._turns = [], False, self._turns + 1
-        number = self.journal.state.start.earlier_turns + self._turns
+        number = self.journal.state.earlier_turns + self._turns
         self._asked = [f"{number}.{index}" for index in range(1, len(reply.calls) + 1)]
 
     def _answers(self) -> list[Answer]:
         calls, self._asked = [self.journal.state.calls[key] for key in self._asked], []
         return [
-            Answer(call.request, done.shown or result_text(done), done.error is not None)
+            Answer(
+                call.request, done.shown or result_text(done), done.error is not None, done.files
+            )
             for call in calls
             if call.request and (done := call.result)
         ]
@@ -210,11 +250,15 @@ class Timeline:
             if wait.lane:
                 self._spawns[wait.lane] = wait.key, self._open_cycle()
             elif wait.kind == "approval" and wait.key in self.journal.state.calls:
-                self._run(wait.key)
+                self._run(wait.key).shown_to_approver = wait.arguments
 
     def _signal(self, signal: Signal, time: int) -> None:
         if wait := self.journal.state.waits.get(signal.id):
             answer = load_payload(signal.value)
+            if _was_passed_over(answer):
+                text = f"A new message came while call {wait.call} waited for its {wait.kind}."
+                self._open_cycle().events.append((time, text, None, None))
+                return
             self._open_cycle().events.append((time, signal.by, wait, answer))
             if wait.kind == "approval" and wait.key in self._runs:
                 self._runs[wait.key].approval = answer
@@ -256,7 +300,7 @@ class Timeline:
             for wait in self._waits
             if wait.id not in state.signals
             and not any(map(self._is_over, (wait.key, *outer_keys(wait.key))))
-            and (wait.kind not in ("time", "model", "node") or state.status is LaneStatus.WAITING)
+            and (wait.kind not in _END_BY_THEMSELVES or state.status is LaneStatus.WAITING)
         ]
 
 
