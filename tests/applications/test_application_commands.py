@@ -256,7 +256,7 @@ def test_a_scheduled_workflow_has_its_params_checked_and_runs_where_its_file_is_
     assert "Give --tools" in olane(*add, "notify", "--node", "o://agent", status=1).stderr
     assert "'order'" in olane(*add, "refund_order", *FLOWS, status=1).stderr
     assert data("schedules", "list") == []
-    olane(*add, "notify", *FLOWS)
+    assert "serves o://flows" in olane(*add, "notify", *FLOWS).stdout
     with Terminal("serve", "flows.py"):
         deadline = time.monotonic() + 60
         while not data("lanes", "--status", "completed"):

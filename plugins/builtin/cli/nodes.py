@@ -20,7 +20,7 @@ from olane.plugins.cli.support import (
     transport_option,
     until_stopped,
 )
-from olane.plugins.cli.toolbox import host_with
+from olane.plugins.cli.toolbox import host_with, served_address
 from olane.plugins.mcp import claim_stdio
 
 _FLAGS = {"readOnly": "read-only", "idempotent": "idempotent", "requiresApproval": "needs approval"}
@@ -43,7 +43,7 @@ async def serve_command(
     console: Console, files: Sequence[Path], address: str | None, mcp: bool, **options: Any
 ) -> None:
     """Offer a file's nodes and tools to other processes, and resume their lanes."""
-    address = address or f"o://{'-'.join(files[0].stem.split())}"
+    address = address or served_address(files)
     options |= {"address": address, "adopt": True, "public": True}
     if mcp:
         return await _serve_mcp(files, options)

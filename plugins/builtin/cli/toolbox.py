@@ -51,6 +51,11 @@ class LooseTools(LaneNode):
     """The node that the command makes for the files' functions."""
 
 
+def served_address(files: Sequence[Path]) -> str:
+    """Where `olane serve` has the loose tools, unless it is told."""
+    return f"o://{'-'.join(files[0].stem.split())}"
+
+
 def _load(path: Path) -> ModuleType:
     if not path.is_file():
         raise OlaneError(f"There is no file {path}.", ErrorCode.NOT_FOUND)

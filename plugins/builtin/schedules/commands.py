@@ -18,7 +18,7 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
-from olane.plugins.cli.toolbox import host_with, tools_option
+from olane.plugins.cli.toolbox import host_with, served_address, tools_option
 from olane.plugins.cli.workflows import (
     node_with_workflow,
     params_option,
@@ -98,7 +98,7 @@ async def add_command(
     """Make or replace a schedule."""
     values = read_params(intent, workflow, params)
     options: LaneOptions = {"scope": parse_json("--scope", scope)}
-    async with _host_for(files, store) as host:
+    async with _host_for(files, node, store) as host:
         if workflow is not None:
             node = str(node_with_workflow(host, workflow, node).address)
             intent = workflow_intent(workflow, values)
@@ -124,10 +124,13 @@ async def add_command(
 
 
 @asynccontextmanager
-async def _host_for(files: Sequence[Path], store: str | None) -> AsyncIterator[Host]:
-    """With no files it has no node, so that the schedule is for any program that has one."""
+async def _host_for(
+    files: Sequence[Path], node: str | None, store: str | None
+) -> AsyncIterator[Host]:
+    """It has the nodes that `olane serve` would have. With none, any program can run it."""
     if files:
-        async with host_with(files, store=store) as (host, _):
+        address = node or served_address(files)
+        async with host_with(files, address=address, public=True, store=store) as (host, _):
             yield host
     else:
         async with Host(store=store, adopt=False) as host:
