@@ -56,13 +56,14 @@ async def sizes(call: Call) -> dict:
 """
 AGENTS = """
 import pathlib
-from olane import LaneNode, hookimpl, tool
+from olane import LaneNode, UnknownOutcomeError, hookimpl, tool
 from olane.records import Notice, Reply, Usage
 from olane.testing import FunctionModel
 
 SCRIPTS = {
     "loop": [[("pay", {"cents": number})] for number in range(3)],
     "refund": [[("refund", {})]],
+    "stall": [[("stall", {})]],
     "money": [[("handoff", {"to": "o://billing"})]],
 }
 
@@ -88,14 +89,24 @@ def pay(cents: int) -> str:
         print(cents, file=file)
     return "paid"
 
+def stall() -> None:
+    raise UnknownOutcomeError("The bank hung up.")
+
 desk = LaneNode(
     "o://desk",
-    tools=[pay, tool(lambda: "refunded", name="refund", requires_approval=True)],
+    tools=[pay, stall, tool(lambda: "refunded", name="refund", requires_approval=True)],
     model=parrot("desk"),
     reach=["o://billing/intent"],
     offer=["handoff"],
 )
 billing = LaneNode("o://billing", model=parrot("billing"))
+"""
+TYPED = """
+from olane import LaneNode
+from olane.testing import ScriptedModel
+
+model = ScriptedModel([[("final_answer", {"items": "two teapots", "cents": 5})]])
+desk = LaneNode("o://desk", model=model, output={"type": "object"})
 """
 FLOWS = ("--tools", "flows.py")
 DESK = ("--tools", "agents.py", "--node", "o://desk")
@@ -210,6 +221,24 @@ def test_a_thread_goes_on_past_an_approval_and_only_in_its_scope():
         "assistant",
     ]
     assert 'The scope "ann" has one' in olane("messages", "chat", status=1).stderr
+
+
+def test_a_turn_says_what_it_queues_behind_and_goes_on_after_it():
+    first = data("run", "stall", "--thread", "t", *DESK, status=WAITING)
+    with Terminal("run", "hello", "--thread", "t", *DESK) as terminal:
+        assert terminal.status() == WAITING
+    assert f"its turn in its thread. The turn before it, lane {first['id']}" in terminal.text
+    assert "Did it work" not in terminal.text
+    olane("cancel", first["id"])
+    resume = shlex.split(re.search(r"olane (resume .*)", terminal.text)[1])
+    assert olane(*resume).stdout == "desk: stall + hello\n"
+
+
+def test_a_typed_answer_that_streams_is_printed_once(tmp_path):
+    (tmp_path / "typed.py").write_text(TYPED)
+    with Terminal("run", "Total?", "--tools", "typed.py") as terminal:
+        assert terminal.status() == 0
+    assert terminal.text.count("two teapots") == 1
 
 
 def test_a_lane_that_ran_out_of_cycles_goes_on_by_the_printed_fork_in_its_thread(effects):

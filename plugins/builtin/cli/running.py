@@ -264,7 +264,8 @@ async def fork_command(
     async with reading_host(store) as host:
         source = await host.lanes.load(await find_id(host, ref))
     start = source.state.start
-    options = _options_given(given) | {"previous": source.id}
+    options = _options_given(given)
+    options["previous"] = source.id
     options["fork"] = True if step is None else step
     async with host_with(
         files,
