@@ -460,6 +460,7 @@ class TestLearnedPaths:
             "failure_rate": 0,
             "median_cycles": 3,
             "median_tokens": 10,
+            "tokens": 30,
         }
         assert {"tool": "o://agent/fail", "calls": 3, "failure_rate": 1} in stats["tools"]
         assert "o://agent: add" in olane("lanes", "--stats").stdout

@@ -179,7 +179,9 @@ def test_a_workflow_is_found_on_its_node(tmp_path):
     assert olane("run", "--workflow", "notify", *FLOWS).stdout == "mailed\n"
     sizes = ("run", "--workflow", "sizes", *FLOWS)
     assert "Choose with --node" in olane(*sizes, status=1).stderr
-    assert data(*sizes, "--node", "o://two")["result"] == {}
+    lane = data(*sizes, "--node", "o://two", "--file", "agents.py")
+    assert lane["result"] == {"agents.py": len(AGENTS)}
+    assert "1  files -> 1 file\n" in olane("show", lane["id"]).stdout
 
 
 def test_a_failed_workflow_goes_on_in_a_fork_that_repeats_no_call(effects, tmp_path):

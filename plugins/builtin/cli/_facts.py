@@ -14,6 +14,7 @@ from olane.kit import (
     one_line,
     result_text,
 )
+from olane.plugins.cli.support import count
 from olane.records import InnerCall
 
 
@@ -107,6 +108,8 @@ def _outcome(state: LaneState, inner: InnerCall) -> str:
         return f"lane {load_payload(inner.outcome) or child_id(state, inner.call)}"
     if inner.outcome is None:
         return "no result" if state.status.ended else "no result yet"
+    if inner.action == "files":
+        return count(len(load_payload(inner.outcome)), "file")
     if inner.action == "now":
         time = datetime.fromtimestamp(load_payload(inner.outcome) / 1000).astimezone()
         return time.isoformat(timespec="seconds")
