@@ -99,6 +99,17 @@ class Shop(LaneNode):
         return await asyncio.gather(*map(one, range(count)))
 
     @workflow
+    async def around(self, address: str, method: str, call: Call) -> list[str]:
+        before = await call.tool(self.pay, cents=1)
+        return [before, await call.use(address, method), await call.tool(self.pay, cents=2)]
+
+    @workflow
+    async def describe(self, call: Call) -> File:
+        scan = await call.tool(self.scan, size=100)
+        await call.spawn("describe", files=[scan])
+        return scan
+
+    @workflow
     async def in_time(self, call: Call) -> str:
         answer = asyncio.create_task(call.ask("Go on?"))
         timer = asyncio.create_task(call.wait_until(await call.now() + timedelta(days=1)))

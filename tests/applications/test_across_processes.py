@@ -11,6 +11,7 @@ import pytest
 from applications_support import PDF, PNG, Parrot, running, said
 from far_shop import PAID, Order
 
+from helpers import Gate
 from olane import File, LaneNode, OlaneError
 from olane.plugins.archive import verify
 from olane.plugins.transports.zeromq.leader import Leader
@@ -234,3 +235,47 @@ async def test_the_largest_file_crosses_and_two_in_one_request_are_refused(store
         (child,) = lane.state.children
         files = await (await host.lanes.load(child)).files()
         assert [len(file.data) for file in files] == [LARGEST, LARGEST]
+
+
+async def test_a_workflow_goes_on_when_its_host_is_replaced_in_the_middle_of_a_call(
+    store_url, shop
+):
+    gate = Gate()
+    model = Parrot(go=[[("around", {"address": "o://near", "method": "block"})]])
+    async with near(store_url, model, tools=[gate.tool], reach=["o://shop"]) as host:
+        lane = await host.lanes.submit("go", "o://near")
+        await gate.entered.wait()
+        await shop.start()
+        gate.opened.set()
+        assert last_result(await lane.wait()) == ["paid 1", "through", "paid 2"]
+    assert (paid(), gate.calls) == ([1, 2], 1)
+
+
+async def test_a_workflow_there_goes_on_when_the_lanes_host_is_replaced(store_url, shop):
+    gate = Gate(read_only=True)
+    model = Parrot(go=[[("around", {"address": "o://near", "method": "block"})]])
+    async with near(store_url, model, tools=[gate.tool], reach=["o://shop"]) as host:
+        lane = await host.lanes.submit("go", "o://near")
+        await gate.entered.wait()
+    gate.opened.set()
+    async with near(store_url, model, tools=[gate.tool], reach=["o://shop"]) as host:
+        assert last_result(await host.lanes.resume(lane.id)) == ["paid 1", "through", "paid 2"]
+    assert paid() == [1, 2]
+
+
+async def test_a_new_message_ends_an_approval_that_was_handed_off_there(store_url, shop):
+    async with triage(store_url, Parrot(refund=TO_THE_SHOP)) as host:
+        first = await host.lanes.run("refund", "o://near", thread="t")
+        ((child, _),) = await first.open_waits()
+        assert (await host.lanes.run("stop", "o://near", thread="t")).result == "parrot: stop"
+        assert ((await child.wait()).status, paid()) == ("cancelled", [])
+
+
+@on_one_store_and_on_two
+async def test_a_workflow_there_gives_a_file_to_a_sub_lane_and_returns_it(store_url, shop):
+    model = Parrot(go=[[("describe", {})]])
+    async with near(store_url, model, reach=["o://shop"]) as host:
+        lane = await host.lanes.run("go", "o://near")
+    (scan,) = given = model.requests[1][0].files
+    assert model.requests[-1][-1][0].files == given
+    assert (scan.name, lane.result) == ("scan.png", "parrot: go")
