@@ -135,3 +135,24 @@ async def test_a_call_that_was_cut_off_is_made_again_only_under_its_own_key(stor
             with pytest.raises(OlaneError, match="was cut off"):
                 await lane.fork(step=1)
     assert len(set(keys)) == 1
+
+
+async def test_another_call_in_the_place_of_the_failed_one_has_another_key(store_url):
+    keys = {}
+    depots = ["Lyon"]
+
+    @tool(idempotent=True)
+    async def ship(depot: str, call: Call) -> None:
+        keys[depot] = call.idempotency_key
+        if depot == "Lyon":
+            raise OlaneError("The depot is shut.")
+
+    @workflow
+    async def fulfil(call: Call) -> None:
+        await call.tool(ship, depots[-1])
+
+    async with running(store_url, shop(ship, fulfil)) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "fulfil"))
+        depots.append("Lille")  # as a fix of its code would
+        await lane.fork()
+    assert keys["Lyon"] != keys["Lille"]

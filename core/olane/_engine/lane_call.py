@@ -14,6 +14,7 @@ from olane._engine.inner_calls import InnerCalls
 from olane._engine.recovery import error_of
 from olane._engine.waits import last_wait, new_wait
 from olane._engine.workflow_calls import WorkflowCalls
+from olane._journal.keys import outer_key
 from olane._nodes.call import Call, Origin
 from olane._nodes.lane_view import LaneView
 from olane._schema.json import digest, escape_surrogates, load_payload, to_json
@@ -47,7 +48,15 @@ class LaneCall(Call):
 
     @property
     def idempotency_key(self) -> str:
-        return str(uuid5(NAMESPACE_URL, f"olane:{self._runner.state.key_base}/{self.key}"))
+        state = self._runner.state
+        name = f"olane:{state.key_base}/{self.key}"
+        inner = state.start.workflow and state.inner_calls.get(outer_key(self.key), {}).get(
+            self.key
+        )
+        if inner:
+            # A fork has the same keys, and its code may make another call in this one's place.
+            name += f"/{inner.address}/{inner.method}/{inner.digest}"
+        return str(uuid5(NAMESPACE_URL, name))
 
     @property
     def lane(self) -> LaneView:

@@ -53,6 +53,8 @@ def after_restart(state: LaneState, key: str, *, is_repeatable: bool, may_suspen
         return None
     if not may_suspend and _is_inside_a_retry(state, key):
         return None
+    if state.start.fork_of and not call.interrupted:
+        return _outcome_wait(state, call, "It started before this fork, and left no result.")
     return _outcome_wait(state, call, "Its host stopped while it ran.")
 
 
