@@ -4,10 +4,11 @@ import asyncio
 from dataclasses import dataclass
 
 import pytest
-from applications_support import Bank, Parrot, running, said
+from applications_support import PNG, Bank, Parrot, running, said
 
 from helpers import Gate
-from olane import Call, LaneFailedError, LaneNode, Middleware, OlaneError, tool
+from olane import Call, File, LaneFailedError, LaneNode, Middleware, OlaneError, tool
+from olane.records import Reply
 from olane.testing import ScriptedModel
 
 
@@ -127,3 +128,17 @@ async def test_a_fork_of_a_lane_that_is_deleted_meanwhile_says_so(store_url):
         host.store.read = delete_and_read
         with pytest.raises(OlaneError, match="was deleted"):
             await lane.fork()
+
+
+async def test_a_specialist_still_has_the_files_of_the_intent_after_a_summary(store_url):
+    triage = Parrot(money=[[("handoff", {"to": "o://billing"})]])
+    billing = Parrot(money=[[("pay", {"cents": 1})], Reply(stop="overflow")])
+    async with running(
+        store_url,
+        LaneNode("o://triage", model=triage, reach=["o://billing/intent"], offer=["handoff"]),
+        LaneNode("o://billing", model=billing, tools=Bank().tools),
+    ) as host:
+        await host.lanes.run("money", "o://triage", files=[File(PNG, "bill.png")])
+    first, *_, last = (request[0] for request in billing.requests)
+    assert "A summary." in last.text
+    assert [file.name for file in first.files + last.files] == ["bill.png"] * 2

@@ -46,7 +46,8 @@ def read_request(
         raise invalid_parameters("params are a workflow's. Name it with workflow=.")
     if options.get("files"):
         request.files = list(dict.fromkeys(map(as_file, options["files"])))
-        _check_files(request.files, equipment.model if not name else None)
+        # After a handoff, a model that cannot take one is told so.
+        _check_files(request.files, None if name or options.get("handoff") else equipment.model)
         request.fields["files"] = tuple(file.attachment for file in request.files)
     if options.get("chat_history") and not isinstance(options["chat_history"], str):
         with FilesAside() as files:

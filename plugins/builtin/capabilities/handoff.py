@@ -56,6 +56,8 @@ class Handoff(Capability):
 
         options: dict[str, Any] = {"handoff": True, "on_chunk": relay}
         options["chat_history"] = await _conversation_before(call)
+        # They are in that conversation already, but a summary keeps only a lane's own.
+        options["files"] = [await runner.read_file(each) for each in runner.state.start.files]
         options["middleware"] = _middleware_of_the_request(runner) or None
         options["extra_instructions"] = _extra_instructions_of_the_request(runner)
         if runner.output:
