@@ -268,3 +268,49 @@ async def test_a_failure_and_a_refusal_say_nothing_of_their_cause(service):
     await client.regenerate()
     assert await service.history() == ["> go", "Done with go."] == client.shown[1:]
     assert ".internal" not in getattr(client, "wire", "")
+
+
+async def test_output_that_broke_off_for_good_is_not_left_in_the_client(service):
+    async def failing(emit):
+        await asyncio.sleep(0.05)
+        emit(Delta(tool="final_answer", arguments='{"reason": "It was bro'))
+        await service.shop.gate.wait()
+        raise ModelError("Gone.")
+
+    client = await service.start(Actor(go=[failing]), output=Verdict)
+    await client.send("go", drop_at="bro")
+    service.shop.gate.set()
+    await (await service.latest()).wait()
+    assert await client.reconnect() in (["> go"], ["> go", {"output": None}])
+    assert client.error
+
+
+async def test_regenerating_a_turn_that_waits_asks_afresh(service):
+    client = await service.start(Actor(go=[calls(refund={"cents": 5})]))
+    await client.send("go")
+    first = await service.latest()
+    assert await client.regenerate() == ["> go", ("refund", REFUND, ...)]
+    assert first.status == "cancelled"
+    await client.decide(approved=True)
+    assert (service.shop.paid, client.shown) == ([5], await service.history())
+
+
+async def test_sub_lanes_side_by_side_each_get_their_approval(service):
+    steps = [{"id": name, "intent": f"do {name}"} for name in ("left", "right")]
+
+    class ByIntent(Actor):
+        async def reply(self, conversation, emit):
+            first, *later = conversation.messages
+            if first.text == "go":
+                return await super().reply(conversation, emit)
+            return Reply("Paid.") if later else calls(refund={"cents": 5})
+
+    model = ByIntent(go=[calls(multiple_step={"steps": steps})])
+    client = await service.start(model, offer=["multiple_step"])
+    assert (await client.send("go"))[2:] == [("refund", REFUND, ...)] * 2
+    assert await client.decide(approved=True) == [
+        "> go",
+        ("multiple_step", {"steps": steps}, None),
+        *[("refund", REFUND, "refunded 5")] * 2,
+        "Done with go.",
+    ]

@@ -6,7 +6,7 @@ from uuid import uuid4
 
 import msgspec
 
-from olane import File
+from olane import File, Lane
 from olane.kit import to_json
 from olane.plugins.frontends import _requests
 from olane.plugins.frontends._history import History
@@ -79,9 +79,10 @@ class AgUi:
 
     def __init__(self, thread: str = "") -> None:
         self._run = {"threadId": thread, "runId": str(uuid4())}
-        self._sent: list[msgspec.Raw] = []  # the client's messages
+        self._earlier: list[msgspec.Raw] = []  # the client's messages, up to the user's last
         self._transcript = Transcript("")
         self._is_catching_up = False
+        self._may_hold_output = False  # from a connection that dropped
         self._open_text: str | None = None
 
     # Reading
@@ -89,7 +90,6 @@ class AgUi:
     def read(self, data: bytes) -> RunRequest:
         body = decode(data, _Body)
         self._run = {"threadId": body.thread_id, "runId": body.run_id}
-        self._sent = body.messages
         message = None
         later: list[_Message] = []
         for raw in reversed(body.messages):
@@ -98,6 +98,7 @@ class AgUi:
                 message = _user_message(each)
                 break
             later.append(each)
+        self._earlier = body.messages[: len(body.messages) - len(later)]
         self._is_catching_up = any(each.role in ("assistant", "tool") for each in later)
         answers = [
             WaitAnswer(each.interrupt_id, each.payload, each.status == "cancelled")
@@ -119,8 +120,10 @@ class AgUi:
 
     # Streaming
 
-    def begin(self, lane_id: str) -> Iterator[Json]:
-        self._transcript = Transcript(answer_id(lane_id))
+    def begin(self, lane: Lane) -> Iterator[Json]:
+        self._transcript = Transcript(answer_id(lane.id))
+        # Clients do not send their activity messages, so the request does not say.
+        self._may_hold_output = bool(lane.state.start.output and lane.state.conversation)
         yield {"type": "RUN_STARTED", **self._run}
 
     def encode(self, update: Update) -> Iterator[Json]:
@@ -169,9 +172,8 @@ class AgUi:
 
         Those before this turn are the client's own, and only go back to it.
         """
-        earlier = [decode(raw, dict[str, Any]) for raw in self._sent]
-        while earlier and earlier[-1].get("role") != "user":
-            earlier.pop()
+        # In JSON a bare line break is only spacing, but it would end the event.
+        earlier = [msgspec.Raw(bytes(raw).translate(None, b"\r\n")) for raw in self._earlier]
         return {"type": "MESSAGES_SNAPSHOT", "messages": [*earlier, *_messages(self._transcript)]}
 
     def _output_event(self, value: Any) -> Json:
@@ -186,6 +188,8 @@ class AgUi:
         yield {"type": "TOOL_CALL_END", **named}
 
     def _end(self, end: Waiting | Completed | Cancelled | Failed) -> Iterator[Json]:
+        if self._may_hold_output and isinstance(end, Cancelled | Failed):
+            yield self._output_event(None)
         finished = {"type": "RUN_FINISHED", **self._run}
         match end:
             case Waiting():

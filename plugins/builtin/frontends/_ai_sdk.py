@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from olane import File
+from olane import File, Lane
 from olane.plugins.frontends import _requests
 from olane.plugins.frontends._history import History
 from olane.plugins.frontends._requests import RunRequest, ToolAnswer, WaitAnswer, decode
@@ -107,8 +107,8 @@ class AiSdk:
 
     # Streaming
 
-    def begin(self, lane_id: str) -> Iterator[Json]:
-        self._transcript = Transcript(answer_id(lane_id))
+    def begin(self, lane: Lane) -> Iterator[Json]:
+        self._transcript = Transcript(answer_id(lane.id))
         yield {"type": "start", "messageId": self._transcript.id}
         if self._continued and self._continued.id == self._transcript.id:
             # The client keeps its earlier steps, and gets its last one again.
@@ -158,6 +158,8 @@ class AiSdk:
             self._open_text = None
 
     def _end(self, end: Waiting | Completed | Cancelled | Failed) -> Iterator[Json]:
+        if len(self._transcript.steps) < self._steps_held:
+            yield {"type": "reset-step"}  # the client's last step broke off, and had no second try
         if isinstance(end, Waiting):
             yield from self._waits(end.waits)
         if self._transcript.steps:
@@ -180,6 +182,8 @@ class AiSdk:
             if wait.kind != "approval":
                 yield _input_chunk(wait.call, runs_on_server=False)
                 continue
+            if self._is_in_an_earlier_step(wait.call.id):  # where its arguments may be stale
+                yield _input_chunk(wait.call, runs_on_server=True)
             approval = {"approvalId": wait.id, "toolCallId": wait.call.id}
             reason = {"reason": wait.message} if wait.message else {}
             yield {"type": "tool-approval-request", **approval, **reason}

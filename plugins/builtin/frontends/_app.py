@@ -133,7 +133,7 @@ class FrontEnd:
         follower = Follower(self._host, lane, access)
 
         async def pieces() -> AsyncGenerator[bytes, None]:
-            yield as_lines(exchange.begin(lane.id))
+            yield as_lines(exchange.begin(lane))
             async with aclosing(follower.updates()) as updates:
                 async for update in updates:
                     yield as_lines(exchange.encode(update))
