@@ -18,12 +18,14 @@ from olane import (
     Observer,
     OlaneError,
     Policy,
+    Price,
     hookimpl,
 )
 from olane.kit import Default, Tracer
 from olane.plugins.prompts import JinjaPromptLoader
 from olane.plugins.stores.memory import MemoryStore
 from olane.plugins.transports.zeromq.transport import ZeroMQTransport
+from olane.records import Reply, Usage
 from olane.testing import ScriptedModel
 from terminal import olane
 
@@ -325,6 +327,18 @@ async def test_a_plugin_whose_middleware_fails_stops_the_host(install, fault):
     with pytest.raises(OlaneError, match="'scrub' failed to load"):
         async with Host(store="memory:"):
             pass
+
+
+async def test_a_plugin_can_supply_prices():
+    class Charging:
+        @hookimpl
+        def olane_prices(self):
+            return lambda name, _identity: Price(input=2, output=0) if name == "scripted" else None
+
+    model = ScriptedModel([Reply("Done.", usage=Usage(10**6, 0))])
+    model.price = None
+    async with Host(store="memory:", model=model, plugins=[Charging()]) as host:
+        assert (await (await host.start(LaneNode("o://agent"))).run("Go.")).cost == 2
 
 
 class Proposing:

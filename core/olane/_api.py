@@ -31,6 +31,7 @@ from olane._values.errors import (
 from olane._values.files import File
 from olane._values.limits import Limits
 from olane._values.model import Answer, Conversation, Delta, Model
+from olane._values.money import Price
 from olane._values.prompt_loader import PromptLoader
 from olane.records import LaneStatus
 
@@ -67,6 +68,7 @@ __all__ = [
     "OlaneError",
     "OwnershipError",
     "Policy",
+    "Price",
     "PromptLoader",
     "ProposedCall",
     "Step",

@@ -26,9 +26,10 @@ from olane._journal.keys import call_order, outer_keys
 from olane._journal.signals import CANCEL, signal_record
 from olane._journal.state import LaneState, characters_of
 from olane._journal.steps import WORKFLOW_KEY, CallState, result_text
-from olane._journal.store import Batch, LaneInfo, LaneQuery, Progress, Store
+from olane._journal.store import Batch, CostQuery, CostRow, LaneInfo, LaneQuery, Progress, Store
 from olane._journal.text import one_line, printable
 from olane._journal.version1 import tokens_of_sub_lanes
+from olane._lanes.costs import Costs, CostTotal
 from olane._lanes.finding import ANY_SCOPE
 from olane._nodes.arguments import bind, final_values
 from olane._nodes.call import Origin
@@ -48,6 +49,7 @@ from olane._values.errors import (
     did_you_mean,
     logger,
 )
+from olane._values.fallback import model_names
 from olane._values.files import FilesAside, as_file, describe, with_files
 from olane._values.forks import check_not_forked, detach_descriptor
 from olane._values.media_types import is_text
@@ -66,6 +68,10 @@ __all__ = [
     "CallRequest",
     "CallState",
     "Catalog",
+    "CostQuery",
+    "CostRow",
+    "CostTotal",
+    "Costs",
     "DamageError",
     "Default",
     "Draft",
@@ -109,6 +115,7 @@ __all__ = [
     "is_text",
     "load_payload",
     "logger",
+    "model_names",
     "model_settings",
     "no_node",
     "now_ms",

@@ -246,7 +246,7 @@ class Setup(_Value, frozen=True):
 class Prompt(_Record, tag="prompt", frozen=True):
     """The start of the conversation: its setup and the first message.
 
-    A second one starts it afresh from a summary, and `usage` is what that summary cost.
+    A second one starts it afresh from a summary, and `usage` is what that summary took of `model`.
     """
 
     setup: Setup
@@ -254,6 +254,7 @@ class Prompt(_Record, tag="prompt", frozen=True):
     usage: Usage = NO_USAGE
     cost: Dollars | None = None
     files: tuple[Attachment, ...] = ()
+    model: str = ""
 
 
 class Notice(_Record, tag="notice", frozen=True):
@@ -284,9 +285,11 @@ class Reply(_Record, tag="reply", frozen=True):
 
 
 class Spent(_Record, tag="spent", frozen=True):
-    """Tokens that no recorded reply accounts for, such as those of a stream that broke off."""
+    """A request that left no recorded reply, such as a stream that broke off."""
 
     usage: Usage
+    model: str = ""
+    cost: Dollars | None = None
 
 
 class InnerCall(_Record, tag="inner", frozen=True):

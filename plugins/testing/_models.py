@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from olane import Conversation, Delta, Model, ModelError
+from olane import Conversation, Delta, Model, ModelError, Price
 from olane.kit import to_json
 from olane.records import Attachment, Reply, ToolCall
 
@@ -17,6 +17,8 @@ _WORD = re.compile(r"\s*\S+|\s+")
 
 class FunctionModel(Model):
     """Calls a function, sync or async, with the conversation. It returns the next turn."""
+
+    price: Price | None = Price(input=0, output=0)
 
     def __init__(self, function: Callable[[Conversation], Any], *, name: str = "function") -> None:
         self.name = name

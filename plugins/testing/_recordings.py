@@ -170,6 +170,7 @@ class _Playback:
         start = original.state.start
         kept = ("id", "caller", "extra_instructions", "reach")
         rules: Any = {name: getattr(start, name) for name in (*kept, "max_cycles", "token_budget")}
+        rules["cost_budget"] = start.cost_budget
         rules |= {"scope": original.scope, "output": load_payload(start.output)}
         rules |= {"enabled_capability_types": start.capabilities if start.chosen else None}
         rules["offer"] = _offered(original)

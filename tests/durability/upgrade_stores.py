@@ -39,12 +39,15 @@ class OldStore:
         """Every lane and value reads as the release reported it."""
         async with Host(store=self.url, adopt=False) as host:
             infos = await host.lanes.list(limit=None)
-            added = {"blocked": None, "thread": None, "turn": 0}
+            added = {"blocked": None, "thread": None, "turn": 0, "spending": None}
             expected = [lane["info"] | added for lane in self.lanes.values()]
             for info in expected:
                 if info["id"] in ("children", "side-by-side"):
                     info["tokens"] -= 10  # those of a sub-lane, which the release counted twice
             assert [asdict(info) for info in infos] == expected
+            total = (await host.lanes.costs()).total
+            assert (total.cost, total.unpriced) == (None, len(infos))
+            assert total.tokens == sum(info.tokens for info in infos)
             for lane_id, expected in self.lanes.items():
                 lane = await host.lanes.load(lane_id)
                 waits = await lane.open_waits()

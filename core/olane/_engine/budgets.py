@@ -1,11 +1,37 @@
-"""A lane's three budgets: cycles, tokens and time."""
+"""A lane's budgets: cycles, tokens, dollars and time."""
 
 import asyncio
 from collections.abc import Callable
 
+from attrs import frozen
+
 from olane._journal.state import LaneState
 from olane._values.errors import ErrorCode
-from olane.records import LaneStatus, Status
+from olane._values.money import dollars_text, to_nanodollars
+from olane.records import LaneStatus, Start, Status
+
+
+@frozen
+class SharedBudget:
+    """A kind of budget that a lane's whole family draws on."""
+
+    option: str
+    limit: Callable[[Start], int | None]
+    used: Callable[[LaneState], int]
+
+    def left(self, state: LaneState) -> int | None:
+        limit = self.limit(state.start)
+        return None if limit is None else limit - self.used(state)
+
+
+TOKENS = SharedBudget(
+    "token_budget", lambda start: start.token_budget, lambda state: state.usage.total_tokens
+)
+DOLLARS = SharedBudget(  # counted in nanodollars
+    "cost_budget",
+    lambda start: to_nanodollars(start.cost_budget) if start.cost_budget else None,
+    lambda state: state.spending.nanodollars,
+)
 
 
 class Budgets:
@@ -38,11 +64,30 @@ class Budgets:
         if start.token_budget and (used := state.usage.total_tokens) >= start.token_budget:
             allowed = f"its token_budget is {start.token_budget:,}"
             return _failure("budget", f"used {used:,} tokens, and {allowed}.")
+        if start.cost_budget and (why := self._why_out_of_money()):
+            return _failure("budget", why)
         if start.time_budget_ms and self.running_ms >= start.time_budget_ms:
             return self._out_of_time()
         if len(state.steps) >= start.max_cycles:
             return self._out_of_cycles()
         return None
+
+    def _why_out_of_money(self) -> str | None:
+        spending = self._state.spending
+        if spending.unpriced:
+            return (
+                f"cannot keep to its cost_budget, since it does not know what {spending.unpriced} "
+                "cost. That reported no tokens, or used something that has no price."
+            )
+        if (DOLLARS.left(self._state) or 0) > 0:
+            return None
+        spent = dollars_text(spending.nanodollars)
+        return f"spent ${spent}, and its cost_budget is ${self._start.cost_budget}."
+
+    def shared(self) -> list[SharedBudget]:
+        """Those that its parent and its parent's other sub-lanes may draw on too."""
+        start = self._start
+        return [each for each in (TOKENS, DOLLARS) if start.parent and each.limit(start)]
 
     def _out_of_cycles(self) -> Status:
         used = self._start.max_cycles

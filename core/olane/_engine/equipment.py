@@ -5,7 +5,7 @@ Nothing is ever put in the place of something else.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,7 @@ from olane._schema.json import canonical, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import ErrorCode, OlaneError
+from olane._values.fallback import model_names, objects_in
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
 from olane._values.secrets import without_secrets
@@ -92,30 +93,46 @@ def is_its_model(state: LaneState, model: Model) -> bool:
 
 
 def find_model(state: LaneState, supplied: Objects, services: Services) -> Model:
+    settings = None if state.version == 1 else state.definition.model_settings
+    names = model_names(state.model)
+    of_each = load_payload(settings).get("models") if settings and len(names) > 1 else None
+    if not (isinstance(of_each, list) and len(of_each) == len(names)):
+        return _find_one(state.model, settings, _models(state.model, state, supplied, services))
+    found: list[Model] = []
+    for name, identity in zip(names, of_each, strict=True):
+        candidates = _models(name, state, supplied, services)
+        # Two that differ only in their keys are recorded alike.
+        unused_first = sorted(candidates, key=lambda each: any(each is one for one in found))
+        found.append(_find_one(name, canonical(identity).decode(), unused_first))
+    return services.models.get(found)
+
+
+def _find_one(name: str, settings: Json | None, candidates: Iterable[Model]) -> Model:
     namesake = None
-    for model in _models(state, supplied, services):
-        if is_its_model(state, model):
+    for model in candidates:
+        if model.name != name:
+            continue
+        if settings is None or settings == model_settings(model):
             return model
-        if model.name == state.model:
-            namesake = namesake or model
+        namesake = namesake or model
     lack = "which is not here"
     if namesake:
-        lack = f"with {state.definition.model_settings}; here it has {model_settings(namesake)}"
+        lack = f"with {settings}; here it has {model_settings(namesake)}"
     raise MissingError(
-        f"It needs the model {state.model!r}, {lack}. Give that model to its node or its host, "
+        f"It needs the model {name!r}, {lack}. Give that model to its node or its host, "
         "or choose one with model= (--model) as you resume or follow it."
     )
 
 
-def _models(state: LaneState, supplied: Objects, services: Services) -> Iterator[Model]:
+def _models(name: str, state: LaneState, supplied: Objects, services: Services) -> Iterator[Model]:
     nodes = services.router.registry.nodes
     # A sub-lane or a follow-up may have its model from another node.
     sources = [supplied, node_defaults(state.start.node, services)]
     for source in (*sources, *(node.olane_defaults for node in nodes.values())):
-        if isinstance(source.get("model"), Model):
-            yield source["model"]
+        yield from objects_in(source.get("model"))
+    yield from services.models.all()
     try:
-        yield services.models.get(state.model)
+        yield services.models.get(name)
     except OlaneError:
         return
 

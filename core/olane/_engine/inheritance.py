@@ -18,7 +18,9 @@ from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError
 
 # The rest of a lane's options say what its own node is, and do not go with it to another.
-_KEPT_ON_ANY_NODE = frozenset({"model", "middleware", "max_cycles", "token_budget", "time_budget"})
+_KEPT_ON_ANY_NODE = frozenset(
+    {"model", "middleware", "max_cycles", "token_budget", "cost_budget", "time_budget"}
+)
 # These are nothing to a lane in which code decides.
 FOR_A_MODEL = frozenset(
     {"model", "instructions", "extra_instructions", "output", "prompt_loader", "offer"}
@@ -173,7 +175,8 @@ def check_child(origin: Origin, node: str, stream_to: str | None, services: Serv
     for address, method in ((node, "intent"), (stream_to, "receive_stream")):
         if address and not reach.covers(address, method):
             raise OlaneError(f"{address} is out of this lane's reach.", ErrorCode.NOT_AUTHORIZED)
-    if any(left is not None and left <= 0 for left in (origin.tokens, origin.milliseconds)):
+    budgets = (origin.tokens, origin.nanodollars, origin.milliseconds)
+    if any(left is not None and left <= 0 for left in budgets):
         raise OlaneError("The lane has no budget left for a sub-lane.", ErrorCode.INVALID_STATE)
     policies = set(origin.policies) - {(each.name, each.version) for each in services.policies}
     middleware = set(origin.middleware) - {each.name for each in services.middleware}

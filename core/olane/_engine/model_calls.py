@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from olane._engine.bill import Request
 from olane._engine.lane_call import LaneCall
 from olane._engine.middleware import ModelRequest, NotAReplyError, reply_through
 from olane._engine.waits import last_wait, new_wait
@@ -14,16 +14,15 @@ from olane._journal.state import LaneState
 from olane._nodes.tracer import traced
 from olane._values import world
 from olane._values.errors import (
-    ErrorCode,
     ModelError,
     OlaneError,
     StoreError,
     TransientError,
-    is_transient,
 )
+from olane._values.fallback import TAKEN_AWAY, FallbackModel, as_model_error
 from olane._values.model import Conversation, Delta, Model
 from olane._values.secrets import redacted_message
-from olane.records import NO_USAGE, Reply
+from olane.records import Reply
 
 if TYPE_CHECKING:
     from olane._engine.runner import Runner
@@ -33,8 +32,6 @@ _QUICK_TRIES = 5
 _QUICK_SECONDS = 2
 _LONGEST_PAUSE_SECONDS = 300
 _GIVE_UP_SECONDS = 24 * 3600
-# The key, the credit and the model. Each has worked for a lane with steps, and can be put back.
-_TAKEN_AWAY = (ErrorCode.INVALID_CREDENTIALS, ErrorCode.NOT_AUTHORIZED, ErrorCode.NOT_FOUND)
 _NO_REFUSALS = (ModelError, StoreError, TransientError, NotAReplyError)
 
 
@@ -48,18 +45,19 @@ async def ask(
     while True:
         tries += 1
         try:
+            if isinstance(runner.model, FallbackModel):
+                return await _ask_in_order(runner, runner.model, conversation, emit)
             if runner.middleware:
-                request = ModelRequest(runner.lane, runner.model, conversation, emit, runner.deps)
-                return await _through_middleware(runner, request)
+                return await _through_middleware(runner, runner.model, conversation, emit, [])
             return await _ask_once(runner, runner.model, conversation, emit)
         except ModelError as error:
             if not _is_worth_waiting_for(error, state):
                 raise
             failure = error
         except Exception as error:
-            if isinstance(error, OlaneError) or not is_transient(error):
+            if (transient := as_model_error(error, runner.deps)) is None:
                 raise
-            failure = ModelError(redacted_message(error, runner.deps), retry_after=0)
+            failure = transient
         emit(Delta(reset=True))
         now = world.now_ms()
         since = since or now
@@ -76,7 +74,8 @@ async def ask(
 
 
 def _is_worth_waiting_for(error: ModelError, state: LaneState) -> bool:
-    return error.retry_after is not None or (error.code in _TAKEN_AWAY and bool(state.steps))
+    """A key or a model that has worked for this lane may be put back."""
+    return error.retry_after is not None or (error.code in TAKEN_AWAY and bool(state.steps))
 
 
 def _backoff(down_for: float) -> float:
@@ -88,44 +87,70 @@ def _wait(runner: "Runner", key: str, until: int, error: ModelError) -> None:
     runner.calls.suspend(replace(wait, question=redacted_message(error), until=until), True)
 
 
-async def _through_middleware(runner: "Runner", request: ModelRequest) -> Reply:
-    usage = NO_USAGE
-    errors_of_models: list[OlaneError] = []
+async def _ask_in_order(
+    runner: "Runner",
+    models: FallbackModel,
+    conversation: Conversation,
+    emit: Callable[[Delta], None],
+) -> Reply:
+    """Middleware wraps each try, so that it knows which model gets the conversation."""
+    failures: list[tuple[Model, OlaneError]] = []
+
+    async def ask_one(model: Model, shown: Conversation) -> Reply:
+        return await _through_middleware(runner, model, shown, emit, failures)
+
+    def is_from(model: Model, error: ModelError) -> bool:
+        causes = (error, error.__cause__, error.__context__)
+        return any(each is model and failure in causes for each, failure in failures)
+
+    return await models.take_turn(conversation, emit, ask_one, is_from)
+
+
+async def _through_middleware(
+    runner: "Runner",
+    model: Model,
+    conversation: Conversation,
+    emit: Callable[[Delta], None],
+    failures: list[tuple[Model, OlaneError]],
+) -> Reply:
+    """Adds the models' own errors to `failures`."""
 
     async def ask_the_model(request: ModelRequest) -> Reply:
-        nonlocal usage
+        ask_one = partial(_ask_once, runner, emit=request.emit)
         try:
-            reply = await _ask_once(runner, request.model, request.conversation, request.emit)
+            if isinstance(request.model, FallbackModel):  # a layer has put a list in its place
+                return await request.model.take_turn(request.conversation, request.emit, ask_one)
+            return await ask_one(request.model, request.conversation)
         except OlaneError as error:
-            errors_of_models.append(error)
+            failures.append((request.model, error))
             raise
-        usage += reply.usage
-        return reply
 
+    request = ModelRequest(runner.lane, model, conversation, emit, runner.deps)
     try:
-        reply = await reply_through(runner.middleware, request, ask_the_model)
+        return await reply_through(runner.middleware, request, ask_the_model)
     except OlaneError as error:
-        if not (isinstance(error, _NO_REFUSALS) or error in errors_of_models):
+        if not (isinstance(error, _NO_REFUSALS) or any(error is each for _, each in failures)):
             runner.refusal = error
         raise
-    # Replies that a layer threw away were paid for too.
-    return reply if usage is NO_USAGE else replace(reply, usage=usage)
 
 
 async def _ask_once(
     runner: "Runner", model: Model, conversation: Conversation, emit: Callable[[Delta], None]
 ) -> Reply:
-    request = Request(emit)
-    runner.requests.append(request)
-    asking = model.reply(conversation, request.emit)
-    if tracer := runner.router.tracer:
-        asking = traced(tracer.model(runner.lane, conversation), asking)
-    reply = _checked(await asking, model)
-    request.usage = reply.usage
-    return reply
-
-
-def _checked(reply: Reply, model: Model) -> Reply:
+    if runner.state.start.cost_budget:
+        runner.services.prices.check_known(model)  # a middleware may have chosen it
+    request = runner.bill.open(model, emit)
+    try:
+        asking = model.reply(conversation, request.emit)
+        if tracer := runner.router.tracer:
+            asking = traced(tracer.model(runner.lane, conversation), asking)
+        reply = await asking
+    except Exception as error:
+        if transient := as_model_error(error, runner.deps):
+            raise transient from error
+        raise
+    finally:
+        request.is_over = True
     if not isinstance(reply, Reply):
         raise ModelError(f"The model {model.name!r} returned {reply!r:.80}, not a Reply.")
-    return reply if reply.model else replace(reply, model=str(model.name))
+    return runner.bill.answer(request, reply)

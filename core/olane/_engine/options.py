@@ -4,6 +4,8 @@ import inspect
 import json
 import re
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence, ValuesView
+from contextlib import suppress
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, TypedDict, cast
 
 from olane._engine.capability import Capability
@@ -14,8 +16,10 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import to_jsonable
 from olane._schema.schema import Schema
 from olane._values.errors import did_you_mean, invalid_parameters
+from olane._values.fallback import SEPARATOR, ModelChoice
 from olane._values.files import File
 from olane._values.model import Model
+from olane._values.money import to_nanodollars
 from olane._values.prompt_loader import PromptLoader
 from olane._values.type_variables import Output as Output
 from olane.records import Json
@@ -52,7 +56,7 @@ class NodeDefaults(TypedDict, Generic[Output], total=False):
     instructions: str | Instructions | None
     extra_instructions: str | None
     output: "OutputForm[Output]"
-    model: str | Model | None
+    model: ModelChoice | None
     prompt_loader: PromptLoader | None
     capabilities: Collection[Capability] | None
     enabled_capability_types: Sequence[str] | None
@@ -61,6 +65,7 @@ class NodeDefaults(TypedDict, Generic[Output], total=False):
     reach: Sequence[str] | None
     max_cycles: int | None
     token_budget: int | None
+    cost_budget: Decimal | float | str | None
     time_budget: float | None
     on_chunk: Callable[[Event], Any] | None
     use_stream: bool
@@ -127,7 +132,7 @@ _TYPES: dict[str, tuple[type, ...]] = {
     "parent_lane_id": (str,),
     "context": (str, LaneContext, list, tuple),
     "request_id": (str, int),
-    "model": (str, Model),
+    "model": (str, Model, list, tuple),
     "prompt_loader": (PromptLoader,),
     "capabilities": _LIST,
     "enabled_capability_types": _LIST,
@@ -158,6 +163,10 @@ def _problem(name: str, value: Any) -> str | None:
         return f"{name} must be of type {types[0].__name__}, got {value!r:.80}."
     if name in _AMOUNTS and (value is True or not 0 < value < 2**40):  # type: ignore[operator]
         return f"{name} must be a number above 0 and below 2**40, got {value!r}."
+    if name == "cost_budget":
+        return _problem_of_a_cost_budget(value)
+    if name == "model" and isinstance(value, (list, tuple)) and not _are_models(value):
+        return f"A list as model needs one or more names or Models, got {value!r:.80}."
     if name == "on_chunk" and not callable(value):
         return f"on_chunk must be a function, got {value!r:.80}."
     if name == "instructions" and not (isinstance(value, str) or callable(value)):
@@ -171,6 +180,17 @@ def _problem(name: str, value: Any) -> str | None:
     if name == "middleware":
         return next(filter(None, map(middleware_problem, cast("Any", value))), None)
     return None
+
+
+def _problem_of_a_cost_budget(value: Any) -> str | None:
+    with suppress(ValueError):
+        if to_nanodollars(value) > 0:
+            return None
+    return f"cost_budget must be US dollars above 0 and below a million, got {value!r:.80}."
+
+
+def _are_models(given: Sequence[Any]) -> bool:
+    return bool(given) and all(each and isinstance(each, (str, Model)) for each in given)
 
 
 def middleware_problem(given: Any) -> str | None:
@@ -194,6 +214,11 @@ def options_as_json(options: LaneOptions) -> dict[str, Any]:
     """Options that are to be sent or kept. Raises for one that exists only in this process."""
     check_options(options)
     given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    if "cost_budget" in given:
+        given["cost_budget"] = str(given["cost_budget"])
+    model = given.get("model")
+    if isinstance(model, (list, tuple)) and all(isinstance(each, str) for each in model):
+        given["model"] = SEPARATOR.join(model)
     schema = output_schema(given.get("output"))
     for name in sorted(OBJECT_OPTIONS.intersection(given) - {"use_stream"}):
         is_data = not schema.validators if schema and name == "output" else given[name] in ([], ())

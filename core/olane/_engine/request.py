@@ -16,6 +16,7 @@ from olane._nodes.registry import Target
 from olane._schema.json import canonical, to_json
 from olane._values.chat import checked_messages
 from olane._values.errors import ErrorCode, ModelError, OlaneError, did_you_mean, invalid_parameters
+from olane._values.fallback import members_of
 from olane._values.files import File, FilesAside, as_file
 from olane._values.media_types import is_text
 from olane._values.model import Model
@@ -97,17 +98,23 @@ def _check_files(files: list[File], model: Model | None) -> None:
         raise invalid_parameters(f"An intent takes up to {_MOST_FILES} files, got {len(files)}.")
     if model is None:
         return
-    for file in files:
-        try:
-            if not is_text(file.media_type):
-                model.check_file(file.attachment)
-        except ModelError as error:
-            what = f"{file.name!r} ({file.media_type})"
-            message = f"The model {model.name!r} cannot take the file {what}. {error}"
-            raise invalid_parameters(message) from error
+    refusals = [_why_refused(files, each) for each in members_of(model)]
+    if all(refusals):
+        raise invalid_parameters(" ".join(map(str, refusals)))
     tokens = sum(file.attachment.tokens for file in files)
     if tokens > model.context_tokens:
         raise invalid_parameters(
             f"The files come to about {tokens:,} tokens, and the context window of the model "
             f"{model.name!r} has {model.context_tokens:,}."
         )
+
+
+def _why_refused(files: list[File], model: Model) -> str | None:
+    for file in files:
+        try:
+            if not is_text(file.media_type):
+                model.check_file(file.attachment)
+        except ModelError as error:
+            what = f"{file.name!r} ({file.media_type})"
+            return f"The model {model.name!r} cannot take the file {what}. {error}"
+    return None

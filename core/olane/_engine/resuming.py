@@ -67,14 +67,17 @@ async def check_resumable(
             f"It belongs to the program {program}. Run that, or resume the lane by its id with "
             "olane resume or host.lanes.resume. Programs that name a store share its lanes."
         )
-    if start.cost_budget:
-        raise MissingError("It uses a feature that this Olane does not have. Upgrade Olane.")
     if start.has_deps and services.deps is None:
         raise MissingError("It needs the function that built its deps. Give it as Host(deps=...).")
     missing = set(start.policies) - {policy.name for policy in services.policies}
     if missing:
         raise MissingError(f"The policy {min(missing)!r} is missing. Give it to the host.")
     equipment = find_equipment(state, supplied, services)
+    if start.cost_budget and equipment.model:
+        try:
+            services.prices.check_known(equipment.model)
+        except OlaneError as error:
+            raise MissingError(error.message) from error
     if start.params is not None:
         _check_workflow(state, node)
     await _check_nodes(state, services.router)

@@ -9,6 +9,7 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from olane._engine import flags, inheritance, request
+from olane._engine.budgets import DOLLARS
 from olane._engine.capability import CapabilityType
 from olane._engine.capability_set import CapabilitySet, class_name
 from olane._engine.equipment import Equipment, all_middleware, function_name, model_settings
@@ -31,8 +32,10 @@ from olane._schema.json import escape_surrogates
 from olane._values import world
 from olane._values.address import HOST, Address
 from olane._values.errors import ErrorCode, OlaneError, did_you_mean, invalid_parameters, logger
+from olane._values.fallback import ModelChoice
 from olane._values.files import File
 from olane._values.model import Model
+from olane._values.money import dollars_text, to_nanodollars
 from olane.records import Definition, Record, Start
 
 _NO_CAPABILITIES = (CapabilityType.STOP, CapabilityType.HANDSHAKE, CapabilityType.UNKNOWN)
@@ -102,6 +105,8 @@ def plan_lane(
         receiver = start.stream_to if "stream_to" in own else None  # its node's own is no leak
         inheritance.check_child(origin, address, receiver, services)
         start = _restrict_to_parent(start, origin)
+    if start.cost_budget and equipment.model:
+        services.prices.check_known(equipment.model)
     objects = objects_to_keep(own, node.olane_defaults, services)
     if request.OPTIONS.isdisjoint(own):
         return Plan(start, equipment, objects)
@@ -130,11 +135,8 @@ def _narrowed(node: Node, enabled: Any, services: Services) -> Any:
     return list(available.only(map(str, enabled)).by_name.values())
 
 
-def model_named(wanted: str | Model | None, defaults: _Options, services: Services) -> Model:
-    of_node = defaults.get("model")
-    if isinstance(of_node, Model) and wanted == of_node.name:
-        return of_node
-    return services.models.get(wanted)
+def model_named(wanted: ModelChoice | None, defaults: _Options, services: Services) -> Model:
+    return services.models.get(wanted, defaults.get("model"))
 
 
 def _equip(
@@ -244,6 +246,7 @@ def _first_record(
     whole = intent + context + history + extra + definition.instructions
     services.router.limits.check_size("The intent with its context", whole, "input_bytes")
     seconds = chosen.get("time_budget")
+    dollars = chosen.get("cost_budget")
     stream_to = chosen.get("stream_to")
     request_id = chosen.get("request_id")
     if isinstance(request_id, int) and abs(request_id) >= 2**53:
@@ -261,6 +264,7 @@ def _first_record(
         reach=reach,
         max_cycles=chosen.get("max_cycles") or _default_max_cycles(),
         token_budget=chosen.get("token_budget"),
+        cost_budget=dollars_text(to_nanodollars(dollars)) if dollars else None,
         time_budget_ms=math.ceil(seconds * 1000) if seconds else None,
         context=escape_surrogates(context),
         chat_history=history,
@@ -286,6 +290,7 @@ def _default_max_cycles() -> int:
 
 def _restrict_to_parent(start: Start, origin: Origin) -> Start:
     """A sub-lane has its parent's scope, and no more budget than its parent has left."""
+    nanodollars = _smaller(DOLLARS.limit(start), origin.nanodollars)
     return replace(
         start,
         parent=origin.lane,
@@ -296,6 +301,7 @@ def _restrict_to_parent(start: Start, origin: Origin) -> Start:
         depth=origin.depth + 1,
         max_cycles=min(start.max_cycles, origin.max_cycles),
         token_budget=_smaller(start.token_budget, origin.tokens),
+        cost_budget=None if nanodollars is None else dollars_text(nanodollars),
         time_budget_ms=_smaller(start.time_budget_ms, origin.milliseconds),
     )
 

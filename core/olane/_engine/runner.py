@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from olane._engine import bill, flags, model_calls, recovery
+from olane._engine import flags, model_calls, recovery
+from olane._engine.bill import Bill
 from olane._engine.budgets import Budgets
 from olane._engine.call_request import CallRequest
 from olane._engine.calls import Calls
@@ -111,7 +112,7 @@ class Runner:
         # What failed the lane, or else the transient error that ended this run.
         self.error: BaseException | None = None
         self.refusal: OlaneError | None = None  # a middleware's, of a turn of the model
-        self.requests: list[bill.Request] = []  # to models, since the last recorded reply
+        self.bill = Bill(services.prices)
         self._journal = journal
         self._emit = emit
         self._on_stop = on_stop
@@ -224,12 +225,14 @@ class Runner:
 
     async def _loop(self) -> None:
         state = self.state
-        shares_tokens = state.start.parent and state.start.token_budget
+        shared_budgets = self.budgets.shared()
         while state.next != STOP:
             if failure := self.budgets.used_up():
                 self.stop(failure)
-            if shares_tokens and await self.other_lanes.tokens_left(self.lane.id) <= 0:
-                self.fail("budget", "The lane and the others of its family used its token_budget.")
+            for budget in shared_budgets:
+                if await self.other_lanes.budget_left(self.lane.id, budget) <= 0:
+                    who = "The lane and the others of its family"
+                    self.fail("budget", f"{who} used its {budget.option}.")
             if self.stopped or self.closing:
                 raise Suspended
             self.record(await self._step(state.next, f"c{len(state.steps) + 1}"))
@@ -319,10 +322,16 @@ class Runner:
             journal.append(start)
         if files:
             journal.attach(files)
-        journal.append(record)
-        is_paid_for = self.requests and (type(record) is Reply or type(record) is Prompt)
-        if is_paid_for and (spent := bill.settle(self.requests, record.usage)):  # type: ignore[union-attr]
-            journal.append(spent)
+        if type(record) is Reply or type(record) is Prompt:
+            self._record_with_its_price(record)
+        else:
+            journal.append(record)
+
+    def _record_with_its_price(self, record: Reply | Prompt) -> None:
+        priced, paid_by_it = self.bill.price(record)
+        self._journal.append(priced)  # if that refuses it, its requests are still on the bill
+        for spent in self.bill.settle(paid_by_it):
+            self._journal.append(spent)
 
     @property
     def entries(self) -> Sequence[Any]:
@@ -415,7 +424,7 @@ class Runner:
         for task in self.calls.tasks:
             task.cancel()
         self.own_records = len(self._journal.entries)
-        if self.requests and (spent := bill.settle(self.requests)):
+        for spent in self.bill.close():
             self._journal.append(spent)
         for record in recovery.last_records(self.state, *statuses):
             self._journal.append(record)

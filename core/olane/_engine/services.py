@@ -5,26 +5,34 @@ from typing import Any, Protocol
 
 from attrs import frozen
 
+from olane._engine.budgets import SharedBudget
 from olane._engine.capability_set import CapabilitySet
 from olane._engine.middleware import Middleware
 from olane._engine.options import LaneOptions
+from olane._engine.prices import Prices
 from olane._journal.state import LaneState
 from olane._journal.store import Store
 from olane._nodes.call import Origin
 from olane._nodes.lane_view import LaneView
 from olane._nodes.policy import Policy
 from olane._nodes.router import Router
+from olane._values.fallback import ModelChoice
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
 from olane.records import Link, Turn
 
 
 class Models(Protocol):
-    def get(self, wanted: str | Model | None) -> Model:
-        """The model of this name, or the default one."""
+    def get(self, wanted: ModelChoice | None, of_node: ModelChoice | None = None) -> Model:
+        """The model of this name, or the default one. A list gives a `FallbackModel`.
 
-    def has(self, model: Model) -> bool:
-        """Whether `get` finds this very object by its name."""
+        A name is looked for among a node's own models first.
+        """
+
+    def has(self, model: ModelChoice) -> bool:
+        """Whether `get` finds these very objects by their names."""
+
+    def all(self) -> Sequence[Model]: ...
 
 
 @frozen(kw_only=True)
@@ -33,6 +41,7 @@ class Services:
     store: Store
     is_default_store: bool
     models: Models
+    prices: Prices
     prompt_loaders: Sequence[PromptLoader]
     capabilities: CapabilitySet
     policies: Sequence[Policy]
@@ -58,7 +67,7 @@ class OtherLanes(Protocol):
 
     async def has_ended(self, lane_id: str) -> bool: ...
 
-    async def tokens_left(self, lane_id: str) -> int:
+    async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         """Under its own budget and its ancestors', counting the sub-lanes that still run."""
 
     async def start_child(

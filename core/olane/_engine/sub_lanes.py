@@ -8,6 +8,7 @@ from uuid import NAMESPACE_URL, uuid5
 from attrs import evolve
 from msgspec.structs import replace
 
+from olane._engine.budgets import DOLLARS, TOKENS
 from olane._engine.call_request import CallRequest
 from olane._engine.equipment import MissingError
 from olane._engine.options import LaneOptions, check_options, context_text, scope_text
@@ -51,7 +52,8 @@ def origin_of(state: LaneState, running_ms: int) -> Origin:
         capabilities=start.capabilities,
         depth=start.depth,
         max_cycles=start.max_cycles,
-        tokens=start.token_budget and start.token_budget - state.usage.total_tokens,
+        tokens=TOKENS.left(state),
+        nanodollars=DOLLARS.left(state),
         milliseconds=start.time_budget_ms and start.time_budget_ms - running_ms,
     )
 
@@ -231,7 +233,8 @@ class SubLane:
 
     def _record_end(self, child: LaneView) -> None:
         if child.id not in self._state.children:
-            self._runner.record(Child(child.id, cid_bytes(child.cid), child.usage, self._key))
+            cost = None if child.cost is None else f"{child.cost:f}"
+            self._runner.record(Child(child.id, cid_bytes(child.cid), child.usage, self._key, cost))
 
     def _wait_for(
         self, until: int | None, may_suspend: bool, blocked: str | None = None

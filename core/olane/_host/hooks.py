@@ -17,6 +17,7 @@ from olane._nodes.node import Node
 from olane._nodes.policy import Policy
 from olane._nodes.tracer import Tracer
 from olane._values.model import Model
+from olane._values.money import Price
 from olane._values.prompt_loader import PromptLoader
 
 if TYPE_CHECKING:
@@ -45,6 +46,11 @@ def olane_stores(host: "Host") -> Mapping[str, Callable[[str], Store]]:
 @_hookspec
 def olane_models(host: "Host") -> Mapping[str, Callable[[str], Model]]:
     """By provider, a function from the text after `provider:` to a model."""
+
+
+@_hookspec
+def olane_prices(host: "Host") -> Callable[[str, Mapping[str, Any]], Price | None] | None:
+    """A function from a model's name and `identity()` to its price, or None if it has none."""
 
 
 @_hookspec

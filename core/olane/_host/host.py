@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from olane._engine.capability import Capability
 from olane._engine.capability_set import CapabilitySet
 from olane._engine.middleware import Middleware
+from olane._engine.prices import Prices
 from olane._engine.services import Services
 from olane._host import defaults
 from olane._host.models import HostModels
@@ -28,6 +29,7 @@ from olane._nodes.node import Node
 from olane._nodes.policy import Policy
 from olane._nodes.router import Router
 from olane._values.errors import ErrorCode, OlaneError, did_you_mean, logger
+from olane._values.fallback import ModelChoice, members_of
 from olane._values.limits import Limits
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
@@ -52,7 +54,7 @@ class Host:
     def __init__(
         self,
         *,
-        model: str | Model | None = None,
+        model: ModelChoice | None = None,
         store: str | Store | None = None,
         transport: str | Transport | None = None,
         prompt_loader: PromptLoader | None = None,
@@ -181,8 +183,8 @@ class Host:
         default_loaders = collect("olane_prompt_loader").values()
         self.router.policies = list(collect("olane_policy").values())
         self.router.tracer = collect("olane_tracer").get("tracer")
-        if self._given_model:
-            self.model(None)  # a mistyped name is reported now, not at the first lane
+        if self._given_model not in (None, ""):
+            self.model(self._given_model)  # a mistyped name is reported now, not at the first lane
         store = self._given_store or os.environ.get("OLANE_STORE") or self._default("store")
         proposed = [each.name for each in self._proposals() if each.kind == "store"]
         is_default_store = isinstance(store, str) and store in proposed
@@ -193,6 +195,7 @@ class Host:
             store=store,
             is_default_store=is_default_store,
             models=self._models,
+            prices=Prices(list(collect("olane_prices").values()), self._plugins.failures),
             prompt_loaders=list(filter(None, (self._prompt_loader, *default_loaders))),
             capabilities=CapabilitySet(collect("olane_capabilities")),
             policies=self.router.policies,
@@ -222,9 +225,10 @@ class Host:
         model: Model = self._factory("model", name)(name.partition(":")[2].strip())
         return model
 
-    def model(self, wanted: str | Model | None = None) -> Model:
-        """The model of this name, or the default one."""
-        return self._models.get(wanted)
+    def model(self, wanted: ModelChoice | None = None, *, node: str | None = None) -> Model:
+        """The model of this name, or the default one. A `node`'s own models are looked at first."""
+        defaults = self.nodes[node].olane_defaults if node and node in self.nodes else {}
+        return self._models.get(wanted, defaults.get("model"))
 
     async def _stop_all(self) -> None:
         async with AsyncExitStack() as stack:  # so that one failure does not skip the rest
@@ -255,7 +259,7 @@ class Host:
     async def _add(self, node: Node, public: bool) -> None:
         node.olane_defaults = node.olane_read_defaults()
         if model := node.olane_defaults.get("model"):
-            self._node_models.append(self.model(model))  # a mistyped name is reported now
+            self._node_models += members_of(self.model(model))  # a mistyped name is reported now
         node.olane_host = self
         try:
             await node.on_start()

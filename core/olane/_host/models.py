@@ -1,39 +1,71 @@
 """A host's models, by name."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from olane._values.errors import invalid_parameters
+from olane._values.fallback import FallbackModel, ModelChoice, members_of, model_names, objects_in
 from olane._values.model import Model
+from olane._values.outages import Outages
 
 
 class HostModels:
     def __init__(
         self,
-        default: str | Model | None,
+        default: ModelChoice | None,
         make: Callable[[str], Model],
         choose_default: Callable[[], str],
     ) -> None:
         self._default = default
+        self._given = list(objects_in(default))
         self._make = make
         self._choose_default = choose_default
         self._by_name: dict[str, Model] = {}
+        self._outages = Outages()
 
-    def get(self, wanted: str | Model | None) -> Model:
-        default = self._default
-        wanted = wanted or default or os.environ.get("OLANE_MODEL") or self._choose_default()
+    def get(self, wanted: ModelChoice | None, of_node: ModelChoice | None = None) -> Model:
+        if wanted is None or wanted == "":
+            wanted = self._default or os.environ.get("OLANE_MODEL") or self._choose_default()
         if isinstance(wanted, Model):
             return wanted
-        if isinstance(default, Model) and wanted == default.name:
-            return default
-        if wanted not in self._by_name:
-            model = self._make(str(wanted))
-            self._by_name[wanted] = self._by_name.setdefault(model.name, model)
-        return self._by_name[wanted]
+        at_hand = [*objects_in(of_node), *self._given]
+        models = self._members(wanted, at_hand)
+        return models[0] if len(models) == 1 else FallbackModel(models, self._outages)
 
-    def has(self, model: Model) -> bool:
-        return model is self._default or model is self._by_name.get(model.name)
+    def _members(self, wanted: ModelChoice, at_hand: Sequence[Model]) -> list[Model]:
+        if isinstance(wanted, Model):
+            return list(members_of(wanted))
+        if isinstance(wanted, str):
+            return self._named(wanted, at_hand)
+        if not (isinstance(wanted, (list, tuple)) and wanted):
+            raise invalid_parameters(
+                f"A model is a name, a Model or a list of those, got {wanted!r:.80}."
+            )
+        return [model for each in wanted for model in self._members(each, at_hand)]
+
+    def _named(self, wanted: str, at_hand: Sequence[Model]) -> list[Model]:
+        for model in at_hand:
+            if model.name == wanted:
+                return [model]
+        found: list[Model] = []
+        for name in model_names(wanted):
+            # One name may be in a list twice, for two endpoints.
+            namesakes = [model for model in at_hand if model.name == name]
+            unused = [model for model in namesakes if not any(model is each for each in found)]
+            found.append(next(iter(unused or namesakes), None) or self._made(name))
+        return found
+
+    def _made(self, name: str) -> Model:
+        if name not in self._by_name:
+            model = self._make(str(name))
+            self._by_name[name] = self._by_name.setdefault(model.name, model)
+        return self._by_name[name]
+
+    def has(self, model: ModelChoice) -> bool:
+        return all(
+            any(each is given for given in self._given) or each is self._by_name.get(each.name)
+            for each in objects_in(model)
+        )
 
     def all(self) -> list[Model]:
-        return [
-            each for each in (self._default, *self._by_name.values()) if isinstance(each, Model)
-        ]
+        return [*self._given, *self._by_name.values()]

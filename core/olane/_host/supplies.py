@@ -68,6 +68,12 @@ def _prompt_loader(given: Any) -> Named:
     return [("default", _checked(given, PromptLoader, "load_prompt_for_type", "load_message"))]
 
 
+def _prices(given: Any) -> Named:
+    if not callable(given):
+        raise TypeError("it is not a function")
+    return [(str(id(given)), given)]
+
+
 def _by_name(given: Any) -> Named:
     return list(given.items())
 
@@ -84,6 +90,7 @@ BY_NAME: dict[str, Callable[[Any], Named]] = {
     "olane_nodes": lambda given: [(_checked(node, Node).address, node) for node in given],
     "olane_observer": _observer,
     "olane_policy": _policy,
+    "olane_prices": _prices,
     "olane_prompt_loader": _prompt_loader,
     "olane_stores": _by_name,
     "olane_tracer": lambda given: [("tracer", _checked(given, Tracer))],

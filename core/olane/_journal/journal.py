@@ -245,6 +245,7 @@ class Journal:
             blocked=self.blocked,
             thread=start.thread or None,
             turn=start.turn,
+            spending=state.spending.as_json(),
         )
 
     async def refresh(self) -> None:

@@ -3,14 +3,16 @@
 from typing import Any, Self, get_args
 
 from attrs import Factory, define, field
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from olane._journal import version1
 from olane._journal.keys import call_order, outer_key
+from olane._journal.spending import Spending
 from olane._journal.steps import WORKFLOW, CallState, Step, result_text
 from olane._values.errors import ErrorCode, OlaneError
 from olane._values.media_types import is_text
 from olane._values.model import Answer, Conversation, Message
+from olane._values.money import is_sound
 from olane.records import (
     NO_USAGE,
     Attachment,
@@ -71,6 +73,7 @@ class LaneState:
     model: str
     definition: Definition
     model_was_changed: bool = False
+    messages_of_earlier_models: int = 0  # how many its conversation had at the last change
 
     status: LaneStatus = LaneStatus.PENDING
     last_status: Status = _NEW
@@ -85,6 +88,7 @@ class LaneState:
     config: Json | None = None
     usage: Usage = NO_USAGE
     sub_lane_tokens: int = 0  # among those
+    spending: Spending = Factory(Spending)
     rerun_on_start: bool = False
 
     previous: Link | None = None
@@ -188,14 +192,17 @@ class LaneState:
     def fold_recap(self, record: Recap, _time: int) -> None:
         self.recap = record
 
-    def fold_spent(self, record: Spent, _time: int) -> None:
-        self._add_usage(record.usage)
+    def fold_spent(self, record: Spent, time: int) -> None:
+        self._add_request(record, time)
 
     def fold_change(self, record: Change, _time: int) -> None:
         settings = record.definition.model_settings
         if (record.model, settings) != (self.model, self.definition.model_settings):
             self.outage_since = None
-        self.model_was_changed |= record.model != self.model
+        if record.model != self.model:
+            self.model_was_changed = True
+            if self.conversation:
+                self.messages_of_earlier_models = len(self.conversation.messages)
         self.version = record.version
         self.model = record.model
         self.definition = record.definition
@@ -240,10 +247,11 @@ class LaneState:
             _take_back_last_start(self.calls[wait.key])
         return wait
 
-    def fold_prompt(self, record: Prompt, _time: int) -> None:
+    def fold_prompt(self, record: Prompt, time: int) -> None:
         if self.unanswered:
             raise _illegal("has calls to answer first")
-        self._add_usage(record.usage)
+        if record.model or record.usage != NO_USAGE:
+            self._add_request(record, time)
         self.setup = setup = record.setup
         self.tools = {spec.name: spec for spec in setup.tools}
         self.summarized = self.conversation is not None
@@ -251,14 +259,15 @@ class LaneState:
         # A fork or a handoff may have nothing to add to the conversation that it carries on.
         first: list[Message] = [Notice(record.text, record.files)] if record.text else []
         self.conversation = Conversation(setup.system, setup.tools, first, earlier)
+        self.messages_of_earlier_models = 0
         self.characters = len(record.text) + characters_of(record.files)
         self.reply = None
         self.outage_since = None
 
-    def _add_usage(self, usage: Usage) -> None:
+    def _add_request(self, record: Reply | Prompt | Spent, time: int) -> None:
+        usage = _checked(record.usage)
+        self.spending.add(time, record.model or self.model, usage.total_tokens, record.cost)
         if usage is not NO_USAGE:
-            if type(usage) is not Usage or any(type(n) is not int for n in astuple(usage)):
-                raise _illegal(f"takes a Usage of whole numbers, got {usage!r:.200}")
             self.usage += usage
 
     def _open_conversation(self) -> Conversation:
@@ -270,10 +279,10 @@ class LaneState:
         self._open_conversation().messages.append(record)
         self.characters += len(record.text) + characters_of(record.files)
 
-    def fold_reply(self, record: Reply, _time: int) -> None:
+    def fold_reply(self, record: Reply, time: int) -> None:
         conversation = self._open_conversation()
         _check_reply(record)
-        self._add_usage(record.usage)
+        self._add_request(record, time)
         conversation.messages.append(record)
         self.characters += len(record.text)
         self.reply = self._step_reply = record
@@ -365,7 +374,9 @@ class LaneState:
         self.signals[record.id] = record  # an imported lane is asked, and answered, again
 
     def fold_child(self, record: Child, _time: int) -> None:
-        self._add_usage(record.usage)
+        usage = _checked(record.usage)
+        self.spending.add_sub_lane(record.cost)
+        self.usage += usage
         self.sub_lane_tokens += record.usage.total_tokens
         self.children[record.id] = record.cid
         self.open_spawns.pop(record.call, None)
@@ -416,6 +427,12 @@ def _take_back_last_start(call: CallState) -> None:
     elif call.starts == 1:
         call.attempt = None
         call.starts = 0
+
+
+def _checked(usage: Usage) -> Usage:
+    if usage is not NO_USAGE and not is_sound(usage):
+        raise _illegal(f"takes a Usage of whole numbers, got {usage!r:.200}")
+    return usage
 
 
 def _check_reply(reply: Reply) -> None:

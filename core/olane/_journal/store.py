@@ -3,13 +3,39 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Collection, Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 
+import msgspec
 from attrs import define, frozen
 
 from olane._journal.codec import Block
+from olane._journal.spending import DAY_MS
 from olane._values.errors import ErrorCode, StoreError
+from olane._values.money import dollars_text
 from olane.records import Json, LaneStatus, Signal
+
+
+class CostRow(NamedTuple):
+    """What some lanes spent on one model in one day. `day` counts from 1970, in UTC."""
+
+    day: int
+    model: str
+    node: str
+    scope: Json
+    tokens: int
+    nanodollars: int
+    unpriced: int  # how many requests had no price
+
+
+@frozen(kw_only=True)
+class CostQuery:
+    """Both days are included."""
+
+    first_day: int
+    last_day: int
+    scope: Json | None = None
+    node: str | None = None
 
 
 @frozen(kw_only=True)
@@ -20,6 +46,8 @@ class LaneInfo:
     `blocked` says why the last host that tried could not go on with it, and what would help.
     `tokens` are its own, without its sub-lanes'. `previous` is the CID or the id of the lane that
     it continues. No two lanes have the same `scope`, `thread` and `turn`.
+    `spending` is its own too: a list of `[day, model, tokens, nanodollars, unpriced]`, as in
+    `CostRow`. It is None if an earlier Olane wrote the line, or the store does not keep it.
     The store sets `signalled`, and ignores it in a batch.
     """
 
@@ -41,7 +69,24 @@ class LaneInfo:
     blocked: str | None = None
     thread: str | None = None
     turn: int = 0
+    spending: Json | None = None
     signalled: bool = False
+
+    @property
+    def cost(self) -> Decimal | None:
+        """In US dollars, without its sub-lanes'. None if any price is unknown."""
+        rows = self.cost_rows()
+        if self.spending is None or any(row.unpriced for row in rows):
+            return None
+        return Decimal(dollars_text(sum(row.nanodollars for row in rows)))
+
+    def cost_rows(self) -> list[CostRow]:
+        if self.spending is None:
+            return [CostRow(self.updated // DAY_MS, "", self.node, self.scope, self.tokens, 0, 1)]
+        return [
+            CostRow(day, model, self.node, self.scope, tokens, nanodollars, unpriced)
+            for day, model, tokens, nanodollars, unpriced in msgspec.json.decode(self.spending)
+        ]
 
     def can_go_on(self, now: int) -> bool:
         """Whether a host should resume this lane, if it has no owner."""
@@ -146,6 +191,18 @@ class Store(ABC):
 
     @abstractmethod
     async def lanes(self, query: LaneQuery) -> Sequence[LaneInfo]: ...
+
+    async def costs(self, query: CostQuery) -> Sequence[CostRow]:
+        """The `cost_rows` of the lanes in the index. A store may add up those that go together."""
+        rows: list[CostRow] = []
+        infos = await self.lanes(LaneQuery(scope=query.scope, node=query.node))
+        for number, info in enumerate(infos, 1):
+            rows += [
+                row for row in info.cost_rows() if query.first_day <= row.day <= query.last_day
+            ]
+            if not number % 1024:
+                await asyncio.sleep(0)
+        return rows
 
     @abstractmethod
     async def claim(self, lane: str) -> bool:

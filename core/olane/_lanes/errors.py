@@ -20,7 +20,7 @@ class MaxCyclesError(LaneFailedError):
 
 
 class BudgetError(LaneFailedError):
-    """The lane used all its tokens or all its time."""
+    """The lane used all its tokens, dollars or time."""
 
 
 def failure_of(lane: "Lane") -> LaneFailedError:

@@ -4,6 +4,7 @@ from typing import Any
 
 from attrs import evolve
 
+from olane._engine.budgets import DOLLARS, TOKENS, SharedBudget
 from olane._engine.options import LaneOptions
 from olane._engine.recovery import answers_to_open_calls
 from olane._engine.sub_lanes import child_id
@@ -62,9 +63,12 @@ class Family:
     async def start_child(
         self, parent: Origin, intent: str, node: str, options: LaneOptions
     ) -> None:
+        lane_id = str(options["id"])
         if parent.tokens is not None:
-            tokens = await self._tokens_for_child(parent.lane, node, str(options["id"]))
-            parent = evolve(parent, tokens=tokens)
+            parent = evolve(parent, tokens=await self._share(parent.lane, node, lane_id, TOKENS))
+        if parent.nanodollars is not None:
+            share = await self._share(parent.lane, node, lane_id, DOLLARS)
+            parent = evolve(parent, nanodollars=share)
         await NewLane(self._supervisor, intent, node, options, parent).submit()
 
     async def follow_child(
@@ -85,34 +89,34 @@ class Family:
         handle = supervisor.handle(child, options.get("output"))
         return await handle.wait() if child.state.status.ended else handle
 
-    async def tokens_left(self, lane_id: str) -> int:
+    async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         left = []
         lane = await self._find(lane_id)
-        while lane and (budget := lane.state.start.token_budget):
-            left.append(budget - await self._tokens_spent(lane))
+        while lane and (limit := budget.limit(lane.state.start)):
+            left.append(limit - await self._spent(lane, budget))
             parent = await self._find(lane.state.start.parent)
             lane = parent if parent and parent.state.start.depth < lane.state.start.depth else None
         return min(left)
 
-    async def _tokens_spent(self, lane: TrackedLane) -> int:
+    async def _spent(self, lane: TrackedLane, budget: SharedBudget) -> int:
         state = lane.state
-        spent = state.usage.total_tokens
+        spent = budget.used(state)
         for lane_id in [child_id(state, key) for key in state.open_spawns]:
             if child := await self._find(lane_id):
-                spent += await self._tokens_spent(child)
+                spent += await self._spent(child, budget)
             elif lane.run:
-                spent += lane.run.lent_tokens.get(lane_id, 0)
+                spent += lane.run.lent.get(budget.option, {}).get(lane_id, 0)
         return spent
 
-    async def _tokens_for_child(self, parent_id: str, node: str, lane_id: str) -> int:
+    async def _share(self, parent_id: str, node: str, lane_id: str, budget: SharedBudget) -> int:
         """Sub-lanes here draw on all that is left. One in another process gets a share."""
         parent = self._supervisor.owned[parent_id]
         if self._supervisor.has_node(node) or not parent.run:
-            return await self.tokens_left(parent_id)
-        lent = parent.run.lent_tokens
+            return await self.budget_left(parent_id, budget)
+        lent = parent.run.lent.setdefault(budget.option, {})
         open_ids = {child_id(parent.state, key) for key in parent.state.open_spawns}
         sharing = max(1, len(open_ids - lent.keys()))
-        lent[lane_id] = await self.tokens_left(parent_id) // sharing
+        lent[lane_id] = await self.budget_left(parent_id, budget) // sharing
         return lent[lane_id]
 
     async def _find(self, lane_id: str | None) -> TrackedLane | None:

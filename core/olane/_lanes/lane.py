@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import aclosing
+from decimal import Decimal
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack, overload
 
 from msgspec.structs import asdict
@@ -93,6 +94,11 @@ class Lane(Generic[Output]):
         return self.state.usage
 
     @property
+    def cost(self) -> Decimal | None:
+        """The US dollars that `usage` came to, or None if any price is unknown."""
+        return self.state.spending.cost
+
+    @property
     def cid(self) -> str:
         """The CID of the last block, which covers all before it. It is final once the lane ends."""
         return codec.cid_text(self._journal.head)
@@ -178,6 +184,7 @@ class Lane(Generic[Output]):
             "cid": self.cid,
             "sequence": [step.as_json() for step in self.state.steps],
             "usage": asdict(self.usage),
+            "cost": None if self.cost is None else f"{self.cost:f}",
         }
         return data | {"blocked": self.blocked} if self.blocked else data
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Collection, Mapping, Sequence
+from datetime import date
 from typing import TYPE_CHECKING, Any, Unpack
 
 from attrs import evolve
@@ -19,9 +20,10 @@ from olane._engine.options import (
 from olane._engine.request import workflow_intent
 from olane._engine.rules import model_named, objects_to_keep
 from olane._journal.journal import Journal
-from olane._journal.store import LaneInfo, LaneQuery, Store
+from olane._journal.store import CostQuery, LaneInfo, LaneQuery, Store
 from olane._lanes import claiming, finding
 from olane._lanes.attending import attend
+from olane._lanes.costs import Costs, added_up, day_numbers
 from olane._lanes.creating import NewLane, supply
 from olane._lanes.family import Family
 from olane._lanes.finding import ANY_SCOPE
@@ -41,6 +43,8 @@ from olane.records import LaneStatus
 
 if TYPE_CHECKING:
     from olane._values.type_variables import OutputForm
+
+_MANY_ROWS = 5000  # adding up more would hold up the event loop
 
 
 class LaneManager:
@@ -165,6 +169,8 @@ class LaneManager:
         model = None
         if options.get("model") and lane.state.model and not lane.state.status.ended:
             model = model_named(options["model"], defaults, supervisor.services)
+            if lane.state.start.cost_budget:
+                supervisor.services.prices.check_known(model)
             objects["model"] = model
         if not await claiming.claim(
             supervisor, lane, any_program=True, objects=objects, model=model
@@ -256,6 +262,28 @@ class LaneManager:
         """A lane's line in the index, without reading its journal."""
         self._supervisor.services.router.check_not_inherited()
         return await finding.info(self._store, ref, scope)
+
+    async def costs(
+        self,
+        *,
+        since: date | None = None,
+        until: date | None = None,
+        scope: Any = ANY_SCOPE,
+        node: str | None = None,
+    ) -> Costs:
+        """What the stored lanes spent on these days (in UTC, both included). No journal is read."""
+        self._supervisor.services.router.check_not_inherited()
+        first_day, last_day = day_numbers(since, until)
+        query = CostQuery(
+            first_day=first_day,
+            last_day=last_day,
+            scope=None if scope is ANY_SCOPE else scope_text(scope),
+            node=node and str(Address(node)),
+        )
+        rows = await self._store.costs(query)
+        if len(rows) < _MANY_ROWS:
+            return added_up(rows)
+        return await asyncio.to_thread(added_up, rows)
 
     async def list(
         self,

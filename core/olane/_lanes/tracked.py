@@ -42,7 +42,8 @@ class Run:
     first: int
     last: int = 0
     may_have_children: bool = False
-    lent_tokens: dict[str, int] = Factory(dict)  # by the id of a sub-lane in another process
+    # By the kind of budget, and then the id of a sub-lane in another process.
+    lent: dict[str, dict[str, int]] = Factory(dict)
     task: asyncio.Task[None] | None = None
     done: asyncio.Event = Factory(asyncio.Event)
 

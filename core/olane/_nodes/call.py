@@ -68,6 +68,7 @@ class Origin:
     depth: int
     max_cycles: int
     tokens: int | None = None
+    nanodollars: int | None = None
     milliseconds: int | None = None
     path: str = ""
     flags: Json = "{}"

@@ -1,6 +1,7 @@
 """A lane, as the tools, policies, middleware and tracers inside it see it."""
 
 from collections.abc import Awaitable
+from decimal import Decimal
 from typing import Any, Protocol
 
 from olane._journal.state import LaneState
@@ -38,6 +39,8 @@ class LaneView(Protocol[Output_co]):
     def max_cycles(self) -> int: ...
     @property
     def usage(self) -> Usage: ...
+    @property
+    def cost(self) -> Decimal | None: ...
     @property
     def info(self) -> LaneInfo: ...
     @property

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from copy import deepcopy
+from typing import Any, Self, TypeAlias
 
-from attrs import define, field, frozen
+from attrs import define, evolve, field, frozen
 from msgspec import Struct
 
 from olane._values.errors import ErrorCode, ModelError, OlaneError
 from olane._values.files import File
+from olane._values.money import Price
 from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec, Usage
 
 
@@ -56,7 +58,7 @@ class Conversation:
     """One lane's prompt. Only `messages` changes, and only by growing.
 
     A model may keep what it has encoded so far in `cache`, which lives as long as the prompt.
-    A copy made with `attrs.evolve` starts with an empty one.
+    A copy, made with `attrs.evolve` or `copy.copy`, starts with an empty one.
     """
 
     system: str
@@ -72,6 +74,12 @@ class Conversation:
     """Loads one of a message's `files`. Those are only such as the model's `check_file` takes."""
     cache: dict[Any, Any] = field(factory=dict, init=False, eq=False, repr=False)
 
+    def __copy__(self) -> Self:
+        return evolve(self, messages=list(self.messages))
+
+    def __deepcopy__(self, _memo: Any) -> Self:
+        return evolve(self, messages=deepcopy(self.messages))
+
 
 class Model(ABC):
     """One instance serves many lanes at once.
@@ -81,6 +89,8 @@ class Model(ABC):
 
     name: str
     context_tokens: int = 200_000
+    price: Price | None = None
+    """Without one, the host's plugins are asked for the price of this `name`."""
 
     def identity(self) -> Mapping[str, Any]:
         """What tells this model from another of its name, such as its endpoint. Never a key."""

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 
 from olane import Conversation
-from olane.kit import LaneState, Runner
+from olane.kit import LaneState, Runner, model_names
 from olane.plugins.capabilities._chat import Message
 from olane.plugins.capabilities._files import with_files_shown
 from olane.plugins.capabilities._past import (
@@ -72,8 +72,8 @@ class History:
             self._shown_from = own
             self._own_shown = 0
         new = own.messages[self._own_shown :]
-        if state.model_was_changed:
-            new = without_native(new, but_of=state.model)
+        if (earlier := state.messages_of_earlier_models - self._own_shown) > 0:
+            new[:earlier] = without_native(new[:earlier], but_of=model_names(state.model))
         self._shown.messages += [await with_files_shown(self._runner, each) for each in new]
         self._own_shown += len(new)
         return self._shown

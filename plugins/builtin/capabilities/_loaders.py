@@ -3,7 +3,7 @@
 from typing import Any
 
 from olane import ErrorCode, OlaneError, PromptLoader
-from olane.kit import Runner
+from olane.kit import Runner, model_names
 
 
 class Prompts:
@@ -12,7 +12,7 @@ class Prompts:
         of_node = getattr(node, "get_prompt_loader", lambda: None)()
         loaders = (runner.equipment.prompt_loader, of_node, *runner.services.prompt_loaders)
         self._loaders: list[PromptLoader] = [loader for loader in loaders if loader]
-        self._provider = runner.state.model.partition(":")[0]
+        self._provider = model_names(runner.state.model)[0].partition(":")[0]
 
     async def for_type(self, type: str, /, **params: Any) -> str:
         for loader in self._loaders:

@@ -4,7 +4,7 @@ It is a list of parts: the messages of one lane, or a recap of several. When the
 a lane merges its newest parts and records them as a recap, which later lanes read in their place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import takewhile
 
 import msgspec
@@ -12,7 +12,7 @@ from attrs import frozen
 from msgspec.structs import replace
 
 from olane import Answer, ErrorCode, Middleware, OlaneError
-from olane.kit import LaneState, Runner, characters_of, child_id
+from olane.kit import LaneState, Runner, characters_of, child_id, model_names
 from olane.plugins.capabilities._chat import Message, files_of, from_chat
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER
@@ -180,10 +180,10 @@ async def _splice_handoff(
     return child
 
 
-def without_native(messages: Sequence[Message], *, but_of: str | None = None) -> list[Message]:
+def without_native(messages: Sequence[Message], *, but_of: Collection[str] = ()) -> list[Message]:
     """A provider's own form of a reply, such as signed thinking, fits one model and setup."""
     return [
-        replace(each, native=None) if type(each) is Reply and each.model != but_of else each
+        replace(each, native=None) if type(each) is Reply and each.model not in but_of else each
         for each in messages
     ]
 
@@ -192,12 +192,13 @@ def joined(parts: Sequence[Part], setup: Setup | None, model: str | None) -> lis
     """Without a `model`, the replies of every model keep their form, if the setup is the same."""
     newest_first = []
     is_same_setup = True
+    names = model_names(model or "")
     for part in reversed(parts):
         is_same_setup = is_same_setup and part.setup in (setup, None)
         if part.native_models and not is_same_setup:
             newest_first.append(without_native(part.messages))
-        elif model and part.native_models - {model}:
-            newest_first.append(without_native(part.messages, but_of=model))
+        elif model and part.native_models.difference(names):
+            newest_first.append(without_native(part.messages, but_of=names))
         else:
             newest_first.append(list(part.messages))
     messages: list[Message] = []

@@ -176,6 +176,7 @@ def _rules_of(runner: Runner, host: Host) -> LaneOptions:
         "scope": load_payload(start.scope),
         "max_cycles": start.max_cycles,
         "token_budget": start.token_budget,
+        "cost_budget": start.cost_budget,
         "time_budget": start.time_budget_ms and start.time_budget_ms / 1000,
         "offer": state.definition.offer,
     }

@@ -115,5 +115,4 @@ def settings_of_model(host: Host, node: str, name: str | None) -> str | None:
 
 
 def model_of(host: Host, node: str, name: str) -> Model:
-    of_node = host.nodes[node].olane_defaults.get("model")
-    return host.model(of_node if getattr(of_node, "name", None) == name else name)
+    return host.model(name, node=node)

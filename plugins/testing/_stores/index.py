@@ -2,11 +2,13 @@
 
 from typing import Any
 
+import pytest
+
 from olane import (
     LaneStatus,
 )
-from olane.kit import Batch, LaneQuery, Store
-from olane.testing._stores.support import add, append, blocks_of, ids, info_of, noise
+from olane.kit import Batch, CostQuery, LaneQuery, Store
+from olane.testing._stores.support import NODE, add, append, blocks_of, ids, info_of, noise
 
 
 class IndexTests:
@@ -37,6 +39,33 @@ class IndexTests:
         assert await store.info("bafynew") == last
         for ref in ("bafya", "bafyne", "A"):
             assert await store.info(ref) is None
+
+    async def test_costs_are_those_of_each_lanes_last_line(self, store: Store) -> None:
+        await add(store, "a", owned=True, spending='[[5,"m",1,1,0]]')
+        last = info_of("a", spending=f'[[5,"m",10,{2**53 + 1},0],[6,"é \\"n\\"",20,7,1]]')
+        await append(store, Batch("a", 2, blocks_of("a", 2, 3), {}, last))
+        if (await store.info("a") or last).spending is None:
+            pytest.skip("This store does not keep `spending`, so its lanes' costs are unknown.")
+        await add(store, "b", spending='[[5,"m",1,2,0]]')
+        await add(store, "c", spending='[[5,"m",3,4,0]]', scope='"é"', node="o://other")
+        await add(store, "free", spending="[]")
+        await add(store, "old", tokens=9, updated=8 * 86_400_000 - 1)
+
+        async def costs(first: int, last: int, **filters: Any) -> dict[Any, Any]:
+            sums: dict[Any, Any] = {}
+            for row in await store.costs(CostQuery(first_day=first, last_day=last, **filters)):
+                before = sums.get(row[:4], (0, 0, 0))
+                sums[row[:4]] = tuple(map(sum, zip(before, row[4:], strict=True)))
+            return sums
+
+        other = {(5, "m", "o://other", '"é"'): (3, 4, 0)}
+        assert await costs(0, 5) == other | {(5, "m", NODE, "null"): (11, 2**53 + 3, 0)}
+        assert await costs(6, 7) == {
+            (6, 'é "n"', NODE, "null"): (20, 7, 1),
+            (7, "", NODE, "null"): (9, 0, 1),
+        }
+        assert await costs(0, 9, scope='"é"') == await costs(0, 9, node="o://other") == other
+        assert await costs(8, 9) == {}
 
     async def test_lanes_are_listed_last_stored_first_and_in_pages(self, store: Store) -> None:
         for lane in "cadb":

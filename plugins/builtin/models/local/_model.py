@@ -7,7 +7,7 @@ from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
-from olane import Conversation, Delta, ErrorCode, Model, ModelError, OlaneError
+from olane import Conversation, Delta, ErrorCode, Model, ModelError, OlaneError, Price
 from olane.plugins.models.local import _format, _prompt
 from olane.plugins.models.local._engine import Engine
 from olane.records import Notice, Reply, ToolCall, Usage
@@ -22,6 +22,7 @@ class LocalModel(Model):
 
     context_tokens = 8192
     output_tokens = 1024
+    price = Price(input=0, output=0)
 
     def __init__(self, source: str = "") -> None:
         if not all(map(find_spec, ("gguf", "huggingface_hub", "xllamacpp"))):

@@ -28,6 +28,7 @@ _CHANGING = [
     "held",
     "rerun_on_start",
     "blocked",
+    "spending",
 ]
 _written, _changing = attrgetter(*_WRITTEN), attrgetter(*_CHANGING)
 _pack, _unpack = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(list[Block]).decode

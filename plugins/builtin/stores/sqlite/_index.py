@@ -1,14 +1,14 @@
-"""Reading the table of lanes, and the two questions that hosts ask of it over and over."""
+"""Reading the table of lanes, and the questions that hosts ask of it."""
 
 import json
 import sqlite3
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from attrs import fields
+from attrs import asdict, fields
 
 from olane import LaneStatus
-from olane.kit import LaneInfo, Progress, now_ms
+from olane.kit import CostQuery, CostRow, LaneInfo, Progress, now_ms
 from olane.plugins.stores.sqlite._liveness import Liveness
 
 COLUMNS = [field.name for field in fields(LaneInfo)]
@@ -27,6 +27,16 @@ _PROGRESS = """SELECT json_group_array(json_array(
         lanes.id, (SELECT max(length) FROM batches WHERE lane = number), owner,
         printf('%d %d %d %d %d', created, claims, signalled, wake <= :now, blocked IS NULL)))
     FROM json_each(:ids) AS wanted CROSS JOIN lanes ON lanes.id = wanted.value"""
+# A lane with no `spending` counts as in `LaneInfo.cost_rows`.
+_COSTS = """SELECT json_group_array(json_array(day, model, node, scope, tokens, cost, unpriced))
+    FROM (
+        SELECT json_extract(value, '$[0]') AS day, json_extract(value, '$[1]') AS model,
+            node, scope, sum(json_extract(value, '$[2]')) AS tokens,
+            sum(json_extract(value, '$[3]')) AS cost, sum(json_extract(value, '$[4]')) AS unpriced
+        FROM lanes CROSS JOIN json_each(
+            coalesce(spending, json_array(json_array(updated / 86400000, '', lanes.tokens, 0, 1))))
+        WHERE spending IS NOT '[]' AND day BETWEEN :first_day AND :last_day AND {}
+        GROUP BY 1, 2, 3, 4)"""
 
 
 def info_of(row: Sequence[Any]) -> LaneInfo:
@@ -57,3 +67,10 @@ def progress(
     rows = json.loads(found)
     living = set(filter(liveness.lives, {owner for _, _, owner, _ in rows}))
     return {lane: Progress(length, owner in living, stamp) for lane, length, owner, stamp in rows}
+
+
+def costs(db: sqlite3.Connection, query: CostQuery) -> list[CostRow]:
+    values = asdict(query)
+    terms = [f"{name} = :{name}" for name in ("scope", "node") if values[name] is not None]
+    ((found,),) = db.execute(_COSTS.format(" AND ".join(terms) or 1), values)
+    return [CostRow(*row) for row in json.loads(found)]

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from attrs import evolve
 
 from olane import ErrorCode, StoreError
-from olane.kit import Batch, Block, LaneInfo, LaneQuery, Progress, Store
+from olane.kit import Batch, Block, CostQuery, CostRow, LaneInfo, LaneQuery, Progress, Store
 from olane.plugins.stores.sqlite import _batches, _deleting, _index, _schema
 from olane.plugins.stores.sqlite._index import COLUMNS, SELECT, info_of
 from olane.plugins.stores.sqlite._liveness import Liveness
@@ -108,6 +108,9 @@ class SqliteStore(Store):
         order = "turn" if query.thread and query.scope else "number"
         sql = f"{SELECT} WHERE {' AND '.join(terms) or 1} ORDER BY {order} DESC LIMIT :limit"
         return await self._infos(sql, values)
+
+    async def costs(self, query: CostQuery) -> Sequence[CostRow]:
+        return await self._read(lambda db: _index.costs(db, query))
 
     async def claim(self, lane: str) -> bool:
         def is_free(db: Db) -> bool:

@@ -25,6 +25,7 @@ _CHANGING = [
     "held",
     "rerun_on_start",
     "blocked",
+    "spending",
 ]
 
 # The owner is not tested with `=`, so that only the index of ids can serve.

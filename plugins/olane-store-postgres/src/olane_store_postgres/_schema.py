@@ -53,6 +53,7 @@ CREATE UNIQUE INDEX ON named_values (sha256(scope), sha256(key))
 _MIGRATIONS = {
     1: """
 ALTER TABLE lanes ADD COLUMN blocked bytea, ADD COLUMN blocking bigint, ADD COLUMN claims bigint;
+ALTER TABLE lanes ADD COLUMN spending text;
 ALTER TABLE lanes ADD COLUMN thread text COLLATE "C", ADD COLUMN turn bigint NOT NULL DEFAULT 0;
 CREATE UNIQUE INDEX ON lanes (sha256(scope), thread, turn) WHERE thread IS NOT NULL;
 DROP INDEX lanes_node_wake_number_idx;

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from attrs import evolve
 
 from olane import ErrorCode, OwnershipError, StoreError
-from olane.kit import Batch, Block, LaneInfo, LaneQuery, Progress, Store, now_ms
+from olane.kit import Batch, Block, CostQuery, CostRow, LaneInfo, LaneQuery, Progress, Store, now_ms
 from olane.records import Json, Signal
 from olane_store_postgres import _schema
 from olane_store_postgres._changes import Changes
@@ -44,6 +44,16 @@ _PROGRESS = f"""
 SELECT id, (SELECT max(position) + 1 FROM blocks WHERE lane = number), NOT {_FREE},
     concat_ws(' ', number, claims, signalled, wake <= %(now)s, blocked IS NULL)
 FROM lanes WHERE id = ANY (%(ids)b::text[])
+"""
+# A lane with no `spending` counts as in `LaneInfo.cost_rows`.
+_COSTS = """
+SELECT (entry ->> 0)::bigint, entry ->> 1, node, scope,
+    sum((entry ->> 2)::numeric), sum((entry ->> 3)::numeric), sum((entry ->> 4)::integer)
+FROM lanes, jsonb_array_elements(coalesce(
+    spending::jsonb, jsonb_build_array(jsonb_build_array(updated / 86400000, '', tokens, 0, 1))
+)) AS entry
+WHERE (entry ->> 0)::bigint BETWEEN %(first_day)s AND %(last_day)s AND {}
+GROUP BY 1, 2, 3, 4
 """
 _SIGNAL = f"""
 WITH RECURSIVE kept AS (
@@ -182,6 +192,21 @@ class PostgresStore(Store):
 
         infos: list[LaneInfo] = await self._open.reader.submit(work)
         return infos
+
+    async def costs(self, query: CostQuery) -> Sequence[CostRow]:
+        values: dict[str, Any] = {"first_day": query.first_day, "last_day": query.last_day}
+        terms = ["true"]
+        if query.scope is not None:
+            terms.append(_IN_SCOPE)
+            values["scope"] = query.scope.encode()
+        if query.node is not None:
+            terms.append("node = %(node)s")
+            values["node"] = name_of(query.node)
+        rows = await self._read(_COSTS.format(" AND ".join(terms)), **values)
+        return [
+            CostRow(day, model, node, scope.decode(), int(tokens), int(nanodollars), unpriced)
+            for day, model, node, scope, tokens, nanodollars, unpriced in rows
+        ]
 
     async def claim(self, lane: str) -> bool:
         sql = (
