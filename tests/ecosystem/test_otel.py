@@ -14,7 +14,7 @@ from olane import Call, Host, LaneFailedError, LaneNode, Middleware, ModelError,
 from olane.plugins.otel import Telemetry
 from olane.plugins.transports.zeromq.leader import Leader
 from olane.records import Reply, Usage
-from olane.testing import ScriptedModel
+from olane.testing import FunctionModel, ScriptedModel
 
 SECRET = "the-customer's-secret"
 
@@ -78,6 +78,16 @@ async def test_a_lane_is_one_tree_under_the_applications_span(shop, spans, provi
     for span in (agent, inner[-1]):
         assert span.attributes["gen_ai.usage.input_tokens"] == 30
         assert span.attributes["gen_ai.usage.cache_read.input_tokens"] == 20
+
+
+async def test_each_try_of_a_fallback_order_is_a_span_of_its_own_model(shop, spans):
+    down = FunctionModel(lambda _: ModelError("Busy.", retry_after=0), name="one:large")
+    async with shop([]) as node:
+        await node.run("Hi.", model=[down, FunctionModel(lambda _: "Hi.", name="other:small")])
+    assert [(span.name, span.attributes["gen_ai.provider.name"]) for span in spans()[1:]] == [
+        ("chat large", "one"),
+        ("chat small", "other"),
+    ]
 
 
 async def test_every_gen_ai_attribute_is_one_of_the_conventions(shop, spans):

@@ -143,7 +143,7 @@ async def _ask_once(
     try:
         asking = model.reply(conversation, request.emit)
         if tracer := runner.router.tracer:
-            asking = traced(tracer.model(runner.lane, conversation), asking)
+            asking = traced(tracer.named_model(runner.lane, conversation, model.name), asking)
         reply = await asking
     except Exception as error:
         if transient := as_model_error(error, runner.deps):

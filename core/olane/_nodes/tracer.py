@@ -26,6 +26,10 @@ class Tracer(ABC):
     def model(self, lane: LaneView, conversation: Conversation) -> Span:
         """One request to the lane's model. The outcome is a `Reply`."""
 
+    def named_model(self, lane: LaneView, conversation: Conversation, name: str) -> Span:
+        """Override this too to know which model is asked, as in a fallback order."""
+        return self.model(lane, conversation)
+
     @abstractmethod
     def call(self, address: str, tool: Tool, arguments: Mapping[str, Any], call: Call) -> Span:
         """One run of a tool, or one call to a remote one."""

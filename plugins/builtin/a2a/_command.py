@@ -9,7 +9,14 @@ import click
 
 from olane import Host, OlaneError
 from olane.plugins import a2a
-from olane.plugins.cli.support import Console, command, reading_host, store_option, until_stopped
+from olane.plugins.cli.support import (
+    Console,
+    command,
+    model_option,
+    reading_host,
+    store_option,
+    until_stopped,
+)
 from olane.plugins.cli.toolbox import AGENT, host_with, tools_option
 
 
@@ -20,7 +27,7 @@ from olane.plugins.cli.toolbox import AGENT, host_with, tools_option
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free one.")
 @click.option("--interface", default="127.0.0.1", show_default=True, metavar="IP")
 @click.option("--url", metavar="URL", help="Where clients reach it, if not on loopback.")
-@click.option("--model", metavar="M")
+@model_option("For the lanes that the node runs.")
 @store_option
 async def a2a_command(
     console: Console,
@@ -30,7 +37,7 @@ async def a2a_command(
     port: int,
     interface: str,
     url: str | None,
-    model: str | None,
+    model: str | list[str] | None,
     store: str | None,
 ) -> None:
     """Serve some tools or a session as an A2A agent. Its token is OLANE_A2A_TOKEN, or a new one."""

@@ -1,5 +1,6 @@
 """Looking at lanes and plugins."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from importlib.metadata import entry_points
@@ -11,9 +12,11 @@ from attrs import asdict, evolve
 from olane import Host, Lane, LaneStatus, OlaneError
 from olane.kit import (
     ANY_SCOPE,
+    Costs,
     LaneInfo,
     load_payload,
     logger,
+    model_names,
     one_line,
     redacted_message,
     signal_record,
@@ -21,7 +24,7 @@ from olane.kit import (
     why_held,
 )
 from olane.plugins import restore
-from olane.plugins.cli import _facts, _stats
+from olane.plugins.cli import _costs, _facts, _stats
 from olane.plugins.cli.answering import next_steps
 from olane.plugins.cli.main import load_command
 from olane.plugins.cli.support import (
@@ -36,8 +39,10 @@ from olane.plugins.cli.support import (
     store_option,
     table,
 )
+from olane.plugins.prices import how_to_get_prices
 from olane.records import Signal
 
+_DAY = click.DateTime(["%Y-%m-%d"])
 _HOLD_ACTIONS = {"hold": "held", "release": "released"}  # by how the id of a signal starts
 
 
@@ -58,7 +63,9 @@ def local_time(ms: int) -> str:
     help="Default: 20, or 1,000 with --stats.",
 )
 @click.option("--held", is_flag=True, help="Only those that are held after a restore.")
-@click.option("--stats", is_flag=True, help="Show common paths, cycles, tokens and failure rates.")
+@click.option("--stats", is_flag=True, help="Show costs, common paths, cycles and failure rates.")
+@click.option("--since", type=_DAY, metavar="DAY", help="Show only costs, from this day (UTC) on.")
+@click.option("--until", type=_DAY, metavar="DAY", help="Show only costs, up to and with this day.")
 @store_option
 async def lanes_command(
     console: Console,
@@ -68,10 +75,22 @@ async def lanes_command(
     limit: int | None,
     held: bool,
     stats: bool,
+    since: datetime | None,
+    until: datetime | None,
     store: str | None,
 ) -> None:
     """List stored lanes, newest first."""
     wanted = ANY_SCOPE if scope is None else parse_json("--scope", scope)
+    is_of_all_lanes = not (status or thread or held)
+    if since or until:
+        if limit or not is_of_all_lanes:
+            raise click.UsageError("--since and --until total all lanes, or those of a --scope.")
+        first = since.date() if since else None
+        last = until.date() if until else None
+        async with reading_host(store) as host:
+            totals = await host.lanes.costs(since=first, until=last, scope=wanted)
+        _report_stats(console, None, totals)
+        return
     limit = limit or (1000 if stats else 20)
     try:
         async with reading_host(store) as host:
@@ -85,17 +104,41 @@ async def lanes_command(
                 )
                 found = [await _with_its_hold(host, info) for info in found]
             figures = await _stats.gather(host, found[:limit]) if stats else None
+            costs = await host.lanes.costs(scope=wanted) if stats and is_of_all_lanes else None
     except NoStoreError as error:
         console.report([], "")
         console.note(error.message)
         return
-    rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "INTENT"), *map(_row, found[:limit])]
-    data = [asdict(info) | {"scope": load_payload(info.scope)} for info in found[:limit]]
-    tables = _stats.as_rows(figures) if figures else [rows]
-    parts = [*map(table, tables), *([] if figures else _blocked(found[:limit]))]
-    console.report(figures or data, "\n\n".join(parts) if found else "No lanes.")
+    if figures:
+        _report_stats(console, figures, costs)
+    else:
+        _report_list(console, found[:limit])
     if len(found) > limit:
-        console.note(f"These are the newest {limit}. --limit shows more.", dim=True)
+        what = "Paths and tools are those of" if figures else "These are"
+        console.note(f"{what} the newest {limit}. --limit shows more.", dim=True)
+
+
+def _report_list(console: Console, lanes: Sequence[LaneInfo]) -> None:
+    rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "COST", "INTENT"), *map(_row, lanes)]
+    text = "\n\n".join([table(rows), *_blocked(lanes)]) if lanes else "No lanes."
+    console.report([_as_json(info) for info in lanes], text)
+
+
+def _as_json(info: LaneInfo) -> dict[str, Any]:
+    data = asdict(info) | {"scope": load_payload(info.scope)}
+    del data["spending"]
+    return data | {"cost": None if info.cost is None else f"{info.cost:f}"}
+
+
+def _report_stats(console: Console, figures: dict[str, Any] | None, costs: Costs | None) -> None:
+    tables = _stats.as_rows(figures) if figures else []
+    data = dict(figures or {})
+    if costs:
+        tables += _costs.as_rows(costs)
+        data["costs"] = costs.as_json()
+    console.report(data, "\n\n".join(map(table, tables)))
+    if costs and costs.total.unpriced and not console.as_json:
+        console.note(f"Some requests were recorded with no price. {how_to_get_prices()}", dim=True)
 
 
 async def _with_its_hold(host: Host, info: LaneInfo) -> LaneInfo:
@@ -127,6 +170,7 @@ def _row(info: LaneInfo) -> tuple[str, ...]:
         f"{info.status} (blocked)" if info.blocked else info.status,
         str(info.cycles),
         f"{info.tokens:,}",
+        _costs.dollars(info.cost),
         one_line(info.intent, 60),
     )
 
@@ -186,11 +230,21 @@ def _heading(lane: Lane) -> str:
         "Node": info.node,
         "Scope": info.scope if lane.scope is not None else None,
         "Model": lane.state.model,
+        "Answered": _models_that_answered(lane),
         "At first": lane.state.start.model if lane.state.model_was_changed else None,
         "Tokens": f"{usage.input_tokens:,} in{cached}, {usage.output_tokens:,} out{of_sub_lanes}",
+        "Cost": _costs.cost_of(lane),
     }
     rows = [*facts.items(), *_facts.as_rows(lane)]
-    return table([(name, one_line(value)) for name, value in rows if value])
+    return table([(name, one_line(value, 400)) for name, value in rows if value])
+
+
+def _models_that_answered(lane: Lane) -> str:
+    """For a fallback order, with the number of turns that each took."""
+    if len(model_names(lane.state.model)) == 1:
+        return ""
+    turns = Counter(step.reply.model for step in lane.state.steps if step.reply)
+    return ", ".join(f"{name} ({number})" for name, number in turns.items())
 
 
 def _trace(lane: Lane) -> str:

@@ -14,6 +14,7 @@ from olane.plugins.cli.support import (
     Console,
     as_text,
     command,
+    model_option,
     parse_json,
     store_option,
     table,
@@ -35,7 +36,7 @@ _FLAGS = {"readOnly": "read-only", "idempotent": "idempotent", "requiresApproval
     metavar="o://NAME",
     help="For the files' loose tools. Default: the first file's name.",
 )
-@click.option("--model", metavar="M", help="For the lanes that the nodes run.")
+@model_option("For the lanes that the nodes run.")
 @click.option("--mcp", is_flag=True, help="Serve an MCP client, on standard input and output.")
 @store_option
 @transport_option

@@ -24,6 +24,7 @@ from olane import (
     OwnershipError,
 )
 from olane.kit import CAPABILITIES, no_node, redacted_message, workflow_intent
+from olane.plugins.cli._costs import dollars
 from olane.plugins.cli._progress import Progress
 from olane.plugins.cli.answering import ask_on_the_spot, describe_wait, next_steps
 from olane.plugins.cli.support import (
@@ -35,6 +36,7 @@ from olane.plugins.cli.support import (
     command,
     count,
     find_id,
+    model_option,
     parse_json,
     reading_host,
     store_option,
@@ -71,6 +73,9 @@ _max_cycles_option = click.option(
 _token_budget_option = click.option(
     "--token-budget", type=int, metavar="N", help="Fail the lane once it has used this many."
 )
+_cost_budget_option = click.option(
+    "--cost-budget", metavar="DOLLARS", help="Fail the lane once it has spent this much."
+)
 _time_budget_option = click.option(
     "--time-budget", type=float, metavar="SECONDS", help="Of running, without its waits."
 )
@@ -91,11 +96,7 @@ _time_budget_option = click.option(
 @click.option("--scope", metavar="JSON", help="The scope of the lane, and of its thread.")
 @tools_option
 @mcp_option
-@click.option(
-    "--model",
-    metavar="M",
-    help="Such as anthropic:MODEL or local. Default: the node's, or else OLANE_MODEL.",
-)
+@model_option("Such as anthropic:MODEL or local. Default: the node's, or else OLANE_MODEL.")
 @click.option("--node", metavar="ADDRESS", help="Which of the files' lane nodes takes the intent.")
 @_instructions_option
 @click.option(
@@ -110,6 +111,7 @@ _time_budget_option = click.option(
 )
 @_max_cycles_option
 @_token_budget_option
+@_cost_budget_option
 @_time_budget_option
 @_reach_option
 @transport_option
@@ -124,7 +126,7 @@ async def run_command(
     scope: str | None,
     files: Sequence[Path],
     mcp: Sequence[Path],
-    model: str | None,
+    model: str | list[str] | None,
     node: str | None,
     store: str | None,
     prompts: str | None,
@@ -193,7 +195,7 @@ def _reach(
 @click.argument("ref")
 @tools_option
 @mcp_option
-@click.option("--model", metavar="M", help="Go on with this model. The change is recorded.")
+@model_option("Go on with this model. The change is recorded.")
 @store_option
 @transport_option
 @_prompts_option
@@ -202,7 +204,7 @@ async def resume_command(
     ref: str,
     files: Sequence[Path],
     mcp: Sequence[Path],
-    model: str | None,
+    model: str | list[str] | None,
     store: str | None,
     transport: str,
     prompts: str | None,
@@ -239,10 +241,11 @@ async def resume_command(
 )
 @tools_option
 @mcp_option
-@click.option("--model", metavar="M", help="Go on with this model.")
+@model_option("Go on with this model.")
 @_instructions_option
 @_max_cycles_option
 @_token_budget_option
+@_cost_budget_option
 @_time_budget_option
 @click.option("--thread", metavar="NAME", help="Make it the latest turn of this conversation.")
 @store_option
@@ -401,8 +404,11 @@ async def _sum_up(
     if lane.status is LaneStatus.FAILED and lane.cycles:
         go_on = ["fork", lane.id, *_to_go_on(lane), *loading, *where]
         console.note(f"A failed lane does not resume. To carry on: olane {shlex.join(go_on)}")
+    used = count(lane.usage.total_tokens, "token")
+    if lane.cost:
+        used += f", {dollars(lane.cost)}"
     console.note(
-        f"{lane.status}, {count(lane.cycles, 'cycle')}, {count(lane.usage.total_tokens, 'token')}: "
+        f"{lane.status}, {count(lane.cycles, 'cycle')}, {used}: "
         f"olane show {shlex.join([lane.cid, *where])}",
         dim=True,
     )

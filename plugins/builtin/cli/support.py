@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from datetime import timedelta
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 import click
 from attrs import define
@@ -21,6 +21,8 @@ from olane import ErrorCode, Host, OlaneError
 from olane.kit import from_json, printable, redacted_message
 from olane.plugins.cli._person import agent_variable
 from olane.plugins.stores.sqlite import file_of
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 FAILED, WAITING, INTERRUPTED = 1, 3, 130
@@ -35,6 +37,16 @@ transport_option = click.option(
     metavar="URL",
     help="Such as tcp://HOST:PORT. Default: OLANE_TRANSPORT, or ipc.",
 )
+
+
+def model_option(help: str) -> Callable[[Command], Command]:
+    """Its value is one name, a list of them in fallback order, or None."""
+
+    def as_given(_context: click.Context, _option: click.Parameter, names: Sequence[str]) -> Any:
+        return list(names) if len(names) > 1 else next(iter(names), None)
+
+    help = f"{help} Repeat it for a fallback order."
+    return click.option("--model", metavar="M", multiple=True, callback=as_given, help=help)
 
 
 @define

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeAlias
 
 from opentelemetry import context, propagate, trace
@@ -17,6 +17,7 @@ from olane.kit import (
     Tracer,
     escape_surrogates,
     load_payload,
+    model_names,
     redacted_message,
 )
 from olane.plugins.otel import _content
@@ -85,8 +86,13 @@ class GenAiTracer(Tracer):
                     answer = load_payload(lane.state.steps[-1].record.value) if done else None
                     span.set_attributes(_content.exchange(lane.state, answer))
 
+    def model(self, lane: LaneView, conversation: Conversation) -> AbstractContextManager[Finish]:
+        return self.named_model(lane, conversation, "")
+
     @contextmanager
-    def model(self, lane: LaneView, conversation: Conversation) -> Iterator[Finish]:
+    def named_model(
+        self, lane: LaneView, conversation: Conversation, name: str
+    ) -> Iterator[Finish]:
         def finish(reply: Any) -> None:
             if isinstance(reply, Reply):
                 span.set_attributes(_of_usage(reply.usage, Usage()))
@@ -95,9 +101,9 @@ class GenAiTracer(Tracer):
                 if self._shows_content(span):
                     span.set_attributes(_content.response(reply))
 
-        attributes = _of_model(lane)
-        name = attributes["gen_ai.request.model"]
-        with self._span("chat", name, SpanKind.CLIENT, attributes) as span:
+        attributes = _of_model(lane, name)
+        subject = attributes["gen_ai.request.model"]
+        with self._span("chat", subject, SpanKind.CLIENT, attributes) as span:
             if self._shows_content(span):
                 span.set_attributes(_content.request(lane.state, conversation))
             yield finish
@@ -152,8 +158,8 @@ def _is_the_lanes_workflow(call: Call) -> bool:
     return bool(is_first and call.lane and call.lane.state.start.workflow)
 
 
-def _of_model(lane: LaneView) -> dict[str, Any]:
-    provider, _, model = lane.state.model.partition(":")
+def _of_model(lane: LaneView, name: str = "") -> dict[str, Any]:
+    provider, _, model = (name or model_names(lane.state.model)[0]).partition(":")
     return {
         "gen_ai.provider.name": provider,
         "gen_ai.request.model": re.split("@https?://", model)[0] or provider,

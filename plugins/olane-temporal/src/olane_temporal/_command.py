@@ -8,7 +8,7 @@ import click
 
 from olane import ErrorCode, OlaneError
 from olane.kit import redacted_message
-from olane.plugins.cli.support import Console, command, store_option, until_stopped
+from olane.plugins.cli.support import Console, command, model_option, store_option, until_stopped
 from olane.plugins.cli.toolbox import host_with
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @click.option("--temporal", metavar="HOST:PORT", help="Default: TEMPORAL_ADDRESS, or localhost.")
 @click.option("--task-queue", default="olane", show_default=True, metavar="NAME")
 @click.option("--max-lanes", default=100, show_default=True, type=click.IntRange(1), metavar="N")
-@click.option("--model", metavar="M", help="The model that the lanes were submitted with.")
+@model_option("The model that the lanes were submitted with.")
 @click.option("--transport", metavar="URL", help="For lanes that call nodes in other processes.")
 @store_option
 async def worker_command(
