@@ -95,6 +95,7 @@ def test_json_is_one_object_whatever_a_tool_prints_and_a_failed_lane_is_not_stat
         "cid",
         "sequence",
         "usage",
+        "cost",
     ]
     assert printed["sequence"][1]["result"] == ["hi"]
 
