@@ -21,7 +21,7 @@ BENCHMARKS = [
     "viewer",
 ]
 BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores", "threads"]
-BENCHMARKS += ["front_ends"]
+BENCHMARKS += ["costs", "front_ends"]
 
 
 def install(session, *packages, groups=()):

@@ -37,6 +37,7 @@ async def pay() -> str:
     return "paid"
 
 
+@tool(idempotent=True)
 async def delegate(intent: str, call: Call, node: str | None = None) -> str:
     return (await call.spawn(intent, node)).status
 
@@ -224,6 +225,23 @@ async def test_a_lane_has_the_cost_of_its_sub_lanes(price, cost):
         lane = await node.run("boss")
         assert (lane.cost, (await lane.follow_up("More.")).cost) == (cost, 1)
         assert (await lane.fork()).cost == 1
+
+
+async def test_a_sub_lane_that_its_parent_never_saw_end_is_not_left_out_in_silence(shop):
+    model = Vendor(
+        "a",
+        top=[[("delegate", {"intent": "middle"})]],
+        middle=[[("delegate", {"intent": "bottom"})]],
+        bottom=[[("pay", {})]],
+    )
+    top = await shop.run("top", model=model, cost_budget=10)
+    lanes = shop.olane_host.lanes
+    (info,) = [info for info in await lanes.list() if info.parent == top.id]
+    middle = await lanes.load(info.id)
+    await middle.cancel()
+    top = await lanes.resume(top.id)
+    assert (middle.cost, top.cost, top.usage.input_tokens) == (None, 4, 4000)
+    assert (await lanes.costs()).total.cost == len(model.seen) == 4
 
 
 @pytest.mark.parametrize("budget", [2.5, "2.50", Decimal("2.5"), 3])

@@ -19,7 +19,7 @@ from olane._nodes.router import Router
 from olane._values.fallback import ModelChoice
 from olane._values.model import Model
 from olane._values.prompt_loader import PromptLoader
-from olane.records import Link, Turn
+from olane.records import Link, Turn, Usage
 
 
 class Models(Protocol):
@@ -69,6 +69,9 @@ class OtherLanes(Protocol):
 
     async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         """Under its own budget and its ancestors', counting the sub-lanes that still run."""
+
+    async def used_by(self, state: LaneState) -> tuple[Usage, int | None]:
+        """Its tokens and nanodollars, with those of the sub-lanes that it never saw end."""
 
     async def start_child(
         self, parent: Origin, intent: str, node: str, options: LaneOptions

@@ -24,6 +24,7 @@ from olane._values import world
 from olane._values.address import Address
 from olane._values.errors import ErrorCode, OlaneError, StoreError, Suspended, UnknownOutcomeError
 from olane._values.files import FilesAside
+from olane._values.money import dollars_text
 from olane.records import Child, InnerCall
 
 if TYPE_CHECKING:
@@ -135,11 +136,8 @@ class SubLane:
             if recorded.outcome:  # the lane that this one is a fork of ran it
                 return await runner.other_lanes.load(load_payload(recorded.outcome), self._options)
             child = await self._follow(may_suspend)
-        except StoreError as error:  # which says nothing of the sub-lane
-            if not may_suspend:
-                raise self._may_go_on(error) from error
-            runner.try_again_later(error)
-            raise Suspended from None
+        except StoreError as error:
+            self._give_way_to(error, may_suspend)
         except asyncio.CancelledError:
             if runner.closing and may_suspend and not runner.stopped:
                 raise Suspended from None
@@ -149,9 +147,9 @@ class SubLane:
         if not child.status.ended:
             if not may_suspend:  # so the wait is an error, and must leave nothing running
                 await child.cancel()
-                self._record_end(child)
+                await self._record_end(child, may_suspend)
             self._wait_for(child.info.due, may_suspend, child.blocked)
-        self._record_end(child)
+        await self._record_end(child, may_suspend)
         return child
 
     async def _follow(self, may_suspend: bool) -> LaneView:
@@ -231,10 +229,21 @@ class SubLane:
         await reach.locate(self._node)
         reach.resolve(self._node, name)
 
-    def _record_end(self, child: LaneView) -> None:
+    async def _record_end(self, child: LaneView, may_suspend: bool) -> None:
+        try:
+            usage, nanodollars = await self._runner.other_lanes.used_by(child.state)
+        except StoreError as error:
+            self._give_way_to(error, may_suspend)
         if child.id not in self._state.children:
-            cost = None if child.cost is None else f"{child.cost:f}"
-            self._runner.record(Child(child.id, cid_bytes(child.cid), child.usage, self._key, cost))
+            cost = None if nanodollars is None else dollars_text(nanodollars)
+            self._runner.record(Child(child.id, cid_bytes(child.cid), usage, self._key, cost))
+
+    def _give_way_to(self, error: StoreError, may_suspend: bool) -> NoReturn:
+        """It says nothing of the sub-lane."""
+        if not may_suspend:
+            raise self._may_go_on(error) from error
+        self._runner.try_again_later(error)
+        raise Suspended from None
 
     def _wait_for(
         self, until: int | None, may_suspend: bool, blocked: str | None = None

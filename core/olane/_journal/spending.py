@@ -25,11 +25,15 @@ class Spending:
     """All that has a price, with the sub-lanes that have ended."""
     unpriced: str = ""
     """The first thing that had none, in words."""
+    misses_sub_lanes: bool = False
+    """Whether the lane ended before one of its sub-lanes, which its journal then cannot add."""
     _own: dict[tuple[int, str], Tally] = Factory(dict)
 
     @property
     def cost(self) -> Decimal | None:
-        return None if self.unpriced else Decimal(dollars_text(self.nanodollars))
+        if self.unpriced or self.misses_sub_lanes:
+            return None
+        return Decimal(dollars_text(self.nanodollars))
 
     def add(self, time: int, model: str, tokens: int, cost: Dollars | None) -> None:
         if cost == "0" and not tokens:

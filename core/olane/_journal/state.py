@@ -218,6 +218,8 @@ class LaneState:
         if record.waits:
             self.crashes = 0
             record = replace(record, waits=tuple(self._add_wait(w, time) for w in record.waits))
+        if self.open_spawns and record.status.ended:
+            self.spending.misses_sub_lanes = True
         self.status = record.status
         self.last_status = record
         self.status_since = time

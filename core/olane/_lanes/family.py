@@ -17,7 +17,7 @@ from olane._lanes.slots import slot_released
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
-from olane.records import Json, Link, Turn
+from olane.records import Json, Link, Turn, Usage
 
 _FOR_EVER = 2**53
 
@@ -88,6 +88,19 @@ class Family:
             pass
         handle = supervisor.handle(child, options.get("output"))
         return await handle.wait() if child.state.status.ended else handle
+
+    async def used_by(self, state: LaneState) -> tuple[Usage, int | None]:
+        usage = state.usage
+        amounts = [None if state.spending.unpriced else state.spending.nanodollars]
+        for key, node in list(state.open_spawns.items()):
+            child = await self._find(child_id(state, key))
+            if child:
+                its_usage, amount = await self.used_by(child.state)
+                usage += its_usage
+                amounts.append(amount)
+            elif not self._supervisor.has_node(node):  # it may have run on another store
+                amounts.append(None)
+        return usage, None if None in amounts else sum(filter(None, amounts))
 
     async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         left = []

@@ -95,7 +95,10 @@ class Lane(Generic[Output]):
 
     @property
     def cost(self) -> Decimal | None:
-        """The US dollars that `usage` came to, or None if any price is unknown."""
+        """The US dollars that `usage` came to.
+
+        None if any price is unknown, or if the lane ended before one of its sub-lanes.
+        """
         return self.state.spending.cost
 
     @property

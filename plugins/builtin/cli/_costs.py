@@ -19,6 +19,8 @@ def dollars(cost: Decimal | None) -> str:
 
 
 def cost_of(lane: Lane) -> str:
+    if lane.cost is None and not lane.state.spending.unpriced:
+        return "unknown: it ended before a sub-lane did. `olane lanes` has each one's own cost."
     if lane.cost is None:
         return f"unknown: {lane.state.spending.unpriced} has no price. {how_to_get_prices()}"
     budget = lane.state.start.cost_budget
