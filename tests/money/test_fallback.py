@@ -159,6 +159,14 @@ async def test_a_model_is_left_alone_for_as_long_as_it_asks(shop, a, clock):
     assert (await shop.run("Hi.")).result == "From a."
 
 
+async def test_a_clock_that_is_set_back_does_not_lengthen_the_pause(shop, a, clock):
+    a.trouble = overloaded()
+    await shop.run("Hi.")
+    a.trouble = None
+    clock.skip(-3600)
+    assert (await shop.run("Hi.")).result == "From a."
+
+
 async def test_if_all_are_down_the_lane_waits_for_the_first_to_return(
     shop, a, b, clock, monkeypatch
 ):

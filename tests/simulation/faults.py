@@ -20,8 +20,8 @@ FAULTS = {
     "a model is only its name": [
         Edit(
             "_engine/equipment.py",
-            "return model.name == state.model and has_settings",
-            "return model.name == state.model",
+            "if settings is None or settings == model_settings(model):",
+            "if True:",
         )
     ],
     "a restart skips the output's validators": [

@@ -20,8 +20,14 @@ class Outage:
     model: Model  # held, so that no other model gets its `id`
     error: ModelError
     pause_ms: int
+    since: int
     until: int
     is_being_probed: bool = False
+
+    def ms_left(self) -> int:
+        """None are, if the clock has been set back past the start of the pause."""
+        now = world.now_ms()
+        return self.until - now if self.since <= now < self.until else 0
 
 
 class Outages:
@@ -35,7 +41,7 @@ class Outages:
         outage = self._by_model.get(id(model))
         if outage is None:
             return None
-        seconds_left = max(0, outage.until - world.now_ms()) / 1000
+        seconds_left = outage.ms_left() / 1000
         if not (seconds_left or outage.is_being_probed):
             return None
         error = outage.error
@@ -56,13 +62,13 @@ class Outages:
             yield
         finally:
             outage.is_being_probed = False
-        if outage.until <= world.now_ms():  # or else the probe failed, and a new pause has begun
+        if not outage.ms_left():  # or else the probe failed, and a new pause has begun
             self._by_model.pop(id(model), None)
 
     def note_failure(self, model: Model, error: ModelError) -> None:
         now = world.now_ms()
         known = self._by_model.get(id(model))
-        if known and now < known.until:
+        if known and known.ms_left():
             return  # the request was under way when the model went down
         pause = min(known.pause_ms * 2, _LONGEST_PAUSE_MS) if known else _FIRST_PAUSE_MS
         asked_for = int(min((error.retry_after or 0) * 1000, _DAY_MS))
@@ -72,10 +78,11 @@ class Outages:
         if known:
             known.error = kept
             known.pause_ms = pause
+            known.since = now
             known.until = until
         else:
             self._forget_unused(now)
-            self._by_model[id(model)] = Outage(model, kept, pause, until)
+            self._by_model[id(model)] = Outage(model, kept, pause, now, until)
         seconds = (until - now) / 1000
         cause = redacted_message(error)
         logger.warning("The model %s is passed over for %g s. %s", model.name, seconds, cause)
