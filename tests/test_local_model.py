@@ -185,7 +185,7 @@ async def test_only_the_answer_is_streamed():
 async def test_a_call_goes_back_to_the_model_as_it_was_written():
     reply = await Script(CALLING).model.reply(ask(ORDER), pytest.fail)
     assert reply.calls == (CALL,)
-    assert _prompt.messages(ask(ORDER, later=[reply]))[-1]["content"] == CALLING
+    assert _prompt.messages(ask(ORDER, later=[reply]))[-2]["content"] == CALLING
 
 
 async def test_a_model_that_repeats_a_call_is_made_to_answer():

@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 
 import pytest
 import pytest_asyncio
+from attrs import evolve
+from msgspec.structs import replace
 
 from olane import (
     Answer,
@@ -20,8 +22,10 @@ from olane import (
     Host,
     LaneNode,
     LaneStatus,
+    Middleware,
     Model,
     ModelError,
+    ModelRequest,
     OlaneError,
     tool,
 )
@@ -34,6 +38,14 @@ _CAPITAL = "What is the capital of France? Answer in one short sentence."
 _PARIS = "The capital of France is Paris."
 _PRICE = "What is the price of a teapot? Use the tool get_price."
 _PRICING: Sequence[Turn] = [[("get_price", {"item": "teapot"})], "A teapot costs 47 euros."]
+_CARD = "4111 1111 1111 1111"
+# What Claude, Chat Completions, Responses and some model yet to come keep of a reply.
+_FOREIGN_NATIVES = {
+    "blocks": [{"type": "thinking", "thinking": "Hm.", "signature": "x"}, {"type": "tool_use"}],
+    "fields": {"reasoning_content": "Hm.", "role": "another model's"},
+    "items": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "x", "summary": []}],
+    "text": "opaque",
+}
 _SCHEMA = {"type": "object", "properties": {"item": {"type": "string"}}, "required": ["item"]}
 _SPEC = ToolSpec("get_price", "Get the price of an item.", json.dumps(_SCHEMA))
 
@@ -85,6 +97,34 @@ async def _reply(model: Model, conversation: Conversation) -> Reply:
     assert 0 <= usage.cache_read_tokens + usage.cache_write_tokens <= usage.input_tokens
     json.loads(reply.native or "null")
     return reply
+
+
+def _redacted(conversation: Conversation) -> Conversation:
+    def redact(message: Any) -> Any:
+        if isinstance(message, Notice):
+            return replace(message, text=message.text.replace(_CARD, "[card]"))
+        return message
+
+    return evolve(conversation, messages=list(map(redact, conversation.messages)))
+
+
+class _RedactingModel(Model):
+    name = "redacting"
+
+    def __init__(self, inner: Model) -> None:
+        self._inner = inner
+        self.context_tokens = inner.context_tokens
+
+    async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
+        return await self._inner.reply(_redacted(conversation), emit)
+
+
+class _RedactingMiddleware(Middleware):
+    name = "redacting"
+
+    async def model(self, request: ModelRequest, proceed: Any) -> Reply:
+        reply: Reply = await proceed(evolve(request, conversation=_redacted(request.conversation)))
+        return reply
 
 
 class ModelConformance:
@@ -141,6 +181,72 @@ class ModelConformance:
         reply = await _reply(model_for(_PRICING[1:]), conversation)
         # A small model may look the price up again, which is as good a way to go on.
         assert "47" in reply.text or [call.name for call in reply.calls] == ["get_price"]
+
+    @pytest.mark.parametrize("native", _FOREIGN_NATIVES.values(), ids=list(_FOREIGN_NATIVES))
+    async def test_it_ignores_the_native_form_of_another_models_reply(
+        self, model_for: MakeModel, native: Any
+    ) -> None:
+        call = ToolCall("functions.get_price:0|" + "x" * 80, "get_price", '{"item": "teapot"}')
+        theirs = Reply("", (call,), native=json.dumps(native), model="another:model")
+        conversation = _asking(_PRICE, _SPEC)
+        conversation.messages += [theirs, (Answer(call, "47 euros", False),)]
+        assert "47" in (await _reply(model_for(_PRICING), conversation)).text
+
+    async def test_it_goes_on_where_another_model_paused(self, model_for: MakeModel) -> None:
+        conversation = _asking(_CAPITAL)
+        conversation.messages.append(Reply("Let me see.", stop="paused", model="another:model"))
+        assert "Paris" in (await _reply(model_for([_PARIS]), conversation)).text
+
+    async def test_two_instances_take_turns_on_one_conversation(self, model_for: MakeModel) -> None:
+        first = model_for([*_PRICING, _PARIS])
+        second = model_for([*_PRICING, _PARIS])
+        conversation = _asking(_PRICE, _SPEC)
+        reply = await _reply(first, conversation)
+        conversation.messages += [reply, (Answer(reply.calls[0], "47 euros", False),)]
+        kept_by_first = dict(conversation.cache)
+        reply = await _reply(second, conversation)
+        assert "47" in reply.text
+        for key, kept in kept_by_first.items():
+            assert conversation.cache[key] is kept, "key the cache by the instance"
+        assert not kept_by_first or len(conversation.cache) > len(kept_by_first), (
+            "key the cache by the instance"
+        )
+        conversation.messages += [reply, Notice(_CAPITAL)]
+        reply = await _reply(first, conversation)
+        assert "47" not in reply.text, "it must see the turns that it did not take"
+
+    @pytest.mark.parametrize("wrapper", ["model", "middleware"])
+    async def test_it_works_inside_a_wrapper_that_changes_the_conversation(
+        self, model_for: MakeModel, wrapper: str
+    ) -> None:
+        asked = []
+
+        def get_price(item: str) -> str:
+            """Get the price of an item."""
+            asked.append(item)
+            return "47 euros"
+
+        model = model_for(_PRICING)
+        if wrapper == "model":
+            node = LaneNode("o://shop", tools=[get_price], model=_RedactingModel(model))
+        else:
+            layers = [_RedactingMiddleware()]
+            node = LaneNode("o://shop", tools=[get_price], model=model, middleware=layers)
+        async with Host(store="memory:") as host:
+            lane = await (await host.start(node)).run(f"My card is {_CARD}. {_PRICE}")
+        assert "47" in lane.result
+        assert _CARD not in lane.result
+        assert len(asked) == 1
+
+    async def test_it_reads_the_messages_that_a_wrapper_put_in_place(
+        self, model_for: MakeModel
+    ) -> None:
+        model = model_for(_PRICING)
+        conversation = _asking(_PRICE, _SPEC)
+        reply = await _reply(model, conversation)
+        answers = (Answer(reply.calls[0], "47 euros", False),)
+        conversation.messages = [*conversation.messages, reply, answers]
+        assert "47" in (await _reply(model, conversation)).text
 
     @pytest.mark.parametrize("tools", [(), (_SPEC,)], ids=["no tools", "other tools"])
     async def test_it_takes_up_a_history_that_it_was_given(

@@ -4,11 +4,11 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
-from olane import Answer, Conversation
+from olane import Answer, Conversation, Model
 from olane.plugins.models._body import BodyWithFiles, json_bytes
 from olane.plugins.models._files import FileLimits, FileRefusedError, FileWindow, Message, Place
 from olane.plugins.models._shared import NO_USER_MESSAGE
@@ -34,10 +34,14 @@ class GrowingRequest(ABC):
         *,
         opening: Sequence[dict[str, Any]] = (),
         signed_from: int = 0,
+        model_name: str = "",
     ) -> None:
+        """`model_name` tells this model's earlier replies from those of other models."""
+        self._model_name = model_name
+        self._prompt = conversation.system, conversation.tools
         self._head = json_bytes(head)[:-1] + b',"messages":['
         self._opening = opening
-        self._messages = conversation.messages
+        self._messages = list(conversation.messages)
         self._read_file = conversation.read_file
         self._files = FileWindow(self.limits)
         self._admitted = 0
@@ -52,6 +56,17 @@ class GrowingRequest(ABC):
 
     @abstractmethod
     def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]: ...
+
+    def catch_up(self, conversation: Conversation) -> bool:
+        """Take the new messages. False if a wrapper has changed what is already encoded."""
+        known = len(self._messages)
+        if (conversation.system, conversation.tools) != self._prompt:
+            return False
+        if conversation.messages[:known] != self._messages:
+            return False
+        self._messages += conversation.messages[known:]
+        self._read_file = conversation.read_file
+        return True
 
     async def send(self, post: Post) -> Reply:
         self._admit_new_messages()
@@ -85,7 +100,8 @@ class GrowingRequest(ABC):
             reply = await post(text, {})
         # The next turn starts with all the files again, and this signature would not fit it.
         is_unfit = self._files.refused and self.native_is_signed
-        return replace(reply, native=None) if is_unfit else reply
+        # Named here, or a wrapper's name would make its `native` look like another model's.
+        return replace(reply, native=None if is_unfit else reply.native, model=self._model_name)
 
     async def _send_with_fewer_files(self, post: Post) -> Reply | None:
         """One unreadable file would otherwise fail every later turn of its thread.
@@ -136,8 +152,11 @@ class GrowingRequest(ABC):
             self._is_users_turn = False
 
     def _encode_reply(self, index: int, reply: Reply) -> None:
-        if self.native_is_signed and (index < self._signed_from or self._files.refused):
-            reply = replace(reply, native=None)
+        is_foreign = bool(self._model_name) and reply.model not in ("", self._model_name)
+        is_unfit = self.native_is_signed and (index < self._signed_from or self._files.refused)
+        if is_foreign or is_unfit:
+            # A paused turn can be taken up only from its native form.
+            reply = replace(reply, native=None, stop="end")
         self._open_ids = [self._unique(call.id) for call in reply.calls]
         if messages := self.assistant(reply, self._open_ids):
             self._let_the_user_speak()
@@ -162,3 +181,16 @@ class GrowingRequest(ABC):
             given, number = f"olane_{number}", number + 1
         self._ids.add(given)
         return given
+
+
+AnyRequest = TypeVar("AnyRequest", bound=GrowingRequest)
+
+
+def cached_request(
+    model: Model, conversation: Conversation, make: Callable[[], AnyRequest]
+) -> AnyRequest:
+    """The request that this model sent last for this conversation, grown, or else a new one."""
+    request: AnyRequest | None = conversation.cache.get(model)
+    if request is None or not request.catch_up(conversation):
+        request = conversation.cache[model] = make()
+    return request

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from olane import Conversation, Delta, ErrorCode, ModelError
 from olane.kit import redacted_message
 from olane.plugins.models._files import FileRefusedError, is_about_a_file
-from olane.plugins.models._request import Body
+from olane.plugins.models._request import Body, cached_request
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -76,10 +76,9 @@ class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
-        request: Request | None = conversation.cache.get(self)
-        if request is None:
-            _check_key(client)
-            request = conversation.cache[self] = Request(conversation, self._settings)
+        _check_key(client)
+        make = partial(Request, conversation, self._settings, model_name=self.name)
+        request = cached_request(self, conversation, make)
         return await request.send(partial(_post, client, emit))
 
 

@@ -31,7 +31,9 @@ class Request(GrowingRequest):
     )
     native_is_signed = True
 
-    def __init__(self, conversation: Conversation, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, conversation: Conversation, settings: Mapping[str, Any], *, model_name: str = ""
+    ) -> None:
         # The top-level mark follows the last message. The one on the system text lets other
         # lanes with the same tools read from the cache too.
         head: dict[str, Any] = {"cache_control": _CACHED, **settings, "stream": True}
@@ -46,7 +48,7 @@ class Request(GrowingRequest):
             # Calls that another node made need some tool to be defined, though not their own.
             head |= _NO_TOOLS
             signed_from = first_call
-        super().__init__(conversation, head, signed_from=signed_from)
+        super().__init__(conversation, head, signed_from=signed_from, model_name=model_name)
 
     def user(self, notice: Notice) -> list[dict[str, Any]]:
         # Anthropic advises files before the question about them.

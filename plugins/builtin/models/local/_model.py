@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from itertools import takewhile
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from olane import Conversation, Delta, ErrorCode, Model, ModelError, OlaneError, Price
 from olane.plugins.models.local import _format, _prompt
 from olane.plugins.models.local._engine import Engine
@@ -49,9 +51,8 @@ class LocalModel(Model):
             usage += output.usage
             if output.stop == "overflow" or (output.stop == "cut" and _format.began(output.text)):
                 return Reply(stream.text, stop=output.stop, usage=usage)
-            native = json.dumps({"local": output.text})
             if may_answer and stream.text:
-                return Reply(stream.text, usage=usage, native=native)
+                return self._as_written(Reply(stream.text, usage=usage), output.text)
             stream.reset()
             call = _format.parse_call(output.text, tools, f"call_{len(conversation.messages)}")
             if call is None:
@@ -63,7 +64,11 @@ class LocalModel(Model):
                 # It is stuck, and must finish. Left with other tools, it calls them at random.
                 tools, repeated = list(filter(_prompt.is_final, tools)), call
             else:
-                return Reply(calls=(call,), usage=usage, native=native)
+                return self._as_written(Reply(calls=(call,), usage=usage), output.text)
+
+    def _as_written(self, reply: Reply, written: str) -> Reply:
+        native = json.dumps({"local": written, "of": _prompt.digest_of(reply)})
+        return replace(reply, native=native, model=self.name)
 
     async def close(self) -> None:
         engine, self._engine = self._engine, Engine(self._source, self.context_tokens)

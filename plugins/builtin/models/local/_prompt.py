@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from functools import cache
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any
 
 from olane import Answer, Conversation
@@ -70,9 +71,20 @@ def _alternating(turns: list[tuple[str, str]]) -> list[dict[str, str]]:
 
 def _as_written(reply: Reply) -> str:
     native = json.loads(reply.native or "null")
-    if isinstance(native, dict) and "local" in native:
+    is_local = reply.model.partition(":")[0] in ("", "local")
+    if is_local and isinstance(native, dict) and "local" in native and _says(native, reply):
         return str(native["local"])
     return _render("reply", reply=reply)
+
+
+def _says(native: dict[str, Any], reply: Reply) -> bool:
+    """False once a wrapper has changed the reply, as by redaction. Older ones have no digest."""
+    return native.get("of") in (None, digest_of(reply))
+
+
+def digest_of(reply: Reply) -> str:
+    said = [reply.text, [(call.name, call.arguments) for call in reply.calls]]
+    return sha256(json.dumps(said).encode()).hexdigest()[:16]
 
 
 def _is_pager(tool: ToolSpec) -> bool:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from olane import Conversation, Delta, ErrorCode, ModelError, OlaneError
 from olane.kit import redacted_message
 from olane.plugins.models._files import FileRefusedError, is_about_a_file
-from olane.plugins.models._request import Body
+from olane.plugins.models._request import Body, cached_request
 from olane.plugins.models._shared import (
     SdkModel,
     check_key,
@@ -89,10 +89,9 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
-        request: Request | None = conversation.cache.get(self)
-        if request is None:
-            check_key(client.api_key)
-            request = conversation.cache[self] = Request(conversation, self._settings)
+        check_key(client.api_key)
+        make = partial(Request, conversation, self._settings, model_name=self.name)
+        request = cached_request(self, conversation, make)
         return await request.send(partial(self._post, client, emit))
 
     async def _post(

@@ -21,7 +21,9 @@ class Request(GrowingRequest):
         request_files=500,
     )
 
-    def __init__(self, conversation: Conversation, settings: Mapping[str, Any]) -> None:
+    def __init__(
+        self, conversation: Conversation, settings: Mapping[str, Any], *, model_name: str = ""
+    ) -> None:
         head: dict[str, Any] = {"stream_options": {"include_usage": True}, **settings}
         if conversation.tools:
             head["tools"] = [_tool(spec) for spec in conversation.tools]
@@ -29,7 +31,9 @@ class Request(GrowingRequest):
             head.pop("parallel_tool_calls", None)  # the API refuses it without tools
         system = {"role": "system", "content": conversation.system}
         opening = [system] if conversation.system.strip() else []
-        super().__init__(conversation, head | {"stream": True}, opening=opening)
+        super().__init__(
+            conversation, head | {"stream": True}, opening=opening, model_name=model_name
+        )
 
     def user(self, notice: Notice) -> list[dict[str, Any]]:
         if not notice.files:
