@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from applications_support import PNG, Bank, running
 
+from helpers import Gate
 from olane import Call, File, LaneFailedError, LaneNode, OlaneError, StoreError, tool, workflow
 from olane.plugins.stores.memory import MemoryStore
 from olane.testing import ScriptedModel
@@ -134,3 +135,31 @@ async def test_a_call_that_a_person_has_settled_leaves_no_doubt_about_the_workfl
             "failed",
             "The bank has no such charge.",
         )
+
+
+async def test_a_read_that_loses_a_race_is_carried_on_while_its_sub_lane_runs(store_url):
+    gate = Gate()
+
+    @tool(read_only=True)
+    async def research(call: Call) -> str:
+        return (await call.spawn("Look into it.")).result
+
+    @tool(read_only=True)
+    async def give_up() -> None:
+        await gate.entered.wait()
+        raise OlaneError("That took too long.")
+
+    @workflow
+    async def race(call: Call) -> None:
+        slow = asyncio.create_task(call.tool(research))
+        try:
+            await call.tool(give_up)
+        finally:
+            slow.cancel()
+            asyncio.get_running_loop().call_later(0.05, gate.opened.set)
+
+    model = ScriptedModel([[("block", {})], "Found it."])
+    async with running(store_url, shop(gate.tool, research, give_up, race, model=model)) as host:
+        with pytest.raises(LaneFailedError, match="too long"):
+            await host.lanes.run_workflow("o://shop", "race")
+        assert [info.status for info in await host.lanes.list()] == ["completed", "failed"]

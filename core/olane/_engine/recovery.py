@@ -96,7 +96,7 @@ def outcome_is_unknown(state: LaneState, key: str, failure: Failure) -> bool:
     call = state.calls.get(key)
     if not (call and call.attempt):
         return False
-    if _has_an_unsettled_call(state, key):
+    if has_an_unsettled_call(state, key):
         return True
     inner_effects = list(_effects_inside(state, call.key))
     error = failure.error
@@ -110,7 +110,7 @@ def outcome_is_unknown(state: LaneState, key: str, failure: Failure) -> bool:
     return failure.was_interrupted and failure.has_own_effects and error.code in _INCONCLUSIVE
 
 
-def _has_an_unsettled_call(state: LaneState, key: str) -> bool:
+def has_an_unsettled_call(state: LaneState, key: str) -> bool:
     """What a person has said of a call covers all the calls inside it."""
     for inner_key in state.inner_calls.get(key, ()):
         inner = state.calls.get(inner_key)
@@ -119,7 +119,7 @@ def _has_an_unsettled_call(state: LaneState, key: str) -> bool:
         has_started = inner and inner.attempt and not inner.attempt.read_only
         if has_started or inner_key in state.open_spawns:
             return True
-        if _has_an_unsettled_call(state, inner_key):
+        if has_an_unsettled_call(state, inner_key):
             return True
     return False
 

@@ -201,9 +201,10 @@ class WorkflowCalls(InnerCalls):
 
     def goes_on_alone(self, key: str) -> bool:
         """A side effect that started in an earlier run must be accounted for, wanted or not."""
-        call = self._runner.state.calls.get(key)
+        state = self._runner.state
+        call = state.calls.get(key)
         has_started = bool(call and call.attempt and not call.attempt.read_only)
-        return has_started or key in self._runner.state.open_spawns
+        return has_started or key in state.open_spawns or recovery.has_an_unsettled_call(state, key)
 
     async def finish(self) -> None:
         self._has_returned = True
