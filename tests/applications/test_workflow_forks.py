@@ -156,3 +156,50 @@ async def test_another_call_in_the_place_of_the_failed_one_has_another_key(store
         depots.append("Lille")  # as a fix of its code would
         await lane.fork()
     assert keys["Lyon"] != keys["Lille"]
+
+
+async def test_the_cleanup_of_a_task_that_a_failure_cancelled_is_not_kept(store_url):
+    bank = Bank()
+    is_open = []
+
+    @tool(read_only=True)
+    async def look(at: str) -> None:
+        if at == "depot" and not is_open:
+            await asyncio.sleep(0.01)
+            raise OlaneError("The depot is shut.")
+        await asyncio.sleep(10 if at == "stock" and not is_open else 0)
+
+    @workflow
+    async def fulfil(call: Call) -> str:
+        async def reserve():
+            try:
+                await call.tool(look, "stock")
+            finally:
+                await call.tool(look, "clock")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(reserve())
+            group.create_task(call.tool(look, "depot"))
+        return await call.tool(bank.pay, cents=1)
+
+    async with running(store_url, shop(bank.pay, look, fulfil)) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "fulfil"))
+        is_open.append(True)
+        assert (await lane.fork()).result == "paid 1"
+
+
+async def test_a_task_can_have_handled_the_error_of_a_task_that_it_started(store_url):
+    bank = Bank()
+
+    @workflow
+    async def settle(call: Call) -> list[str]:
+        async def one():
+            await call.now()
+            await asyncio.gather(call.tool(check), return_exceptions=True)
+            return await call.tool(bank.pay, cents=1)
+
+        return await asyncio.gather(one())
+
+    async with running(store_url, shop(bank.pay, settle)) as host:
+        lane = await host.lanes.run_workflow("o://shop", "settle")
+        assert ((await lane.fork()).result, bank.paid) == (["paid 1"], [1])

@@ -9,7 +9,7 @@ from olane._engine.sub_lanes import child_id
 from olane._journal.keys import outer_key
 from olane._journal.state import LaneState
 from olane._journal.steps import STOP, WORKFLOW_KEY
-from olane._nodes.branches import branch_of
+from olane._nodes.branches import branch_of, starters_of
 from olane._schema.json import to_json
 from olane._values.errors import ErrorCode, invalid_parameters
 from olane.records import Attempt, Child, Cycle, InnerCall, Record, Reply, Result, Status
@@ -65,6 +65,8 @@ class KeptCalls:
                 self._starts.setdefault(record.call, number)
             if isinstance(record, (InnerCall, Result, Child)):
                 self._ends[record.call] = number
+        self._cleanups = self._find_cleanups()
+        self._starters: dict[str, set[str]] = {}  # by the key of a call that failed
 
     def up_to(self, step: int | None) -> list[Record]:
         """`step` is the number of the last call to keep."""
@@ -112,10 +114,35 @@ class KeptCalls:
     def _depends_on(self, later: str, key: str) -> bool:
         """Whether a call was made in the knowledge of how another had ended."""
         branch = branch_of(later)
-        if branch in ("", branch_of(key)):
-            return self._starts[later] > self._ends[key]
+        if self._starts[later] < self._ends[key]:
+            return False
+        if branch == branch_of(key) or branch in self._starters_of(key):
+            return True
+        cleanups = self._cleanups.get((outer_key(later), branch), ())
+        if any(self._ends[key] < start <= self._starts[later] for start in cleanups):
+            return True
         first = self._starts.get(f"{outer_key(later)}.[{branch}:1]", 0)
         return first > self._ends[key] and not self._ended_its_caller(key)
+
+    def _starters_of(self, key: str) -> set[str]:
+        if key not in self._starters:
+            branches = (branch_of(each.call) for each in self._inside(outer_key(key)))
+            self._starters[key] = starters_of(branch_of(key), branches)
+        return self._starters[key]
+
+    def _find_cleanups(self) -> dict[tuple[str, str], list[int]]:
+        """By task, where it made a call though its last had not ended, since it was cancelled."""
+        found: dict[tuple[str, str], list[int]] = {}
+        last: dict[tuple[str, str], InnerCall] = {}
+        for outer, calls in self._state.inner_calls.items():
+            for key, inner in calls.items():
+                task = outer, branch_of(key)
+                start = self._starts[key]
+                before = last.get(task)
+                if before and not (self._is_over(before) and self._ends[before.call] < start):
+                    found.setdefault(task, []).append(start)
+                last[task] = inner
+        return found
 
     def _ended_its_caller(self, key: str) -> bool:
         own, outer = self._result(key), self._result(outer_key(key))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,7 +25,7 @@ in_a_workflow = ContextVar("in_a_workflow", default=False)
 
 
 class Branches:
-    """A task is named after its first call, and its calls are then numbered in order."""
+    """A task is named after its first call and the task that started it. Its calls are numbered."""
 
     def __init__(self) -> None:
         self._main = asyncio.current_task()
@@ -38,7 +39,8 @@ class Branches:
         branch = _current.get()
         if branch is None or branch.owner is not self or branch.task is not task:
             above = branch.name if branch and branch.owner is self else ""
-            branch = _Branch(self, task, self._new_name(digest(above, *asked)[:8]))
+            name = self._new_name(digest(above, *asked)[:8])
+            branch = _Branch(self, task, f"{name}_{above.partition('_')[0]}" if above else name)
             _current.set(branch)
         branch.calls += 1
         return f"{branch.name}:{branch.calls}"
@@ -46,6 +48,15 @@ class Branches:
     def _new_name(self, name: str) -> str:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"{name}-{self._names[name]}"
+
+
+def starters_of(branch: str, branches: Iterable[str]) -> set[str]:
+    """The task that started this one, the task that started that, and so on to the main one."""
+    by_own_name = {each.partition("_")[0]: each for each in branches}
+    found = {""}
+    while (branch := by_own_name.get(branch.partition("_")[2], "")) not in found:
+        found.add(branch)
+    return found
 
 
 def branch_of(key: str) -> str:
