@@ -4,6 +4,7 @@ from olane._engine.call_request import CallRequest
 from olane._engine.capability import Draft
 from olane._engine.equipment import model_settings
 from olane._engine.lane_call import LaneCall
+from olane._engine.model_turn import ModelTurn, model_turn
 from olane._engine.options import (
     LANE_ID,
     LaneOptions,
@@ -23,7 +24,7 @@ from olane._journal.codec import Block, cid_text
 from olane._journal.holds import hold_signal, release_signal, why_held
 from olane._journal.journal import Journal
 from olane._journal.keys import call_order, outer_keys
-from olane._journal.signals import CANCEL, signal_record
+from olane._journal.signals import CANCEL, signal_record, wake_signal
 from olane._journal.state import LaneState, characters_of
 from olane._journal.steps import WORKFLOW_KEY, CallState, result_text
 from olane._journal.store import Batch, CostQuery, CostRow, LaneInfo, LaneQuery, Progress, Store
@@ -83,6 +84,7 @@ __all__ = [
     "LaneQuery",
     "LaneState",
     "LaneView",
+    "ModelTurn",
     "NotSentError",
     "Origin",
     "Progress",
@@ -117,6 +119,7 @@ __all__ = [
     "logger",
     "model_names",
     "model_settings",
+    "model_turn",
     "no_node",
     "now_ms",
     "one_line",
@@ -132,6 +135,7 @@ __all__ = [
     "to_json",
     "tokens_of_sub_lanes",
     "traced",
+    "wake_signal",
     "why_held",
     "with_files",
     "with_output_as_schema",

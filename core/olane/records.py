@@ -13,7 +13,7 @@ Json: TypeAlias = str
 Dollars: TypeAlias = str
 Stop: TypeAlias = Literal["end", "cut", "paused", "refused", "overflow", "invalid"]
 WaitKind: TypeAlias = Literal[
-    "approval", "answer", "result", "time", "outcome", "lane", "turn", "model", "node"
+    "approval", "answer", "result", "time", "outcome", "lane", "turn", "model", "reply", "node"
 ]
 
 

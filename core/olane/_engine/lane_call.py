@@ -35,6 +35,7 @@ class LaneCall(Call):
 
     approved = True
     is_workflow = False
+    model_turns = 0  # that it has asked for
     _is_unwinding = False
     is_cut_off: Callable[[], bool] | None = None
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from olane._engine.lane_call import LaneCall
 from olane._engine.middleware import ModelRequest, NotAReplyError, reply_through
+from olane._engine.model_turn import ModelTurn, current_turn
 from olane._engine.waits import last_wait, new_wait
 from olane._journal.state import LaneState
 from olane._nodes.tracer import traced
@@ -41,12 +42,16 @@ async def ask(
     await runner.commit()
     state = runner.state
     since = state.outage_since
+    call.model_turns += 1
+    turn_number = call.model_turns
     tries = 0
     while True:
         tries += 1
+        turn = ModelTurn(call, turn_number)
+        outer_turn = current_turn.set(turn)
         try:
             if isinstance(runner.model, FallbackModel):
-                return await _ask_in_order(runner, runner.model, conversation, emit)
+                return await _ask_in_order(runner, turn, runner.model, conversation, emit)
             if runner.middleware:
                 return await _through_middleware(runner, runner.model, conversation, emit, [])
             return await _ask_once(runner, runner.model, conversation, emit)
@@ -58,6 +63,8 @@ async def ask(
             if (transient := as_model_error(error, runner.deps)) is None:
                 raise
             failure = transient
+        finally:
+            current_turn.reset(outer_turn)
         emit(Delta(reset=True))
         now = world.now_ms()
         since = since or now
@@ -68,7 +75,8 @@ async def ask(
         pause = asked_for or 2.0 ** min(tries, _QUICK_TRIES) * world.current.uniform(0.125, 0.25)
         if state.outage_since or tries >= _QUICK_TRIES or down_for + pause > _QUICK_SECONDS:
             pause = max(asked_for, _backoff(down_for))
-            if call.may_suspend:
+            # A call that waits runs again, and would pay again for its earlier turns.
+            if call.may_suspend and turn_number == 1:
                 _wait(runner, call.key, now + int(pause * 1000), failure)
         await asyncio.sleep(pause)
 
@@ -89,6 +97,7 @@ def _wait(runner: "Runner", key: str, until: int, error: ModelError) -> None:
 
 async def _ask_in_order(
     runner: "Runner",
+    turn: ModelTurn,
     models: FallbackModel,
     conversation: Conversation,
     emit: Callable[[Delta], None],
@@ -97,13 +106,16 @@ async def _ask_in_order(
     failures: list[tuple[Model, OlaneError]] = []
 
     async def ask_one(model: Model, shown: Conversation) -> Reply:
+        turn.model_in_a_list = model.name
         return await _through_middleware(runner, model, shown, emit, failures)
 
     def is_from(model: Model, error: ModelError) -> bool:
         causes = (error, error.__cause__, error.__context__)
         return any(each is model and failure in causes for each, failure in failures)
 
-    return await models.take_turn(conversation, emit, ask_one, is_from)
+    awaited = last_wait(runner.state, "reply", turn.call.key)
+    owing = awaited.method if awaited else ""
+    return await models.take_turn(conversation, emit, ask_one, is_from, owing)
 
 
 async def _through_middleware(

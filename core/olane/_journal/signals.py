@@ -4,7 +4,7 @@ from typing import Any
 
 from olane._schema.json import load_payload, to_json
 from olane._values import world
-from olane.records import Signal
+from olane.records import Json, Signal
 
 CANCEL = Signal("cancel", "true")
 # The answer to a wait that a later turn of its thread has made pointless. It cancels the lane.
@@ -28,6 +28,6 @@ def signal_record(stored: Signal) -> Signal:
     return Signal(stored.id, to_json(fields.get("text", fields)), str(by), int(at))
 
 
-def wake_signal() -> Signal:
+def wake_signal(value: Json = "null") -> Signal:
     """Each has a new id, since only the first signal of an id marks a lane."""
-    return Signal(f"{WAKE}{world.current.new_id()}", "null")
+    return Signal(f"{WAKE}{world.current.new_id()}", value)

@@ -11,15 +11,13 @@ from olane._engine.sub_lanes import child_id
 from olane._journal.state import LaneState
 from olane._lanes import finding, threads
 from olane._lanes.creating import NewLane, supply
-from olane._lanes.following import Follower
+from olane._lanes.following import FOR_EVER, Follower
 from olane._lanes.lane import Lane
 from olane._lanes.slots import slot_released
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
 from olane._nodes.call import Origin
 from olane.records import Json, Link, Turn, Usage
-
-_FOR_EVER = 2**53
 
 
 class Family:
@@ -83,7 +81,7 @@ class Family:
         if is_same_node and options.get("middleware"):
             objects["middleware"] = [*passed_on.get("middleware", ()), *objects["middleware"]]
         supply(supervisor, child, objects)
-        follower = Follower(supervisor, child, patience_ms=0 if parent_can_wait else _FOR_EVER)
+        follower = Follower(supervisor, child, patience_ms=0 if parent_can_wait else FOR_EVER)
         while await slot_released(follower.wait()):
             pass
         handle = supervisor.handle(child, options.get("output"))

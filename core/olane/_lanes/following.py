@@ -16,6 +16,7 @@ from olane.records import LaneStatus
 if TYPE_CHECKING:
     from olane._lanes.supervisor import Supervisor
 
+FOR_EVER = 2**53  # the patience of a parent that cannot wait, and so stays with its sub-lane
 _PATIENCE_MS = 60_000
 _LOOK_SECONDS = 0.5
 _LATER_LOOK_SECONDS = 10
@@ -108,7 +109,9 @@ class Follower:
     async def _sit_out_trouble(self, info: LaneInfo) -> bool:
         """Wait a moment for a model or a node. False if there is none to stay for."""
         supervisor = self._supervisor
-        if info.held or not (self._patience_ms and self._lane.may_be_in_trouble):
+        if info.held or not self._patience_ms:
+            return False
+        if not (self._lane.may_be_in_trouble or self._patience_ms == FOR_EVER):
             return False
         now = world.now_ms()
         for owner, wait in await current_waits(supervisor, self._lane):
@@ -118,6 +121,9 @@ class Follower:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(left):
                         await self._wait_for_progress()
+                return True
+            if wait.kind == "reply" and self._patience_ms == FOR_EVER:
+                await self._wait_for_progress()
                 return True
             if wait.kind == "node" and now < owner.state.status_since + self._patience_ms:
                 # Each try writes to the store, and a tool that cannot wait stays for good.

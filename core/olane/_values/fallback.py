@@ -75,16 +75,21 @@ class FallbackModel(Model):
         emit: Callable[[Delta], None],
         ask: Ask,
         is_from: Callable[[Model, ModelError], bool] = lambda _model, _error: True,
+        owing: str = "",
     ) -> Reply:
-        """`is_from` tells a model's own errors from those of whatever `ask` puts around it."""
+        """`is_from` tells a model's own errors from those of whatever `ask` puts around it.
+
+        The model named `owing` may have the reply already, so it is asked first, up or down.
+        """
         down: list[tuple[Model, ModelError]] = []
         overflow = Reply(stop="overflow", cost="0")
         has_asked = False
-        for model in self._that_take_the_files(conversation):
+        able = self._that_take_the_files(conversation)
+        for model in sorted(able, key=lambda model: model.name != owing):
             is_smaller = model.context_tokens < self.context_tokens
             if is_smaller and _least_tokens(conversation) > model.context_tokens:
                 continue
-            if error := self._outages.why_to_pass_over(model):
+            if model.name != owing and (error := self._outages.why_to_pass_over(model)):
                 down.append((model, error))
                 continue
             if has_asked:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from attrs import define
 
 from olane._values import world
-from olane._values.errors import ModelError, logger
+from olane._values.errors import ModelError, Suspended, logger
 from olane._values.model import Model
 from olane._values.secrets import redacted_message
 
@@ -60,8 +60,14 @@ class Outages:
         outage.is_being_probed = True
         try:
             yield
+        except Suspended:  # it has taken the request, and will reply later
+            self._end_if_due(model, outage)
+            raise
         finally:
             outage.is_being_probed = False
+        self._end_if_due(model, outage)
+
+    def _end_if_due(self, model: Model, outage: Outage) -> None:
         if not outage.ms_left():  # or else the probe failed, and a new pause has begun
             self._by_model.pop(id(model), None)
 

@@ -38,8 +38,6 @@ class Summarize(Capability):
                 return CapabilityResult("stop", error=error, config={"reason": "overflow"})
             summary = reply.text
             usage += reply.usage
-            # No part is recorded until the last, so a wait would pay for this one again.
-            call.may_suspend = False
         given = {name: _background(runner, lanes, name) for name in ("context", "chat_history")}
         given["intent"] = start.intent
         text = await prompts.message(
