@@ -20,6 +20,7 @@ from olane import (
     Delta,
     File,
     Host,
+    Lane,
     LaneNode,
     LaneStatus,
     Middleware,
@@ -97,6 +98,12 @@ async def _reply(model: Model, conversation: Conversation) -> Reply:
     assert 0 <= usage.cache_read_tokens + usage.cache_write_tokens <= usage.input_tokens
     json.loads(reply.native or "null")
     return reply
+
+
+async def _until_it_has_replied(lane: Lane[Any]) -> None:
+    """A model that works in batches leaves its lane waiting."""
+    while any(wait.kind == "reply" for wait in (await lane.wait()).waiting_on):  # noqa: ASYNC110
+        await asyncio.sleep(0.01)
 
 
 def _redacted(conversation: Conversation) -> Conversation:
@@ -234,6 +241,7 @@ class ModelConformance:
             node = LaneNode("o://shop", tools=[get_price], model=model, middleware=layers)
         async with Host(store="memory:") as host:
             lane = await (await host.start(node)).run(f"My card is {_CARD}. {_PRICE}")
+            await _until_it_has_replied(lane)
         assert "47" in lane.result
         assert _CARD not in lane.result
         assert len(asked) == 1
@@ -265,6 +273,7 @@ class ModelConformance:
         async with Host(model=model_for(_PRICING[1:]), store="memory:") as host:
             shop = await host.start(LaneNode("o://shop"))
             lane = await shop.run("What does a teapot cost?", files=[prices])
+            await _until_it_has_replied(lane)
         assert "47" in lane.result
 
     async def test_it_sees_an_image_or_refuses_it_before_anything_runs(
@@ -276,6 +285,7 @@ class ModelConformance:
             node = await host.start(LaneNode("o://painter"))
             if _takes(model, square):
                 lane = await node.run("What colour is this?", files=[square])
+                await _until_it_has_replied(lane)
                 assert "red" in lane.result.lower()
             else:
                 with pytest.raises(OlaneError, match=r"cannot take the file 'square\.png'"):
@@ -329,10 +339,12 @@ class ModelConformance:
         async with Host(model=model, store=store) as host:
             shop = await host.start(LaneNode("o://shop", tools=[get_price]))
             lane = await shop.run(_PRICE)
+            await _until_it_has_replied(lane)
             assert lane.status is LaneStatus.WAITING
         async with Host(model=model, store=store, adopt=False) as host:
             await host.start(LaneNode("o://shop", tools=[get_price]))
             await (await host.lanes.load(lane.id)).approve()
             lane = await host.lanes.resume(lane.id)
+            await _until_it_has_replied(lane)
         assert "47" in lane.result
         assert len(asked) == 1

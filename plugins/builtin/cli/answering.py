@@ -23,7 +23,7 @@ from olane.records import Wait
 _REF = click.argument("ref")
 _CALL = click.argument("call", required=False)
 _BY = click.option("--by", default=user_name, metavar="NAME", help="Who answers. Default: you.")
-_BY_ITSELF = ("time", "model", "node", "turn")
+_BY_ITSELF = ("time", "model", "reply", "node", "turn")
 
 
 def _call_text(wait: Wait, edited: str | None = None) -> str:
@@ -42,6 +42,8 @@ def describe_wait(wait: Wait) -> str:
         return f"Call {wait.call} waits for its client's result: {call}"
     if wait.kind == "turn":
         return f"It waits for its turn in its thread. {one_line(wait.question, 500)}"
+    if wait.kind == "reply":
+        return f"It waits for its model's reply. {one_line(wait.question, 500)}"
     if wait.kind == "node":
         return f"Call {wait.call} waits for {wait.address} to come back."
     if wait.kind in _BY_ITSELF:
@@ -76,6 +78,8 @@ async def next_steps(host: Host, lane: Lane, store: Sequence[str], tools: Sequen
         )
     resume = f"    olane resume {shlex.join([lane.id, *tools, *store])}"
     then = "Then go on with:" if lines else "It has its answer, and needs a host. Go on with:"
+    if waits and all(wait.kind == "reply" for _, wait in waits):
+        return "\n".join([*lines, "A running host collects it. Or look for it with:", resume])
     if any(wait.kind == "model" for _, wait in waits):
         return "\n".join(
             [*lines, "A running host does that. Or go on with:", f"{resume} [--model M]"]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import datetime
 from importlib.metadata import entry_points
 from typing import Any
@@ -25,7 +26,7 @@ from olane.kit import (
 )
 from olane.plugins import restore
 from olane.plugins.cli import _costs, _facts, _stats
-from olane.plugins.cli.answering import next_steps
+from olane.plugins.cli.answering import describe_wait, next_steps
 from olane.plugins.cli.main import load_command
 from olane.plugins.cli.support import (
     Console,
@@ -105,6 +106,8 @@ async def lanes_command(
                 found = [await _with_its_hold(host, info) for info in found]
             figures = await _stats.gather(host, found[:limit]) if stats else None
             costs = await host.lanes.costs(scope=wanted) if stats and is_of_all_lanes else None
+            is_a_table = not (stats or console.as_json)
+            replies = await _awaited_replies(host, found[:limit]) if is_a_table else []
     except NoStoreError as error:
         console.report([], "")
         console.note(error.message)
@@ -112,15 +115,15 @@ async def lanes_command(
     if figures:
         _report_stats(console, figures, costs)
     else:
-        _report_list(console, found[:limit])
+        _report_list(console, found[:limit], replies)
     if len(found) > limit:
         what = "Paths and tools are those of" if figures else "These are"
         console.note(f"{what} the newest {limit}. --limit shows more.", dim=True)
 
 
-def _report_list(console: Console, lanes: Sequence[LaneInfo]) -> None:
+def _report_list(console: Console, lanes: Sequence[LaneInfo], notes: Sequence[str]) -> None:
     rows = [("ID", "STARTED", "STATUS", "CYCLES", "TOKENS", "COST", "INTENT"), *map(_row, lanes)]
-    text = "\n\n".join([table(rows), *_blocked(lanes)]) if lanes else "No lanes."
+    text = "\n\n".join([table(rows), *_blocked(lanes), *notes]) if lanes else "No lanes."
     console.report([_as_json(info) for info in lanes], text)
 
 
@@ -156,6 +159,18 @@ def _blocked(lanes: Sequence[LaneInfo]) -> list[str]:
     return [
         f"{', '.join(ids)} cannot go on: {one_line(why, 2000)}" for why, ids in by_reason.items()
     ]
+
+
+async def _awaited_replies(host: Host, lanes: Sequence[LaneInfo]) -> list[str]:
+    """So that nobody takes these for lanes that wait for a person."""
+    by_reason: dict[str, list[str]] = {}
+    for info in lanes:
+        if info.status is LaneStatus.WAITING and info.due and not info.blocked:
+            with suppress(OlaneError):  # it is damaged, or was deleted meanwhile
+                for wait in (await host.lanes.load(info.id)).waiting_on:
+                    if wait.kind == "reply":
+                        by_reason.setdefault(describe_wait(wait), []).append(_short_id(info))
+    return [f"{', '.join(ids)}: {why}" for why, ids in by_reason.items()]
 
 
 def _short_id(info: LaneInfo) -> str:

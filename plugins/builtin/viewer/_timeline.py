@@ -40,7 +40,7 @@ _EVENTS = {
     "callback": "Its deps, a policy or middleware failed, and it was tried again.",
     "blocked": "It could not go on with that host's code or nodes.",
 }
-_END_BY_THEMSELVES = ("time", "model", "node", "turn")
+_END_BY_THEMSELVES = ("time", "model", "reply", "node", "turn")
 
 
 @frozen

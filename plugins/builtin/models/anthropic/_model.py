@@ -105,13 +105,7 @@ async def _post(
             async for event in stream:
                 accumulator.add(event)
     except anthropic.APIStatusError as error:
-        if _OVERFLOW.search(error.message):
-            return Reply(stop="overflow")
-        if not isinstance(body, bytes) and is_about_a_file(error.status_code, error.message):
-            raise FileRefusedError(_refusal(error, client).message) from None
-        if error.status_code == 413:
-            return Reply(stop="overflow")
-        raise _refusal(error, client) from None
+        return overflow_or_raise(error, client, has_files=not isinstance(body, bytes))
     except anthropic.APIConnectionError as error:
         message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
         raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
@@ -119,6 +113,19 @@ async def _post(
         cause = _without_keys(redacted_message(error), client)
         raise ModelError(f"Anthropic's stream was malformed: {cause}.", retry_after=0) from None
     return accumulator.reply()
+
+
+def overflow_or_raise(
+    error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic", *, has_files: bool
+) -> Reply:
+    """What a refused request means for its lane."""
+    if _OVERFLOW.search(error.message):
+        return Reply(stop="overflow")
+    if has_files and is_about_a_file(error.status_code, error.message):
+        raise FileRefusedError(_refusal(error, client).message) from None
+    if error.status_code == 413:
+        return Reply(stop="overflow")
+    raise _refusal(error, client) from None
 
 
 def _check_key(client: "anthropic.AsyncAnthropic") -> None:

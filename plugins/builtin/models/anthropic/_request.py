@@ -32,15 +32,23 @@ class Request(GrowingRequest):
     native_is_signed = True
 
     def __init__(
-        self, conversation: Conversation, settings: Mapping[str, Any], *, model_name: str = ""
+        self,
+        conversation: Conversation,
+        settings: Mapping[str, Any],
+        *,
+        model_name: str = "",
+        stream: bool = True,
     ) -> None:
         # The top-level mark follows the last message. The one on the system text lets other
         # lanes with the same tools read from the cache too.
-        head: dict[str, Any] = {"cache_control": _CACHED, **settings, "stream": True}
+        head: dict[str, Any] = {"cache_control": _CACHED, **settings}
+        if mark := head.pop("cache_control"):
+            head["cache_control"] = mark
+        if stream:
+            head["stream"] = True
         if conversation.system.strip():
-            head["system"] = [
-                {"type": "text", "text": conversation.system, "cache_control": _CACHED}
-            ]
+            marked = {"cache_control": mark} if mark else {}
+            head["system"] = [{"type": "text", "text": conversation.system, **marked}]
         signed_from = 0
         if conversation.tools:
             head["tools"] = [_tool(spec) for spec in conversation.tools]
