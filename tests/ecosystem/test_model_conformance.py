@@ -1,12 +1,15 @@
 """Every built-in model, through the one suite."""
 
+from itertools import groupby
+
 import fake_openai
 import pytest
 
 import fake_anthropic
+from ecosystem import fake_responses
 from olane.plugins.models.anthropic import AnthropicModel
 from olane.plugins.models.local import LocalModel
-from olane.plugins.models.openai import OpenAIModel
+from olane.plugins.models.openai import OpenAIModel, OpenAIResponsesModel
 from olane.records import Reply
 from olane.testing import FunctionModel, ModelConformance, ScriptedModel
 
@@ -60,6 +63,40 @@ class TestOpenAIModel(ModelConformance):
             return OpenAIModel("some-model")
 
         return make
+
+
+class TestOpenAIModelOnAzure(ModelConformance):
+    @pytest.fixture
+    async def make_model(self, openai_api):
+        def make(turns):
+            openai_api.script = _playing(turns, fake_openai.says, fake_openai.calls)
+            return OpenAIModel("my-deployment", client=client)
+
+        async with openai_api.azure_client() as client:
+            yield make
+
+
+class TestOpenAIResponsesModel(ModelConformance):
+    @pytest.fixture(params=["OpenAI", "Azure", "another server"])
+    async def make_model(self, request, openai_api):
+        def make(turns):
+            openai_api.script = lambda request: _responses_turn(turns, request)
+            if request.param == "OpenAI":
+                return OpenAIModel("gpt-6-luna", client=own)
+            client = azure if request.param == "Azure" else None
+            return OpenAIResponsesModel("some-model", client=client)
+
+        async with openai_api.client_for_openai_itself() as own, openai_api.azure_client() as azure:
+            yield make
+
+
+def _responses_turn(turns, request):
+    of_the_model = (
+        item.get("role", "assistant") == "assistant" and "output" not in item
+        for item in request["input"]
+    )
+    turn = _turn(turns, sum(is_its for is_its, _ in groupby(of_the_model)))
+    return fake_responses.says(turn) if isinstance(turn, str) else fake_responses.calls(*turn)
 
 
 @pytest.mark.local_model

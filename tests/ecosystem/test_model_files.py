@@ -9,11 +9,12 @@ import fake_openai
 import pytest
 
 import fake_anthropic
+from ecosystem import fake_responses
 from fake_anthropic import text, thinking, turn, use
 from helpers import add
 from olane import File, LaneFailedError, LaneNode, OlaneError
 from olane.plugins.models.anthropic import AnthropicModel
-from olane.plugins.models.openai import OpenAIModel
+from olane.plugins.models.openai import OpenAIModel, OpenAIResponsesModel
 
 
 def png(name="a.png", side=10, size=0, content=b""):
@@ -47,6 +48,22 @@ class Gpt:
         self.api, self.model = api, OpenAIModel("some-model")
 
 
+class Responses:
+    files_in = staticmethod(fake_responses.files_in)
+    says = staticmethod(fake_responses.says)
+    calls = staticmethod(fake_responses.calls)
+
+    def __init__(self, api):
+        self.api, self.model = api, OpenAIResponsesModel("some-model")
+
+
+@pytest.fixture
+async def responses(openai_api):
+    vendor = Responses(openai_api)
+    yield vendor
+    await vendor.model.close()
+
+
 @pytest.fixture
 async def claude(api):
     vendor = Claude(api)
@@ -61,7 +78,7 @@ async def gpt(openai_api):
     await vendor.model.close()
 
 
-@pytest.fixture(params=["claude", "gpt"])
+@pytest.fixture(params=["claude", "gpt", "responses"])
 def chosen(request):
     return request.getfixturevalue(request.param)
 
@@ -74,8 +91,12 @@ def last_files(vendor):
     return vendor.files_in(vendor.api.requests[-1])
 
 
+def history_in(request):
+    return request.get("input") or request["messages"]
+
+
 def last_text(vendor):
-    return json.dumps(vendor.api.requests[-1]["messages"])
+    return json.dumps(history_in(vendor.api.requests[-1]))
 
 
 def returning(*files):
@@ -100,7 +121,7 @@ async def test_files_of_the_user_and_of_tools_arrive_whole_and_the_prefix_stays(
     lane = await node.run("And now?", thread="t")
     assert last_files(chosen) == [file.data for file in files]
     before, after = chosen.api.requests[-2:]
-    assert after["messages"][: len(before["messages"])] == before["messages"]
+    assert history_in(after)[: len(history_in(before))] == history_in(before)
     assert (after["tools"], after.get("system")) == (before["tools"], before.get("system"))
     assert lane.usage.cache_read_tokens > lane.usage.input_tokens / 2
 
@@ -211,7 +232,7 @@ async def test_a_given_history_and_its_forks_are_accepted(host, chosen, tools):
     for step in (None, *range(1, len(lane.state.steps) + 1)):
         assert (await lane.fork(step=step)).result == "Fine."
         assert last_files(chosen) == [png().data]
-        assert chosen.api.requests[-1]["messages"][-1]["role"] == "user"
+        assert history_in(chosen.api.requests[-1])[-1]["role"] == "user"
 
 
 async def test_a_node_without_tools_takes_a_handoff_with_calls_and_files(host, chosen):

@@ -24,6 +24,7 @@ class GrowingRequest(ABC):
     """Each message is encoded once, however long the lane, unless a file has to be left out."""
 
     limits: ClassVar[FileLimits]
+    messages_field: ClassVar[str] = "messages"
     native_is_signed: ClassVar[bool] = False
     """Whether a reply's `native` is valid only after the very messages that led to it."""
 
@@ -39,7 +40,7 @@ class GrowingRequest(ABC):
         """`model_name` tells this model's earlier replies from those of other models."""
         self._model_name = model_name
         self._prompt = conversation.system, conversation.tools
-        self._head = json_bytes(head)[:-1] + b',"messages":['
+        self._head = json_bytes(head)[:-1] + f',"{self.messages_field}":['.encode()
         self._opening = opening
         self._messages = list(conversation.messages)
         self._read_file = conversation.read_file
@@ -67,6 +68,9 @@ class GrowingRequest(ABC):
         self._messages += conversation.messages[known:]
         self._read_file = conversation.read_file
         return True
+
+    def ids_for(self, reply: Reply) -> list[str]:
+        return [self._unique(call.id) for call in reply.calls]
 
     async def send(self, post: Post) -> Reply:
         self._admit_new_messages()
@@ -157,7 +161,7 @@ class GrowingRequest(ABC):
         if is_foreign or is_unfit:
             # A paused turn can be taken up only from its native form.
             reply = replace(reply, native=None, stop="end")
-        self._open_ids = [self._unique(call.id) for call in reply.calls]
+        self._open_ids = self.ids_for(reply)
         if messages := self.assistant(reply, self._open_ids):
             self._let_the_user_speak()
             self._add(messages)

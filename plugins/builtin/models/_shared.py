@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from functools import cached_property
@@ -105,7 +106,7 @@ def without_keys(text: str, *secrets: str | None) -> str:
 
 
 def refusal_code(status: int, *, is_unpaid: bool) -> ErrorCode | None:
-    if is_unpaid or status == 402:
+    if is_unpaid or status in (402, 403):
         return ErrorCode.NOT_AUTHORIZED
     return ErrorCode.NOT_FOUND if status == 404 else None
 
@@ -117,5 +118,17 @@ def pause_after(
     is_transient = is_transient or status in (408, 409, 429) or status >= 500
     if not {"true": True, "false": False}.get(headers.get("x-should-retry", ""), is_transient):
         return None
-    asked = headers.get("retry-after", "")
-    return float(asked) if re.fullmatch(r"\d+(\.\d+)?", asked) else 0
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if re.fullmatch(r"\d+(\.\d+)?", asked := headers.get(name, "")):
+            return float(asked) / per_second
+    return _seconds_until(headers.get("retry-after", ""))
+
+
+def _seconds_until(date: str) -> float:
+    from email.utils import mktime_tz, parsedate_tz  # slow to import, and seldom needed
+
+    try:
+        parsed = parsedate_tz(date)
+        return max(0, mktime_tz(parsed) - time.time()) if parsed else 0
+    except (ValueError, OverflowError):
+        return 0

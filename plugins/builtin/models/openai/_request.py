@@ -1,20 +1,35 @@
-"""A conversation as the body of a request."""
+"""What the requests of the two APIs have in common."""
 
 import json
-from collections.abc import Mapping
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from attrs import frozen
 
 from olane import Answer, Conversation
 from olane.kit import to_json
 from olane.plugins.models._body import base64_of
-from olane.plugins.models._files import PDF, FileLimits
+from olane.plugins.models._files import FileLimits
 from olane.plugins.models._request import GrowingRequest
 from olane.plugins.models._schemas import schema_for_openai
 from olane.plugins.models._shared import arguments_of
-from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
+from olane.plugins.models.openai._cut_prompts import PromptSize
+from olane.records import Attachment, Reply, ToolCall, ToolSpec
+
+_ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
 
 
-class Request(GrowingRequest):
+@frozen
+class Options:
+    """What a model puts into each of its requests."""
+
+    model_name: str
+    settings: Mapping[str, Any]
+    hosted_tools: Sequence[Mapping[str, Any]] = ()
+
+
+class OpenAIRequest(GrowingRequest):
     limits = FileLimits(
         image_bytes=20_000_000,
         request_bytes=36_000_000,  # 48 MB as base64, which leaves 2 MB for the text
@@ -22,71 +37,71 @@ class Request(GrowingRequest):
     )
 
     def __init__(
-        self, conversation: Conversation, settings: Mapping[str, Any], *, model_name: str = ""
+        self,
+        conversation: Conversation,
+        options: Options,
+        head: Mapping[str, Any],
+        opening: Sequence[dict[str, Any]] = (),
     ) -> None:
-        head: dict[str, Any] = {"stream_options": {"include_usage": True}, **settings}
-        if conversation.tools:
-            head["tools"] = [_tool(spec) for spec in conversation.tools]
-        else:
-            head.pop("parallel_tool_calls", None)  # the API refuses it without tools
-        system = {"role": "system", "content": conversation.system}
-        opening = [system] if conversation.system.strip() else []
-        super().__init__(
-            conversation, head | {"stream": True}, opening=opening, model_name=model_name
-        )
+        self._conversation = conversation
+        self._options = options
+        self.size = PromptSize()
+        super().__init__(conversation, head, opening=opening, model_name=options.model_name)
 
-    def user(self, notice: Notice) -> list[dict[str, Any]]:
-        if not notice.files:
-            return [{"role": "user", "content": notice.text}]
-        parts: list[dict[str, Any]] = []
-        for file in notice.files:
-            parts += _file(f"File {to_json(file.name)}:", file)
-        if notice.text.strip():
-            parts.append({"type": "text", "text": notice.text})
-        return [{"role": "user", "content": parts}]
+    @abstractmethod
+    def adapted_to(self, complaint: str) -> Self | None:
+        """The same request in a form that avoids what a server has refused, if there is one."""
 
-    def assistant(self, reply: Reply, ids: list[str]) -> list[dict[str, Any]]:
-        message: dict[str, Any] = {"role": "assistant", "content": reply.text}
-        if not reply.calls:
-            return [message] if reply.text.strip() else []
-        message["tool_calls"] = list(map(_tool_call, ids, reply.calls))
-        return [message | json.loads(reply.native or "{}")]
-
-    def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]:
-        messages = list(map(_tool_result, ids, answers))
-        # A tool's message takes only text, so its files follow in one of the user's.
-        parts: list[dict[str, Any]] = []
-        for call_id, answer in zip(ids, answers, strict=False):
-            for file in answer.files:
-                label = f"File {to_json(file.name)}, from the call {call_id} and not from the user:"
-                parts += _file(label, file)
-        return [*messages, {"role": "user", "content": parts}] if parts else messages
+    def ids_for(self, reply: Reply) -> list[str]:
+        """A server's own ids go back as they came. Others get the one form that Mistral takes."""
+        ids = []
+        for call in reply.calls:
+            call_id = call.id if reply.model == self._model_name else ""
+            number = len(self._ids)
+            while not call_id or call_id in self._ids:
+                call_id = f"c{number:08d}"
+                number += 1
+            self._ids.add(call_id)
+            ids.append(call_id)
+        return ids
 
 
-def _file(label: str, file: Attachment) -> list[dict[str, Any]]:
-    url = f"data:{file.media_type};base64,{base64_of(file)}"
-    if file.media_type == PDF:
-        name = file.name if file.name.lower().endswith(".pdf") else f"{file.name}.pdf"
-        part = {"type": "file", "file": {"filename": name, "file_data": url}}
-    else:
-        part = {"type": "image_url", "image_url": {"url": url}}
-    return [{"type": "text", "text": label}, part]
+def head_of(
+    conversation: Conversation, options: Options, functions: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """A request without its messages."""
+    head = {**options.settings, "stream": True}
+    hosted = () if conversation.aside else options.hosted_tools
+    if functions or hosted:
+        return head | {"tools": [*functions, *hosted]}
+    return {name: value for name, value in head.items() if name not in _ONLY_WITH_TOOLS}
 
 
-def _tool_call(call_id: str, call: ToolCall) -> dict[str, Any]:
-    # The model's own spelling keeps the server's cache warm, but broken JSON would be refused.
-    arguments = call.arguments if arguments_of(call) else "{}"
-    function = {"name": call.name, "arguments": arguments}
-    return {"id": call_id, "type": "function", "function": function}
+def native_of(reply: Reply) -> dict[str, Any]:
+    """Version 1 of the journal did not record who gave a reply, so it may be another's form."""
+    native = json.loads(reply.native or "{}")
+    return native if isinstance(native, dict) else {}
 
 
-def _tool_result(call_id: str, answer: Answer) -> dict[str, Any]:
-    # The API has no flag for an error.
-    content = to_json({"error": answer.text}) if answer.is_error else answer.text
-    return {"role": "tool", "tool_call_id": call_id, "content": content}
-
-
-def _tool(spec: ToolSpec) -> dict[str, Any]:
+def function_of(spec: ToolSpec) -> dict[str, Any]:
     parameters = schema_for_openai(spec)
-    function = {"name": spec.name, "description": spec.description, "parameters": parameters}
-    return {"type": "function", "function": function}
+    return {"name": spec.name, "description": spec.description, "parameters": parameters}
+
+
+def arguments_text(call: ToolCall) -> str:
+    """The model's own spelling keeps the server's cache warm, but broken JSON would be refused."""
+    return call.arguments if arguments_of(call) else "{}"
+
+
+def answer_text(answer: Answer) -> str:
+    """Neither API has a flag for an error."""
+    return to_json({"error": answer.text}) if answer.is_error else answer.text
+
+
+def data_url(file: Attachment) -> str:
+    return f"data:{file.media_type};base64,{base64_of(file)}"
+
+
+def pdf_fields(file: Attachment) -> dict[str, str]:
+    name = file.name if file.name.lower().endswith(".pdf") else f"{file.name}.pdf"
+    return {"filename": name, "file_data": data_url(file)}
