@@ -225,6 +225,19 @@ def test_a_thread_goes_on_past_an_approval_and_only_in_its_scope():
     assert 'The scope "ann" has one' in olane("messages", "chat", status=1).stderr
 
 
+def test_a_thread_is_exported_deleted_and_put_back():
+    thread = ("chat", "--scope", '"ann"')
+    olane("run", "hello", "--thread", *thread, *DESK)
+    last = data("run", "bye", "--thread", *thread, *DESK)
+    before = data("messages", *thread)
+    olane("export", last["id"], "chat.car")
+    assert 'The scope "ann" has one' in olane("delete", "--thread", "chat", status=1).stderr
+    assert len(data("delete", "--thread", *thread)["deleted"]) == 2
+    assert data("lanes") == []
+    olane("import", "chat.car", "--threads")
+    assert data("messages", *thread) == before
+
+
 def test_a_turn_says_what_it_queues_behind_and_goes_on_after_it():
     first = data("run", "stall", "--thread", "t", *DESK, status=WAITING)
     with Terminal("run", "hello", "--thread", "t", *DESK) as terminal:

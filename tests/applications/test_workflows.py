@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import random
 from dataclasses import dataclass
 from datetime import timedelta
@@ -228,3 +229,16 @@ async def test_a_side_effect_cannot_be_called_past_the_journal(store_url):
         with pytest.raises(LaneFailedError, match=r"Write await call.tool\(refund"):
             await host.lanes.run_workflow("o://shop", "careless")
     assert bank.paid == [1, 2]
+
+
+async def test_a_wait_logs_nothing_for_tasks_whose_results_are_not_read(store_url, caplog):
+    @workflow
+    async def poll(call: Call) -> str:
+        questions = [asyncio.create_task(call.ask(name)) for name in "abc"]
+        await asyncio.wait(questions)
+        return questions[0].result()
+
+    async with running(store_url, LaneNode("o://shop", tools=[poll])) as host:
+        assert len((await host.lanes.run_workflow("o://shop", "poll")).waiting_on) == 3
+    gc.collect()
+    assert caplog.messages == []

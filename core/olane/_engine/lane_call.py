@@ -205,10 +205,15 @@ class LaneCall(Call):
         inner = self._inner()
         if interruption := self._interruption():
             raise interruption
-        if self._is_unwinding and not inner.was_recorded(asked):
-            raise Suspended
         try:
+            if self._is_unwinding and not inner.was_recorded(asked):
+                raise Suspended
             return await inner.run(asked, work, self._unwind)
+        except Suspended:
+            # Or asyncio would log it for each task whose result the workflow does not get to read.
+            if self.is_workflow and (task := asyncio.current_task()):
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+            raise
         except asyncio.CancelledError:
             inner.is_cut_off = self._interruption() is not None
             raise

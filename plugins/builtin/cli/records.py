@@ -26,6 +26,7 @@ from olane.plugins.cli.support import (
     reading_host,
     store_option,
 )
+from olane.plugins.cli.threads import check_thread_exists
 from olane.plugins.cli.toolbox import host_with, mcp_option, tools_option
 from olane.plugins.rerun import rerun
 from olane.records import Attempt
@@ -77,14 +78,17 @@ async def export_command(console: Console, ref: str, file: str, store: str | Non
 
 @command("import")
 @click.argument("file", metavar="FILE.car")
+@click.option("--threads", is_flag=True, help="Put its turns back in their thread.")
 @_max_bytes_option
 @store_option
-async def import_command(console: Console, file: str, max_bytes: int, store: str | None) -> None:
+async def import_command(
+    console: Console, file: str, threads: bool, max_bytes: int, store: str | None
+) -> None:
     """Verify a CAR file and store its lanes."""
     from olane.plugins import archive
 
     async with Host(store=store, adopt=False) as host:
-        done = await archive.import_lanes(host, file, max_bytes=max_bytes)
+        done = await archive.import_lanes(host, file, threads=threads, max_bytes=max_bytes)
     console.report(asdict(done), f"Imported {done.cid}: {count(len(done.lanes), 'lane')}.")
 
 
@@ -140,20 +144,40 @@ async def rerun_command(
 
 
 @command("delete")
-@click.argument("ref")
+@click.argument("ref", required=False)
+@click.option("--thread", metavar="NAME", help="Delete all the turns of this thread instead.")
+@click.option("--scope", metavar="JSON", help="The thread's scope, if it has one.")
 @click.option("--cascade", is_flag=True, help="Delete the lanes that continue it, too.")
 @store_option
-async def delete_command(console: Console, ref: str, cascade: bool, store: str | None) -> None:
-    """Erase a lane, with its sub-lanes and its reruns."""
+async def delete_command(
+    console: Console,
+    ref: str | None,
+    thread: str | None,
+    scope: str | None,
+    cascade: bool,
+    store: str | None,
+) -> None:
+    """Erase a lane or a thread, with its sub-lanes and its reruns."""
+    if (ref is None) == (thread is None) or (ref is not None and scope is not None):
+        raise click.UsageError("Give either a lane, or --thread with any --scope that it has.")
     async with reading_host(store) as host:
-        try:
-            ids = await retention.delete(host, await _ref_to_delete(host, ref), cascade=cascade)
-        except OlaneError as error:
-            if error.code is not ErrorCode.NOT_FOUND:
-                raise
-            hint = "`olane lanes` lists them. If a delete was cut off, it is now finished."
-            raise OlaneError(f"{error.message} {hint}", ErrorCode.NOT_FOUND) from None
+        if thread is None:
+            ids = await _delete_lane(host, ref or "", cascade)
+        else:
+            wanted = parse_json("--scope", scope or "null")
+            await check_thread_exists(host, thread, wanted)
+            ids = await retention.delete_thread(host, thread, scope=wanted, cascade=cascade)
     console.report({"deleted": ids}, f"Deleted {count(len(ids), 'lane')}.")
+
+
+async def _delete_lane(host: Host, ref: str, cascade: bool) -> Sequence[str]:
+    try:
+        return await retention.delete(host, await _ref_to_delete(host, ref), cascade=cascade)
+    except OlaneError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise
+        hint = "`olane lanes` lists them. If a delete was cut off, it is now finished."
+        raise OlaneError(f"{error.message} {hint}", ErrorCode.NOT_FOUND) from None
 
 
 async def _ref_to_delete(host: Host, ref: str) -> str:

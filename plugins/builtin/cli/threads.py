@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from olane import ErrorCode, OlaneError
+from olane import ErrorCode, Host, OlaneError
 from olane.kit import one_line, to_json
 from olane.plugins.cli._facts import file_line
 from olane.plugins.cli.support import (
@@ -30,13 +30,17 @@ async def messages_command(
     """Print a thread's conversation, oldest first."""
     wanted = parse_json("--scope", scope)
     async with reading_host(store) as host:
-        if await host.lanes.latest(thread, scope=wanted) is None:
-            elsewhere = await host.lanes.list(thread=thread, limit=1)
-            way = f" The scope {one_line(elsewhere[0].scope)} has one." if elsewhere else ""
-            message = f"No thread {thread!r} in the scope {one_line(to_json(wanted))}.{way}"
-            raise OlaneError(message, ErrorCode.NOT_FOUND)
+        await check_thread_exists(host, thread, wanted)
         messages = await host.lanes.messages(thread, scope=wanted, turns=turns)
     console.report(messages, lambda: "\n\n".join(map(_message_text, messages)) or "No messages.")
+
+
+async def check_thread_exists(host: Host, thread: str, scope: Any) -> None:
+    if await host.lanes.latest(thread, scope=scope) is None:
+        elsewhere = await host.lanes.list(thread=thread, limit=1)
+        way = f" The scope {one_line(elsewhere[0].scope)} has one." if elsewhere else ""
+        message = f"No thread {thread!r} in the scope {one_line(to_json(scope))}.{way}"
+        raise OlaneError(message, ErrorCode.NOT_FOUND)
 
 
 def _message_text(message: Mapping[str, Any]) -> str:
