@@ -203,3 +203,40 @@ async def test_a_task_can_have_handled_the_error_of_a_task_that_it_started(store
     async with running(store_url, shop(bank.pay, settle)) as host:
         lane = await host.lanes.run_workflow("o://shop", "settle")
         assert ((await lane.fork()).result, bank.paid) == (["paid 1"], [1])
+
+
+async def test_a_repeatable_call_whose_result_was_lost_is_made_again_only_as_it_was(store_url):
+    shipped = []
+    depots = ["Lyon"]
+
+    @tool(idempotent=True)
+    async def ship(depot: str):
+        shipped.append(depot)
+        return object()
+
+    @workflow
+    async def fulfil(call: Call) -> None:
+        await call.tool(ship, depots[-1])
+
+    async with running(store_url, shop(ship, fulfil)) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "fulfil"))
+        depots.append("Lille")
+        assert "no longer does what it recorded" in (await lane.fork()).blocked
+    assert shipped == ["Lyon"]
+
+
+async def test_the_fork_of_a_sub_lane_has_the_reach_that_its_parent_passes_on(store_url):
+    bank = Bank()
+
+    @workflow
+    async def delegate(call: Call) -> str:
+        return (await call.spawn("go")).result
+
+    script = [ValueError("The model broke.")]
+    model = Parrot(go=script)
+    till = LaneNode("o://till", tools=[bank.pay], model=model)
+    async with running(store_url, till, shop(delegate, model=model)) as host:
+        lane = await failure_of(host.lanes.run_workflow("o://shop", "delegate", reach=["o://till"]))
+        script[:] = [[("pay", {"cents": 1})]]
+        await lane.fork()
+    assert bank.paid == [1]

@@ -82,8 +82,8 @@ class KeptCalls:
             return True
         for inner in own[:step]:
             attempt = self._attempt(inner.call)
-            is_cut_off = attempt and attempt.repeatable and not self._is_over(inner)
-            if is_cut_off and self._had_an_effect(inner):
+            is_open = not self._is_over(inner) or self._unsettled_attempt(inner.call)
+            if attempt and attempt.repeatable and is_open and self._had_an_effect(inner):
                 raise invalid_parameters(
                     f"Call {inner.call} of lane {self._state.start.id} was cut off, and needs its "
                     "idempotency key again. Fork from before that call, or with no step."
@@ -216,7 +216,7 @@ class KeptCalls:
         result = self._result(key)
         if attempt is None or attempt.read_only:
             return None
-        if result and (attempt.repeatable or result.code != ErrorCode.INVALID_RESPONSE):
+        if result and result.code != ErrorCode.INVALID_RESPONSE:
             return None
         # An edit does not go with a fork, so a repeat would have other values under the same key.
         is_repeatable = attempt.repeatable and attempt.requested is None

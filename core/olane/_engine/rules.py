@@ -79,7 +79,9 @@ def plan_lane(
     if previous:
         named, inherited = inheritance.follow_up_options(previous, address, named, services)
     if origin:
-        inherited = inheritance.child_defaults(origin, parent, address, named, services) | inherited
+        of_parent = inheritance.child_defaults(origin, parent, address, named, services)
+        # A fork does the same part of the same task, so it gets what a new sub-lane would.
+        inherited = inherited | of_parent if "fork" in named else of_parent | inherited
         named |= inheritance.added_up(origin, node, inherited, named)
     own = inherited | named
     chosen = {**node.olane_defaults, **own}
