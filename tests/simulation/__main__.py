@@ -9,6 +9,7 @@ import click
 from simulation.search import Search, next_seed
 
 _COUNTS = ("scenarios", "lanes", "completed", "failed", "cancelled", "erased")
+_COUNTS += ("workflows", "turns", "forks", "handoffs")
 _COUNTS += ("effects", "waits", "blocked", "cancels", "troubles")
 
 

@@ -6,17 +6,18 @@ from functools import cache
 
 from attrs import evolve
 
-from olane import Call, Host, LaneNode, Middleware, Node, Policy, tool
+from olane import Call, Host, LaneNode, Middleware, Node, OlaneError, Policy, tool
 from olane.plugins.capabilities.configure import Configurable, Setting
 from olane.plugins.prompts import JinjaPromptLoader
-from simulation.ledger import CARD, TOKEN, TROUBLE
+from simulation.ledger import BLOCKED, CARD, TOKEN, TROUBLE
 from simulation.model import SimulatedModel
 from simulation.scenario import Capability
+from simulation.steps import flow, job
 from simulation.tools import FirstAuditor, SecondAuditor, async_tool, sync_tool
 
 _PLUGINS = [
     *(f"capability.{name}" for name in ("configure", "evaluate", "execute", "learned_paths")),
-    *(f"capability.{name}" for name in ("multiple_step", "search", "summarize", "time")),
+    *(f"capability.{name}" for name in ("handoff", "multiple_step", "search", "summarize", "time")),
     "schedules",
 ]
 _PROMPTS = JinjaPromptLoader()  # one for all hosts, so that its templates are compiled once
@@ -72,6 +73,23 @@ class Redact(Middleware):
         return result.replace(CARD, "[card]") if isinstance(result, str) else result
 
 
+class Guardrail(Middleware):
+    """It judges a lane's own intent, and holds each reply back until it has read it all."""
+
+    async def model(self, request, proceed):
+        await asyncio.sleep(0.01)  # as for a moderation service
+        if BLOCKED in request.lane.intent:
+            raise OlaneError("That is not a thing to ask.")
+        for _ in range(2):
+            held = []
+            reply = await proceed(request.replace(emit=held.append))
+            if BLOCKED not in reply.text:
+                for delta in held:
+                    request.emit(delta)
+                return reply
+        raise OlaneError("That is not a thing to say.")
+
+
 class WithPaths:
     def resolve_path(self, path):
         name, _, amount = path.partition("/")
@@ -84,7 +102,7 @@ class Service(WithPaths, Node):
 
 class Agent(WithPaths, LaneNode):
     max_cycles = 100
-    offer = ["wait", "multiple_step"]
+    offer = ["wait", "multiple_step", "handoff"]
 
 
 class Reports(Configurable):
@@ -113,7 +131,7 @@ class Application:
         self._scenario = scenario
         self._release = release
         self.tools = [self._as_released(*each) for each in enumerate(scenario.tools)]
-        calls = (call for job in scenario.jobs for turn in job.turns for call in turn.calls)
+        calls = (call for each in scenario.jobs for turn in each.turns for call in turn.calls)
         self.has_reports = Capability(name="configure") in calls
 
     def _is(self, number, named):
@@ -167,9 +185,12 @@ class Application:
         nodes = [Reports("o://reports")] if self.has_reports else []
         if self._release.lacks != "bank":
             nodes.append(Service("o://bank", tools=self._tools_of("bank")))
+        options = {"model": model, "instructions": instructions}
+        if self._scenario.has_guardrails:
+            options["middleware"] = [Guardrail()]
         for name in ("admin", "expert", "desk"):
-            tools = self._tools_of(name)
-            nodes.append(Agent(f"o://{name}", tools=tools, model=model, instructions=instructions))
+            tools = [*self._tools_of(name), job, flow]
+            nodes.append(Agent(f"o://{name}", tools=tools, **options))
         return nodes
 
     def _tools_of(self, node):

@@ -101,7 +101,11 @@ async def _snoop(simulation, chore, number):
         if chore.how == "load":
             await host.lanes.load(ref, scope=scope)
         else:
-            link = {"previous" if chore.how == "previous" else "parent_lane_id": ref}
+            link = {
+                "previous": {"previous": ref},
+                "fork": {"previous": ref, "fork": True},
+                "parent": {"parent_lane_id": ref},
+            }[chore.how]
             await host.lanes.submit(f"Do job <{lane.label}>", "o://desk", scope=scope, **link)
 
     refusal = await insist(simulation.cluster, snoop)

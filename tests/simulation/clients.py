@@ -1,12 +1,17 @@
-"""The application's clients: they start, follow, continue and cancel lanes."""
+"""The application's clients: they start, follow, continue, fork and cancel lanes."""
 
 import asyncio
+import re
+
+from attrs import evolve
 
 from olane import LaneFailedError, OlaneError
 from simulation.application import Verdict
-from simulation.ledger import BROKEN_OFF
+from simulation.files import files_of_an_intent
+from simulation.ledger import BLOCKED, BROKEN_OFF, TROUBLE
 from simulation.people import may_pass
-from simulation.scenario import pick
+from simulation.scenario import Flow, Job, pick
+from simulation.steps import workflow_options
 
 _LIMITS = {
     None: {},
@@ -14,6 +19,12 @@ _LIMITS = {
     "time": {"time_budget": 0.5},
     "cycles": {"max_cycles": 4},
 }
+_FAIR_REFUSAL = re.compile(
+    f"{TROUBLE}|cannot decide|cannot resume here|cannot go on|cannot be followed here"
+    "|No lane|was deleted|has been erased|is taken|Only a lane that ended"  # after a delete
+    "|never had its turn|no step|cancel it first|was cut off"  # of a fork
+)
+_CLIENT_TOOL = {"name": "locate", "parameters": {"type": "object"}}
 
 
 class Client:
@@ -29,19 +40,79 @@ class Client:
     async def talk(self):
         request = self._request
         await asyncio.sleep(request.at + self._simulation.scheduler.uniform(0, 0.05))
+        jobs = [pick(self._simulation.scenario.jobs, n) for n in (request.job, *request.follow_ups)]
+        if (
+            request.thread is not None and request.is_patient and self._name.endswith(".0")
+        ):  # one long talk is enough
+            jobs[1:1] = [Job()] * request.small_talk
         previous = None
-        for number, job in enumerate((request.job, *request.follow_ups)):
-            job = pick(self._simulation.scenario.jobs, job)
-            lane = self._ledger.plan_lane(f"{self._name}-{number}", job, request.scope, request)
-            if number == 0 and request.cancels_after is not None:
-                self._simulation.in_background(self._cancel(lane))
+        for number, job in enumerate(jobs):
+            lane = self._plan(number, job, previous, len(jobs))
+            if number == request.cancelled % len(jobs) and request.cancels_after is not None:
+                self._simulation.in_background(self._cancel(lane, request.cancels_after))
+            if number == request.forked % len(jobs) and request.forks:
+                self._simulation.in_background(self._fork(lane))
+            previous_id = previous and previous.id
             if request.has_id and request.repeats_after is not None:
-                self._simulation.in_background(self._start(lane, previous, request.repeats_after))
-            await self._start(lane, previous)
-            if not await self._simulation.until_ended(lane):
+                self._simulation.in_background(
+                    self._start(lane, previous_id, request.repeats_after)
+                )
+            if lane.thread and not request.is_patient:
+                self._simulation.in_background(self._start(lane, None))
+            else:
+                await self._start(lane, previous_id)
+                if not await self._simulation.until_ended(lane):
+                    return
+            previous = None if lane.thread else evolve(lane)
+            await asyncio.sleep(request.pause if job != Job() else min(request.pause, 0.1))
+
+    def _plan(self, number, job, previous, count):
+        request = self._request
+        thread = None if request.thread is None else f"chat{request.thread}"
+        is_a_workflow = job.flow is not None and not thread
+        is_poisoned = request.poisons is not None and number == request.poisons % count
+        return self._ledger.plan_lane(
+            f"{self._name}-{number}",
+            job,
+            request.scope,
+            request,
+            thread=thread,
+            continues=previous and previous.place,
+            is_a_workflow=is_a_workflow,
+            is_poisoned=is_poisoned and not is_a_workflow,
+        )
+
+    async def _fork(self, source):
+        for fork in self._request.forks:
+            await asyncio.sleep(0.05 if fork.after is None else fork.after)
+            if fork.after is None or source.is_a_workflow:
+                if fork.after is not None:
+                    await self._cancel(source, 0)
+                await self._simulation.until_ended(source)
+            if source.id is None:
                 return
-            previous = lane.id
-            await asyncio.sleep(request.pause)
+            lane = self._plan_fork(source, fork)
+            self._simulation.in_background(self._start(lane, source.id))
+            source = lane
+
+    def _plan_fork(self, source, fork):
+        same = f"{source.label}f", source.job, source.scope, source.request
+        if fork.edits and source.thread:
+            return self._ledger.plan_lane(*same, thread=source.thread, replaces=evolve(source))
+        has_steps = not source.is_a_workflow or self._has_countable_steps(source.job.flow)
+        return self._ledger.plan_lane(
+            *same,
+            thread=source.thread if fork.regenerates else None,
+            is_a_workflow=source.is_a_workflow,
+            is_poisoned=source.is_poisoned,
+            fork_step=fork.step if has_steps else None,
+            **source.as_a_source(),
+        )
+
+    def _has_countable_steps(self, flow):
+        """Whether each of a workflow's own steps is one call, in an order that is known."""
+        has_parts = any(isinstance(step, Flow) and step.is_inline for step in flow.steps)
+        return flow.manner == "in order" and not (has_parts or self._simulation.has_skipped_steps)
 
     async def _start(self, lane, previous, delay=0):
         """With an id it is safe to send again."""
@@ -59,6 +130,8 @@ class Client:
                 return await reply
             except (OlaneError, ConnectionError) as error:
                 self._simulation.story.tell(process, lane.label, "raised", error)
+                if not (may_pass(error) or _FAIR_REFUSAL.search(str(error))):
+                    self._ledger.fail(f"{lane.label} was refused: {error}")
                 may_retry = request.has_id and request.leaves_after is None
                 if not (may_retry and may_pass(error)):
                     return None
@@ -66,22 +139,45 @@ class Client:
 
     def _options(self, lane, previous):
         request = self._request
-        options = {"id": lane.label} if request.has_id else {}
-        if request.typed:
+        options = {"id": lane.label} if request.has_id or lane.source else {}
+        if request.typed and not lane.is_a_workflow:
             options["output"] = Verdict
-        if previous:
+        if lane.thread:
+            options["thread"] = lane.thread
+        if lane.source:
+            return options
+        options |= workflow_options(lane)
+        if request.has_files:
+            options["files"] = files_of_an_intent(self._simulation.scenario, lane)
+        if request.has_a_client_tool and not lane.is_a_workflow:
+            options["client_tools"] = [_CLIENT_TOOL]
+        if lane.replaces:
+            options["replaces"] = previous
+        elif previous:
             return options | {"previous": previous, "reach": None}
         reach = asyncio.get_running_loop().application.reach(request.reach)
         return options | {"scope": lane.scope, "reach": reach} | _LIMITS[request.limit]
 
+    async def _send(self, host, lane, previous):
+        style = self._request.style
+        options = self._options(lane, previous)
+        if earlier := lane.source or lane.replaces:
+            source = await host.lanes.load(previous, scope=lane.scope)
+            if earlier.place.is_erased:
+                raise OlaneError("Its source has been erased, and this may be another.")
+        if lane.source:
+            if style == "run":
+                return await source.fork(lane.fork_step, **options)
+            options |= {"previous": source, "fork": lane.fork_step or True}
+        start = getattr(host.lanes, "submit" if style == "stream" else style)
+        intent = f"Do job <{lane.plays}> {BLOCKED if lane.is_poisoned else ''}"
+        return await start(intent, "o://desk", **options)
+
     async def _serve(self, host, lane, previous):
         style = self._request.style
-        start = getattr(host.lanes, "submit" if style == "stream" else style)
         erasures = lane.erasures
         try:
-            handle = await start(
-                f"Do job <{lane.label}>", "o://desk", **self._options(lane, previous)
-            )
+            handle = await self._send(host, lane, previous)
         except LaneFailedError as error:
             handle = error.lane
         self._simulation.story.tell(None, lane.label, "is acknowledged as", handle.status)
@@ -105,11 +201,13 @@ class Client:
             position = event.position or position
             if event.type == "delta":
                 text = "" if event.data.reset else text + event.data.text
+            if BLOCKED in text:
+                self._ledger.fail(f"The stream of {lane.label} had text that a guardrail blocks.")
             if event.type == "reply" and BROKEN_OFF in text:
                 self._ledger.fail(f"The stream of {lane.label} kept the text of a broken reply.")
 
-    async def _cancel(self, lane):
-        await asyncio.sleep(self._request.cancels_after)
+    async def _cancel(self, lane, delay):
+        await asyncio.sleep(delay)
         lane.may_be_cancelled = True
 
         async def cancel(host):

@@ -81,6 +81,8 @@ class Disk:
 class Connection(Store):
     """One host's store. Its writes keep their order; its reads and writes can pass each other."""
 
+    has_threads = True
+
     def __init__(self, disk):
         self.owner = disk.data.connect()
         self.process = None

@@ -7,6 +7,8 @@ from olane import OlaneError
 from olane.kit import LaneQuery
 from simulation.application import Verdict
 from simulation.clients import insist
+from simulation.conversations import Marks
+from simulation.files import check_has_files
 from simulation.journals import check_is_lawful
 
 # A host tries a lane again at most 30 s after its store failed. A clock can be a minute behind.
@@ -42,10 +44,6 @@ async def _help(simulation, helped, quiet):
     """Do one thing that a lane's stated reason asks for. False if there is none."""
     scheduler = simulation.scheduler
     unfinished = simulation.unfinished_lanes()
-    now = scheduler.now_ms()
-    if times := [info.due for info in unfinished if info.due and info.due > now + 2000]:
-        scheduler.clock_error += (min(times) - now) / 1000
-        return True
     for info in unfinished:
         # Twice, since a person gives a host that knows an outcome time to store it.
         look = info.id, info.cid, quiet > 20
@@ -62,13 +60,21 @@ async def _help(simulation, helped, quiet):
             helped.add(attempt)
             if await _unblock(simulation, info):
                 return True
-    return False
+    # Last, since a turn that waits for a blocked one always has a time at which it looks again.
+    now = scheduler.now_ms()
+    if times := [info.due for info in unfinished if info.due and info.due > now + 2000]:
+        scheduler.clock_error += (min(times) - now) / 1000
+    return bool(times)
 
 
 async def _unblock(simulation, info):
     simulation.ledger.counts["blocked"] += 1
     lane = simulation.ledger.by_id[info.id]
-    if lane.request.typed and not lane.parent and "recorded" not in info.blocked:
+    if (
+        lane.request.typed
+        and not (lane.parent or lane.is_a_workflow)
+        and "recorded" not in info.blocked
+    ):
         for process in simulation.cluster.serving:
             with suppress(OlaneError):
                 await process.request(lambda host: host.lanes.take_over(info.id, output=Verdict))[1]
@@ -94,7 +100,7 @@ async def check_the_store(simulation, host):
     ledger = simulation.ledger
     infos = simulation.disk.peek("lanes", LaneQuery())
     ids = {info.id for info in infos}
-    cids = {info.cid for info in infos}
+    refs = ids | {info.cid for info in infos}
     live = {
         lane.cid: lane
         for process in simulation.cluster.serving
@@ -105,16 +111,24 @@ async def check_the_store(simulation, host):
             ledger.fail(f"{lane.label} was acknowledged, and is lost.")
     for info in infos:
         lane = ledger.by_id[info.id]
-        if (info.previous and info.previous not in cids) or (
-            info.parent and info.parent not in ids
-        ):
+        if not refs.issuperset(filter(None, (info.previous, info.parent))):
             ledger.fail(f"{lane.label} is stored without the lane that it continues or is part of.")
         stored = await host.lanes.replay(info.id, scope=lane.scope)
         ledger.check_outcome(lane, stored.status, stored.as_json()["result"])
         ledger.counts[str(stored.status)] += 1
         await check_is_lawful(stored, live.get(info.cid), ledger.fail)
+        check_has_files(simulation.scenario, ledger, lane, await stored.files())
         if not _may_end_so(simulation, lane, stored):
             ledger.fail(f"{lane.label} is {stored.status} for no reason of its own: {stored.error}")
+    await _check_threads(ledger, host)
+
+
+async def _check_threads(ledger, host):
+    for (scope, name), places in ledger.threads.items():
+        last = next((place for place in reversed(places) if not place.is_erased), None)
+        marks = Marks.of_messages(await host.lanes.messages(name, scope=scope))
+        if not marks.end_with(last):
+            ledger.fail(f"The thread {name} of {scope} has other messages than it had: {marks}")
 
 
 def _may_end_so(simulation, lane, stored):
@@ -125,12 +139,20 @@ def _may_end_so(simulation, lane, stored):
             return True
         if any(each.may_be_cancelled for each in lane.family) or lane.is_spawned_by_a_tool:
             return True
+        if lane.family[-1].place.has_a_later_turn and (lane.calls or lane.children):
+            return True  # it was written past
         if lane.schedule:
             return not lane.has_run
         if lane.parent and lane.request.limit == "time":
             return True  # the host on which its parent ran out of time may not have stored that
         return lane.parent and simulation.disk.peek("info", lane.parent.id).status != "completed"
+    if lane.is_a_workflow and stored.state.last_status.reason == "error":
+        return lane.has_raised
+    specialist = lane.children.get(lane.plays)
+    if specialist and specialist.id and specialist.place.end != "completed":
+        return True  # for the reason of that lane, which is judged too
     return {
+        "guardrail": lane.is_poisoned or lane.job.is_rude,
         "refused": any(turn.flaw == "refused" for turn in lane.job.turns),
         "budget": lane.request.limit in ("tokens", "time"),
         "max_cycles": lane.request.limit == "cycles",

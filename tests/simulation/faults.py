@@ -110,7 +110,7 @@ FAULTS = {
         Edit("_engine/recovery.py", "if is_lost or was_refused:", "if is_lost:")
     ],
     "an id that is used again gets the old idempotency keys": [
-        Edit("_engine/lane_call.py", "{start.id}{start.nonce}/", "{start.id}/")
+        Edit("_journal/state.py", "{self.start.id}{self.start.nonce}", "{self.start.id}")
     ],
     "a cancel returns before another host has stopped": [
         Edit(
@@ -124,6 +124,29 @@ FAULTS = {
     ],
     "a token in an error reaches the store": [
         Edit("_values/secrets.py", "    if deps is not None:\n", "    if False:\n")
+    ],
+    "a fork of a fork forgets the effects that it was given": [
+        Edit("_engine/forking.py", " or self._inherited.get(key)", "")
+    ],
+    "a workflow reads the clock afresh on each run": [
+        Edit(
+            "_engine/lane_call.py",
+            "        return datetime.fromtimestamp(milliseconds / 1000, UTC)",
+            "        return datetime.fromtimestamp(world.now_ms() / 1000, UTC)",
+        )
+    ],
+    "a turn does not wait behind one that was cancelled in the queue": [
+        Edit("_lanes/threads.py", "if not earlier.state.is_queued:", "if True:")
+    ],
+    "a cancel in time gets an intent past its guardrail": [
+        Edit("plugins/capabilities/_past.py", "if not is_unjudged or", "if True or")
+    ],
+    "a fork is not told of its lane's later effects": [
+        Edit(
+            "plugins/capabilities/_prompt.py",
+            "calls=effects) if effects else",
+            "calls=[]) if effects else",
+        )
     ],
     "prune erases a conversation that was continued meanwhile": [
         Edit("_journal/store.py", 'if earlier := by_ref.get(info.previous or ""):', "if False:")

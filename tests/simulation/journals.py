@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 # Written out again on purpose: the table in the source must not be its own judge.
 _LEGAL = {
-    "pending": {"preflight", "failed", "cancelled"},
+    "pending": {"preflight", "waiting", "failed", "cancelled"},
     "preflight": {"running", "pending", "failed", "cancelled"},
     "running": {"postflight", "waiting", "pending", "failed", "cancelled"},
     "waiting": {"pending"},

@@ -55,6 +55,7 @@ class Scheduler(world.World):
         self.numbers = itertools.count()
         self.time = 0.0
         self.clock_error = 0.0  # how far the time of day has been moved, in seconds
+        self._latest_ms = 0
         self.timers = []
         self.loops = []
         self.ready_loops = []
@@ -63,7 +64,13 @@ class Scheduler(world.World):
         self.is_over = False
 
     def now_ms(self):
-        return _START_MS + int((self.time + self.clock_error) * 1000)
+        now = _START_MS + int((self.time + self.clock_error) * 1000)
+        self._latest_ms = max(self._latest_ms, now)
+        return now
+
+    def latest_ms(self):
+        """The latest time of day that anyone has read, since the clock can go back."""
+        return self._latest_ms
 
     def new_id(self):
         return str(uuid.UUID(int=self.random.getrandbits(128), version=4))

@@ -7,14 +7,15 @@ import asyncio
 import re
 
 from olane import Delta, Model, ModelError
-from olane.kit import CAPABILITIES, from_json, to_json
-from olane.records import Notice, Reply, ToolCall, Usage
-from simulation.ledger import BROKEN_OFF, CARD, TROUBLE
-from simulation.scenario import Capability, Sleep, Spawn, Use
-from simulation.tools import request_for
+from olane.kit import CAPABILITIES, to_json
+from olane.records import Reply, ToolCall, Usage
+from simulation.conversations import SUMMARY
+from simulation.ledger import BLOCKED, BROKEN_OFF, TROUBLE
+from simulation.prompts import check_files, check_nothing_is_blocked, check_request
+from simulation.scenario import Capability, ClientCall, Flow, Sleep, Spawn, Use
+from simulation.steps import request_for
 
 _PROGRESS = re.compile(r"(turn|flaw) <([^<>\s]+)> (\d+);")
-_SCOPE = re.compile(r"\b(north|south)(?=[\d.])")
 _USAGE = Usage(100, 10)
 _UNUSABLE = ("cut", "invalid")  # no call of such a reply may run
 
@@ -29,11 +30,19 @@ class SimulatedModel(Model):
     def identity(self):
         return {"endpoint": self._endpoint}
 
+    def check_file(self, file):
+        pass
+
     async def reply(self, conversation, emit):
         process = asyncio.get_running_loop()
         simulation = process.simulation
         simulation.on_event(process, "asks the model")
-        lane = None if conversation.aside else self._check(simulation, conversation)
+        if simulation.scenario.has_guardrails:
+            check_nothing_is_blocked(simulation.ledger, conversation)
+        lane = None
+        if not conversation.aside:
+            lane = check_request(simulation, conversation, self._endpoint)
+            await check_files(simulation.ledger, lane, conversation)
         await asyncio.sleep(simulation.scheduler.uniform(0, 0.04))
         if simulation.is_down("model"):
             raise ModelError(f"Overloaded ({TROUBLE}).", retry_after=0)
@@ -47,59 +56,11 @@ class SimulatedModel(Model):
         emit(Delta(reply.text))
         return reply
 
-    def _check(self, simulation, conversation):
-        ledger = simulation.ledger
-        lane = ledger.by_id[conversation.system.rpartition("You are lane ")[2].split()[0]]
-        ledger.lane_runs(lane, is_in_an_erased_scope=lane.scope in simulation.erased_scopes)
-        if simulation.scheduler.chance(0.1) and not asyncio.get_running_loop().was_cut_off:
-            _check_runs_only_here(simulation, lane)
-        if self._endpoint != lane.release.endpoint:
-            ledger.fail(f"{lane.label} was sent to another endpoint than it started on.")
-        newest = []
-        for message in reversed(conversation.messages):
-            if isinstance(message, Reply):
-                break
-            newest.append(message)
-        for message in newest:
-            for each in [message] if isinstance(message, Notice) else message:
-                if set(_SCOPE.findall(each.text)) - {lane.scope}:
-                    ledger.fail(f"{lane.label} was shown another scope's text: {each.text[:300]}")
-                if not isinstance(each, Notice):
-                    _check_answer(ledger, lane, each)
-        return lane
-
-
-def _check_runs_only_here(simulation, lane):
-    for process in simulation.cluster.serving:
-        if process is not asyncio.get_running_loop() and not process.was_cut_off:
-            active = process.host.lanes.active_lanes
-            if any((each.id, each.status) == (lane.id, "running") for each in active):
-                simulation.ledger.fail(f"{lane.label} runs in {process} too.")
-
-
-def _check_answer(ledger, lane, answer):
-    entry = ledger.calls.get(answer.call.id)
-    if entry is None or entry.lane is not lane:
-        return
-    if CARD in answer.text and lane.release.lacks != "middleware":
-        ledger.fail(f"The result of {entry.purpose} got past its lane's middleware.")
-    if answer.call.name != "use" and re.match(r"o://\w+ has no tool", answer.text):
-        ledger.fail(f"{entry.purpose} was offered a tool, and then told that there is none.")
-    arguments = from_json(answer.call.arguments, 10)
-    amount = arguments.get("params", arguments).get("amount")
-    ledger.check_told(entry, amount, answer.text, is_error=answer.is_error)
-    if isinstance(entry.action, Spawn):
-        for label in re.findall(r"done <(\S+?)>", answer.text):
-            if not label.startswith(entry.purpose):
-                ledger.fail(f"{entry.purpose} was given the result of {label}.")
-        if TROUBLE in answer.text:
-            ledger.fail(f"Trouble that passes ended a step of {entry.purpose}: {answer.text}")
-
 
 def _summary(conversation):
     """How far each lane had come, since a result can quote another's words."""
     last = {found[2]: found[0] for found in _PROGRESS.finditer(conversation.messages[0].text)}
-    return Reply(" ".join(last.values()) or "Nothing yet.", usage=_USAGE)
+    return Reply(" ".join([SUMMARY, *last.values()]), usage=_USAGE)
 
 
 def _garbled_calls(number):
@@ -124,18 +85,22 @@ class NextTurn:
         for message in reversed(self._messages):
             found = [] if isinstance(message, tuple) else _PROGRESS.findall(message.text)
             for word, label, number in reversed(found):
-                if label == self._lane.label:
+                if label == self._lane.plays:
                     return (int(number), True) if word == "flaw" else (int(number) + 1, False)
         return 0, False
 
     def _reply(self, word, number, calls=(), stop="end"):
         # Twice, since a summary is made from parts, and a cut may go through one.
-        text = f"{word} <{self._lane.label}> {number}; " * 2
+        text = f"{word} <{self._lane.plays}> {number}; " * 2
         return Reply(text, tuple(calls), stop, _USAGE)
 
     def reply(self):
         number, has_had_its_flaw = self._progress()
         turns = self._lane.job.turns
+        if number == len(turns) and self._may_hand_off():
+            self._simulation.plan_handoff(self._lane)
+            call = self._call("handoff", CAPABILITIES, "handoff", {"to": "o://expert"})
+            return self._reply("turn", number, [call])
         if number >= len(turns):
             return self._answer(number, is_second_try=has_had_its_flaw)
         turn = turns[number]
@@ -158,17 +123,27 @@ class NextTurn:
             return self._reply("flaw", number, calls, flaw)
         return self._reply("turn", number, calls)
 
+    def _may_hand_off(self):
+        return self._lane.job.hands_off is not None and (CAPABILITIES, "handoff") in self._names
+
     def _answer(self, number, *, is_second_try):
-        text = f"done <{self._lane.label}>"
+        text = f"done <{self._lane.answer}>"
+        is_rude = self._lane.job.is_rude
+        if is_rude == "always" or (is_rude and self._simulation.scheduler.chance(0.5)):
+            return Reply(BLOCKED, usage=_USAGE)
+        # A specialist gets the schema of the output, and not the check in its code.
+        is_second_try |= self._lane.is_a_handoff
         if "final_answer" not in self._own_tools:
             return Reply(text, usage=_USAGE)
         answer = {"text": text if is_second_try else "DROP TABLE"}
         return self._reply("flaw", number, [ToolCall("answer", "final_answer", to_json(answer))])
 
     def _calls(self, purpose, action):
+        if action == ClientCall() and (CAPABILITIES, "locate") not in self._names:
+            action = Capability(name="search")
         entry = self._simulation.ledger.plan_call(purpose, self._lane, action)
         match action:
-            case Use():
+            case Use() | Flow():
                 amount = self._simulation.scheduler.random.randrange(1, 1000)
                 return [self._call(purpose, *request_for(self._simulation.scenario, entry, amount))]
             case Sleep():
@@ -181,6 +156,8 @@ class NextTurn:
                     self._call(purpose, CAPABILITIES, "configure", supply),
                     self._call(purpose, "o://reports", "report", {}),
                 ]
+            case ClientCall():
+                return [self._call(purpose, CAPABILITIES, "locate", {"purpose": purpose})]
             case Capability(name="search"):
                 return [self._call(purpose, CAPABILITIES, "search", {"query": "something"})]
         return [self._call(purpose, CAPABILITIES, "audit", {"purpose": purpose})]
@@ -190,7 +167,7 @@ class NextTurn:
         steps = []
         for index in range(len(action.jobs)):
             child = self._simulation.plan_sub_lane(entry, index)
-            step = {"id": f"s{index}", "intent": f"Do job <{child.label}>"}
+            step = {"id": f"s{index}", "intent": f"Do job <{child.plays}>"}
             if action.node == "expert":
                 step["node"] = "o://expert"
             if action.chained and index:

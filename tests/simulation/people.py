@@ -9,7 +9,7 @@ from olane import ErrorCode, OlaneError, StoreError
 from simulation.ledger import BY_HAND
 from simulation.scenario import Use
 
-_FOR_PEOPLE = ("approval", "answer", "outcome")
+_FOR_PEOPLE = ("approval", "answer", "result", "outcome")
 
 
 def may_pass(error):
@@ -74,13 +74,17 @@ class Decision:
         self._person = simulation.scheduler.random.choice(simulation.scenario.people)
         self._values = json.loads(wait.arguments or "{}")
         purpose = self._values.get("purpose") or wait.question.removeprefix("What about ")
-        self._entry = self._ledger.calls.get(purpose)
+        self._entry = self._ledger.by_id[owner_id].calls.get(purpose)
         self._ledger.check_text(wait.question, "a person")
+        if (wait.kind, wait.method) == ("outcome", "job"):
+            self._ledger.fail(f"A person was asked how a workflow went: {wait.question}")
 
     def _is_known_to_a_host(self):
         """Whether the call runs or has returned in a living host, so that nobody need answer."""
         entry = self._entry
         if not (self._wait.kind == "outcome" and entry and entry.runs):
+            return False
+        if entry.inherited_runs == len(entry.runs):
             return False
         run = entry.runs[-1]
         if not isinstance(entry.action, Use) or entry.action.steps or entry.runs_allowed > 1:
@@ -114,15 +118,19 @@ class Decision:
         wait = self._wait
         entry = self._entry
         purpose = entry.purpose if entry else "something else"
-        if wait.kind == "answer":
+        if wait.kind in ("answer", "result"):
             text = f"{verdict} to {purpose}"
             if entry:
                 entry.answers.add(text)
+            if wait.kind == "result":
+                return "resolve", {"failed" if verdict == "no" else "result": text}
             return "answer", {"text": text}
         if wait.kind == "outcome":
             if verdict == "edit" and entry and len(entry.retries) < 2:
                 entry.retries.add(wait.id)
                 return "resolve", {"retry": True}
+            if entry and verdict != "yes":
+                entry.has_failed = True
             return "resolve", {"result" if verdict == "yes" else "failed": f"{purpose} {BY_HAND}"}
         if verdict == "no" or entry is None:
             return "deny", {}

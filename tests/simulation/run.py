@@ -17,7 +17,7 @@ from simulation.chores import do_chore
 from simulation.clients import Client
 from simulation.cluster import Cluster
 from simulation.disk import Disk
-from simulation.ledger import TOKEN, Ledger
+from simulation.ledger import BLOCKED, TOKEN, Ledger
 from simulation.loop import Loop, Scheduler
 from simulation.people import People
 from simulation.scenario import Cleanup, Job, pick
@@ -39,6 +39,9 @@ class Simulation:
         self.people = People(self)
         self.outages = []
         self.has_cleanups = any(isinstance(chore, Cleanup) for chore in scenario.chores)
+        self.has_skipped_steps = any(
+            release.inner_code == "skips a step" for release in scenario.releases
+        )
         self.erased_scopes = set()
         self.schedules = set()  # their names and scopes
         self.is_trouble_over = asyncio.Event()
@@ -96,14 +99,42 @@ class Simulation:
                 return True
         return False
 
-    def plan_sub_lane(self, call, index, **more):
+    @property
+    def is_crowded(self):
+        return len(self.ledger.lanes) > _MOST_LANES_THAT_ACT
+
+    def plan_sub_lane(self, call, index, *, is_spawned_by_a_tool=False):
         parent = call.lane
-        is_deep = len(parent.family) > _DEEPEST - (index > 0)
-        is_crowded = len(self.ledger.lanes) > _MOST_LANES_THAT_ACT
-        job = Job() if is_deep or is_crowded else pick(self.scenario.jobs, call.action.jobs[index])
         label = f"{call.purpose}+{index}"
-        return self.ledger.plan_lane(
-            label, job, parent.scope, parent.request, parent=parent, **more
+        if label in parent.children:
+            return parent.children[label]
+        is_deep = len(parent.family) > _DEEPEST - (index > 0)
+        job = pick(self.scenario.jobs, call.action.jobs[index])
+        job = Job() if is_deep or self.is_crowded else job
+        more = {"plays": label, "is_spawned_by_a_tool": is_spawned_by_a_tool}
+        own_label = label
+        if label in self.ledger.lanes:  # for a lane that this one is a fork of, or that was erased
+            job = self.ledger.lanes[label].job
+            own_label = f"{label}~{len(self.ledger.lanes)}"
+        if earlier := parent.stored_child(label):
+            more |= earlier.as_a_source()
+        is_a_workflow = is_spawned_by_a_tool and job.flow is not None
+        parent.children[label] = self.ledger.plan_lane(
+            own_label,
+            job,
+            parent.scope,
+            parent.request,
+            parent=parent,
+            started_by=call,
+            is_a_workflow=is_a_workflow,
+            **more,
+        )
+        return parent.children[label]
+
+    def plan_handoff(self, parent):
+        job = Job() if self.is_crowded else pick(self.scenario.jobs, parent.job.hands_off)
+        parent.children[parent.plays] = self.ledger.plan_lane(
+            f"{parent.label}+h", job, parent.scope, parent.request, parent=parent, is_a_handoff=True
         )
 
     async def until_ended(self, lane):
@@ -111,8 +142,7 @@ class Simulation:
         while lane.id and (info := self.disk.peek("info", lane.id)):
             if info.status.ended:
                 return True
-            self._ends[lane.id] = future = self._outside.create_future()
-            await future
+            await self._ends.setdefault(lane.id, self._outside.create_future())
         return False
 
     def unfinished_lanes(self):
@@ -123,6 +153,8 @@ class Simulation:
     def on_power_lost(self):
         """A lane that a client waits for may be gone, and one that had ended may run again."""
         self._stored = dict.fromkeys(self.ledger.by_id)
+        for lane_id, lane in self.ledger.by_id.items():
+            lane.place.is_erased |= self.disk.peek("info", lane_id) is None
         while self._ends:
             self._ends.popitem()[1].set_result(None)
 
@@ -177,14 +209,17 @@ class Simulation:
         for _, block in batch.blocks:
             if TOKEN.encode() in block:
                 self.ledger.fail(f"A secret was stored in lane {batch.lane}.")
+            if BLOCKED.encode() in block and b"Do job" not in block:
+                self.ledger.fail(f"A blocked reply was stored in lane {batch.lane}.")
         info = batch.info
         if batch.position == 0:
             self._stored[info.id] = None
             label = info.intent.partition("<")[2].partition(">")[0]
-            self.ledger.lane_was_stored(label, info.id, info.node, process.release)
+            self.ledger.lane_was_stored(label, info.id, info.parent, info.node, process.release)
         if info and info.status == "waiting" and batch.blocks:
             self.in_background(self.people.look_at(info.id, self.scheduler.uniform(0, 0.1)))
         if info and info.status.ended:
+            self.ledger.by_id[info.id].place.end = info.status
             self.has_a_lane_ended.set()
             if info.id in self._ends:
                 self._ends.pop(info.id).set_result(None)

@@ -61,7 +61,9 @@ class Use:
 
     tool: int = 0
     seconds: float = 0
-    ending: str = "result"  # or "long result", "not JSON", "error", "error with a token", "unknown"
+    # Or "long result", "file", "not JSON", "error", "error at first", "error with a token" or
+    # "unknown".
+    ending: str = "result"
     names_target: bool = True  # if not, it gets the default, about which the policy asks
     steps: tuple = ()
     manner: str = "in order"  # or "side by side", "swallowing", "with cleanup"
@@ -70,7 +72,27 @@ class Use:
 
 
 @part
+class Flow:
+    """A workflow. Within another it may be inline, and so only a part of that one's code."""
+
+    steps: tuple = ()
+    manner: str = "in order"  # or any of a tool's, or "in a group", or "racing"
+    catches: bool = True
+    is_inline: bool = False
+
+
+@part
 class Ask:
+    pass
+
+
+@part
+class Now:
+    pass
+
+
+@part
+class ClientCall:
     pass
 
 
@@ -102,6 +124,9 @@ class Turn:
 @part
 class Job:
     turns: tuple = ()
+    flow: Flow | None = None  # which takes the model's place, wherever a lane can be a workflow
+    hands_off: int | None = None  # after its turns, to a specialist with this job
+    is_rude: str | None = None  # "sometimes" or "always", in words that a guardrail blocks
 
 
 # What people do
@@ -114,6 +139,14 @@ class Person:
     delay: float = 0
     stays: bool = False  # to see the lane go on
     repeats_after: float | None = None
+
+
+@part
+class Fork:
+    after: float | None = None  # its source's start, or else once that has ended
+    step: int | None = None
+    regenerates: bool = True  # if its source is a turn of a thread
+    edits: bool = False  # then it is a new message in that turn's place, and no fork
 
 
 @part
@@ -130,7 +163,17 @@ class Request:
     limit: str | None = None  # "tokens", "time" or "cycles"
     follow_ups: tuple = ()  # of jobs
     pause: float = 0  # before each of those
+    thread: int | None = None  # both scopes use the same names
+    is_patient: bool = True  # if not, it writes to its thread without waiting for an answer
+    small_talk: int = 0  # so many more turns, with no calls
+    has_files: bool = False
+    has_a_client_tool: bool = False
+    # `poisons`, `forked` and `cancelled` each name one of its lanes.
+    poisons: int | None = None  # with an intent that a guardrail refuses
+    forks: tuple = ()  # each of the one before
+    forked: int = 0
     cancels_after: float | None = None
+    cancelled: int = 0
     leaves_after: float | None = None  # as with Ctrl-C
 
 
@@ -155,7 +198,7 @@ class Snoop:
     """A client of one scope, who names a lane of the other."""
 
     at: float = 0
-    how: str = "load"  # or "previous", or "parent"
+    how: str = "load"  # or "previous", "fork" or "parent"
 
 
 # Trouble. Each strikes at `at`, or if it has an `after`, at that many events later.
@@ -218,3 +261,8 @@ class Scenario:
     requests: tuple = ()
     chores: tuple = ()  # schedules, cleanups and snoops
     troubles: tuple = ()
+
+    @property
+    def has_guardrails(self):
+        is_rude = any(job.is_rude for job in self.jobs)
+        return is_rude or any(request.poisons is not None for request in self.requests)

@@ -11,7 +11,7 @@ from simulation.loop import Violation
 from simulation.run import Simulation
 from simulation.strategies import SCENARIOS
 
-_BYTES = 8000  # more than the largest scenario draws
+_BYTES = 16_000  # more than the largest scenario draws
 
 
 def next_seed(seed):

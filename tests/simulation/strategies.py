@@ -6,9 +6,13 @@ from simulation.scenario import (
     Ask,
     Capability,
     Cleanup,
+    ClientCall,
     ClockJump,
+    Flow,
+    Fork,
     Freeze,
     Job,
+    Now,
     Outage,
     Person,
     PowerCut,
@@ -80,6 +84,8 @@ SLEEPS = st.builds(Sleep, seconds=any_of(0.5, 0.01, 2, 3600))
 SPAWNS = st.builds(
     Spawn, jobs=several(NUMBER, 1, 3), node=mostly("same", "expert"), chained=SOMETIMES
 )
+_ENDINGS = ("long result", "file", "not JSON", "unknown")
+_ENDINGS += ("error", "error at first", "error with a token")
 
 
 def uses(**more):
@@ -87,9 +93,7 @@ def uses(**more):
         Use,
         tool=NUMBER,
         seconds=any_of(0, 0, 0, 0, 0.005, 0.005, 0.05, 0.05, 0.3, 0.3, 1, 12),
-        ending=mostly(
-            "result", "long result", "not JSON", "error", "error with a token", "unknown"
-        ),
+        ending=mostly("result", *_ENDINGS, times=2),
         names_target=mostly(True, False, times=6),
         by_path=SOMETIMES,
         **more,
@@ -101,16 +105,46 @@ def uses_with(steps):
     return uses(steps=several(steps, 1, 3), manner=manner, keyed=SOMETIMES)
 
 
-INNERMOST = weighted((5, uses()), (2, st.just(Ask())), (1, SLEEPS), (2, SPAWNS))
-INNER = weighted((5, INNERMOST), (1, uses_with(INNERMOST)))
+def flows_with(steps, most):
+    manner = any_of(
+        *["in order"] * 3, "side by side", "racing", "in a group", "swallowing", "with cleanup"
+    )
+    return st.builds(
+        Flow,
+        steps=several(steps, 2, most),
+        manner=manner,
+        catches=any_of(True, False),
+        is_inline=mostly(True, False),
+    )
+
+
+INNERMOST = weighted(
+    (5, uses()), (2, st.just(Ask())), (1, st.just(Now())), (1, SLEEPS), (2, SPAWNS)
+)
+INNER = weighted((10, INNERMOST), (2, uses_with(INNERMOST)), (1, flows_with(INNERMOST, 2)))
+FLOWS = flows_with(weighted((2, INNER), (1, flows_with(INNER, 3))), 4)
 CAPABILITIES = st.builds(Capability, name=any_of("audit", "audit", "configure", "search"))
-CALLS = weighted((6, uses()), (4, uses_with(INNER)), (2, SPAWNS), (1, SLEEPS), (1, CAPABILITIES))
+CALLS = weighted(
+    (6, uses()),
+    (4, uses_with(INNER)),
+    (2, SPAWNS),
+    (1, SLEEPS),
+    (1, CAPABILITIES),
+    (1, FLOWS),
+    (1, st.just(ClientCall())),
+)
 TURNS = st.builds(
     Turn,
     calls=several(CALLS, 1, 2),
     flaw=mostly(None, "cut", "invalid", "garbled", "paused", "overflow", "overflow", "refused"),
 )
-JOBS = st.builds(Job, turns=several(TURNS, 0, 3))
+JOBS = st.builds(
+    Job,
+    turns=several(TURNS, 0, 3),
+    flow=rarely(FLOWS, 2),
+    hands_off=rarely(NUMBER, 3),
+    is_rude=mostly(None, "sometimes", "always", times=9),
+)
 
 PEOPLE = st.builds(
     Person,
@@ -119,6 +153,13 @@ PEOPLE = st.builds(
     delay=DELAY,
     stays=SOMETIMES,
     repeats_after=rarely(DELAY, 1),
+)
+FORKS = st.builds(
+    Fork,
+    after=rarely(DELAY, 1),
+    step=rarely(st.integers(1, 4), 1),
+    regenerates=mostly(True, False),
+    edits=SOMETIMES,
 )
 REQUESTS = st.builds(
     Request,
@@ -134,7 +175,16 @@ REQUESTS = st.builds(
     limit=mostly(None, "tokens", "time", "cycles", times=5),
     follow_ups=several(NUMBER, 0, 2),
     pause=DELAY,
-    cancels_after=rarely(DELAY, 5),
+    thread=rarely(st.integers(0, 1), 2),
+    is_patient=st.booleans(),
+    small_talk=mostly(0, 18, times=4),
+    has_files=SOMETIMES,
+    has_a_client_tool=st.booleans(),
+    poisons=rarely(NUMBER, 11),
+    forks=weighted((2, st.just(())), (1, several(FORKS, 1, 2))),
+    forked=NUMBER,
+    cancels_after=rarely(DELAY, 4),
+    cancelled=NUMBER,
     leaves_after=rarely(DELAY, 9),
 )
 CHORES = st.one_of(
@@ -145,7 +195,7 @@ CHORES = st.one_of(
         scope=SCOPE,
         twice=SOMETIMES,
     ),
-    st.builds(Snoop, at=TIME, how=any_of("load", "previous", "parent")),
+    st.builds(Snoop, at=TIME, how=any_of("load", "previous", "fork", "parent")),
     st.builds(Schedule, at=TIME, job=NUMBER, scope=SCOPE, every=any_of(2, 1, 5)),
 )
 

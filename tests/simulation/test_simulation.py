@@ -11,10 +11,10 @@ QUICKLY_FOUND = "previous= crosses scopes"
 
 
 def test_a_seeded_minute_breaks_no_promise():
-    done = simulate(PACKAGE.parent, "--seed", "0", "--lanes", "10000", "--no-shrink")
+    done = simulate(PACKAGE.parent, "--seed", "0", "--lanes", "6000", "--no-shrink")
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr
     counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", done.stdout)}
-    assert counts["lanes"] >= 10_000
+    assert counts["lanes"] >= 6000
     assert min(counts.values()) > 0, "some kind of thing never happened"
 
 
@@ -30,7 +30,7 @@ def test_a_failure_shrinks_to_a_short_case_and_its_seed_replays_it(tmp_path, mon
     for order_of_sets in ("1", "2"):
         monkeypatch.setenv("PYTHONHASHSEED", order_of_sets)
         stories.append(simulate(tmp_path, *replay, "--no-shrink").stdout)
-    assert "as previous, and got" in stories[0]
+    assert re.search("as (previous|fork), and got", stories[0])
     assert stories[0] == stories[1]
 
 

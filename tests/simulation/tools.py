@@ -2,30 +2,29 @@
 
 import asyncio
 import contextvars
-from datetime import UTC, datetime
 
-from olane import Call, Capability, CapabilityResult, OlaneError, UnknownOutcomeError
-from olane.kit import now_ms
+from olane import Call, Capability, CapabilityResult, UnknownOutcomeError
+from simulation.files import file_named
 from simulation.ledger import CARD, Run
 from simulation.loop import Blocked
-from simulation.scenario import Ask, Sleep, Spawn, Use, pick
+from simulation.steps import Steps
 
 # Each request sets it, as a web framework sets its current user.
 CLIENT = contextvars.ContextVar("client", default=None)
 
 
-async def async_tool(purpose: str, amount: int, call: Call, target: str = "production") -> str:
+async def async_tool(purpose: str, amount: int, call: Call, target: str = "production"):
     """Do something."""
     work = ToolRun(purpose, amount, target, call)
     try:
         await asyncio.sleep(work.action.seconds)
         work.raise_if_planned()
-        return work.finish(await work.take_steps())
+        return work.finish(await Steps(work.entry, amount, call).take())
     finally:
         work.run.is_over = True
 
 
-def sync_tool(purpose: str, amount: int, call: Call, target: str = "production") -> str:
+def sync_tool(purpose: str, amount: int, call: Call, target: str = "production"):
     """Do something, on a thread."""
     work = ToolRun(purpose, amount, target, call)
 
@@ -44,7 +43,7 @@ class ToolRun:
         self.ledger = process.simulation.ledger
         self.call = call
         self.amount = amount
-        self.entry = self.ledger.calls[purpose]
+        self.entry = self.ledger.by_id[call.lane.id].calls[purpose]
         self.action = self.entry.action
         self.simulation.on_event(process, "runs", purpose, amount, target)
         self.number = self.action.tool % len(self.simulation.scenario.tools)
@@ -75,9 +74,11 @@ class ToolRun:
 
     def raise_if_planned(self):
         ending = self.action.ending
-        if ending == "error":
+        if ending == "error" or (ending == "error at first" and len(self.entry.runs) == 1):
+            self.entry.has_failed = True
             raise ValueError("It was refused.")
         if ending == "error with a token":
+            self.entry.has_failed = True
             raise ValueError(f"403 for https://bank.example/pay?ref={self.call.deps.token}")
         if ending == "unknown" and len(self.entry.runs) == 1 and self.run.key:
             raise UnknownOutcomeError("The bank hung up, so its outcome is unknown.")
@@ -87,89 +88,11 @@ class ToolRun:
         self.simulation.on_event(self.process, "returns", self.entry.purpose)
         if self.action.ending == "not JSON":
             return object()
+        if self.action.ending == "file":
+            receipt = f"receipt {self.entry.purpose} for {self.amount} {' '.join(remarks)}"
+            return [receipt, file_named(f"{self.entry.lane.scope}.{self.amount % 3}.png")]
         padding = " and so on" * 300 if self.action.ending == "long result" else ""
         return f"receipt {self.entry.purpose} for {self.amount} {CARD} {' '.join(remarks)}{padding}"
-
-    async def take_steps(self):
-        steps = list(enumerate(self.action.steps))
-        if self.process.release.inner_code == "skips a step":
-            steps = steps[1:]
-        manner = self.action.manner
-        if manner == "side by side":
-            await asyncio.gather(*(self._step(*each) for each in steps))
-        elif manner == "swallowing":
-            taking = (self._step(*each) for each in steps)
-            outcomes = await asyncio.gather(*taking, return_exceptions=True)
-            return ["swallowed" for each in outcomes if not isinstance(each, Exception | None)]
-        elif manner == "with cleanup" and len(steps) > 1:
-            await self._with_cleanup(steps[:-1], steps[-1])
-        else:
-            for each in steps:
-                await self._step(*each)
-        return []
-
-    async def _with_cleanup(self, steps, cleanup):
-        try:
-            for each in steps:
-                await self._step(*each)
-        finally:
-            await self._step(*cleanup)
-
-    async def _step(self, index, action):
-        base = self.simulation.scenario.tools[self.number]
-        entry = self.ledger.plan_call(
-            f"{self.entry.purpose}.{index}",
-            self.entry.lane,
-            action,
-            self.entry,
-            can_wait=self.entry.can_wait and base.kind != "effect",
-        )
-        key = f"step {index}" if self.action.keyed else None
-        amount = self.amount + index + 1000 * (self.process.release.inner_code == "other amounts")
-        take = {Use: self._use, Ask: self._ask, Sleep: self._sleep, Spawn: self._spawn}
-        try:
-            await take[type(action)](entry, amount, key)
-        except UnknownOutcomeError:
-            raise
-        except OlaneError as error:
-            self.ledger.check_told(entry, amount, error.message, is_error=True)
-
-    async def _use(self, entry, amount, key):
-        address, method, values = request_for(self.simulation.scenario, entry, amount)
-        if entry.action.by_path:
-            address, method = f"{address}/{method}/{values.pop('amount')}", None
-        result = await self.call.use(address, method, values, key=key)
-        self.ledger.check_told(entry, amount, result, is_error=False)
-
-    async def _ask(self, entry, _amount, key):
-        answer = await self.call.ask(f"What about {entry.purpose}", key=key)
-        if answer not in entry.answers:
-            self.ledger.fail(f"{entry.purpose} got an answer that nobody gave it: {answer}")
-
-    async def _sleep(self, entry, _amount, key):
-        until = now_ms() + int(entry.action.seconds * 1000)
-        entry.times.add(until)
-        await self.call.wait_until(datetime.fromtimestamp(until / 1000, UTC), key=key)
-        # Code that skips a step may be given the time of another sleep, which has no name.
-        releases = self.simulation.scenario.releases
-        has_its_own_time = all(each.inner_code != "skips a step" for each in releases)
-        if has_its_own_time and now_ms() < min(entry.times) - 1:
-            self.ledger.fail(f"{entry.purpose} woke before its time.")
-
-    async def _spawn(self, entry, _amount, key):
-        child = self.simulation.plan_sub_lane(entry, 0, is_spawned_by_a_tool=True)
-        node = "o://expert" if entry.action.node == "expert" else None
-        lane = await self.call.spawn(f"Do job <{child.label}>", node, key=key)
-        if lane.id != child.id:
-            self.ledger.fail(f"{entry.purpose} was given another sub-lane: {lane.intent}")
-
-
-def request_for(scenario, entry, amount):
-    number = entry.action.tool % len(scenario.tools)
-    values = {"purpose": entry.purpose, "amount": amount}
-    if entry.action.names_target:
-        values["target"] = "test"
-    return f"o://{pick(scenario.tools, number).node}", f"tool_{number}", values
 
 
 def check_caller(simulation, entry, call):
@@ -191,7 +114,7 @@ class FirstAuditor(Capability):
     async def run(self, call):
         process = asyncio.get_running_loop()
         simulation = process.simulation
-        entry = simulation.ledger.calls[call.config["purpose"]]
+        entry = simulation.ledger.by_id[call.lane.id].calls[call.config["purpose"]]
         simulation.on_event(process, "audits", entry.purpose)
         run = Run(process, 0, call.idempotency_key, False, False, is_over=True)
         simulation.ledger.call_starts(entry, run, is_a_read=False)
