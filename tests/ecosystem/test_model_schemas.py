@@ -124,10 +124,12 @@ def test_only_the_broken_part_is_left_out():
     }
 
 
-_KEYWORDS = st.from_regex(
-    r"type|items|prefixItems|additionalItems|properties|patternProperties|required|\$ref|\$defs|a"
-    r"|anyOf|not|if|then|enum|pattern|minimum|exclusiveMinimum|maxItems|dependencies|description",
-    fullmatch=True,
+_KEYWORDS = st.sampled_from(
+    [
+        *("type", "items", "prefixItems", "additionalItems", "properties", "patternProperties"),
+        *("required", "$ref", "$defs", "a", "anyOf", "not", "if", "then", "enum", "pattern"),
+        *("minimum", "exclusiveMinimum", "maxItems", "dependencies", "description"),
+    ]
 )
 _LEAVES = st.sampled_from(
     [True, False, None, 1, "array", "object", "(", "#", "#/$defs/a", "#/properties/a", "#/items/0"]

@@ -255,6 +255,20 @@ async def test_a_token_that_a_server_quotes_is_not_shown(openai_api):
             await model.reply(Conversation("", (), [Notice("Hello.")]), ignore)
 
 
+async def test_a_lane_outlives_a_token_provider_that_fails(run, openai_api):
+    outcomes = [TOKEN, RuntimeError("The session has expired."), TOKEN]
+
+    def provider():
+        if isinstance(outcome := outcomes.pop(0), Exception):
+            raise outcome
+        return outcome
+
+    async with openai_api.azure_client(azure_ad_token_provider=provider) as client:
+        model = OpenAIResponsesModel("shop", client=client)
+        assert (await run(calls(ADD), says("3"), model=model)).result == "3"
+    assert not outcomes
+
+
 @pytest.mark.parametrize("model_class", [OpenAIModel, OpenAIResponsesModel])
 async def test_each_message_is_encoded_once(run, model_class, monkeypatch):
     encoded, encode = [], _request.json_bytes

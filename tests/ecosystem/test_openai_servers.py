@@ -232,6 +232,7 @@ class Counting:
     is_ollama: bool = False
     leaves_out_cached: bool = False
     reports_usage: bool = True
+    counts_the_system_text: bool = True
     trials: int = 0
     replies: int = 0
     was_cut: bool = False
@@ -239,7 +240,8 @@ class Counting:
 
     def __call__(self, request):
         system, *messages = [json.dumps(each).split() for each in request["messages"]]
-        fixed, whole = system + json.dumps(request.get("tools")).split(), len(messages)
+        fixed = system * self.counts_the_system_text + json.dumps(request.get("tools")).split()
+        whole = len(messages)
         while len(messages) > 1 and len(fixed) + sum(map(len, messages)) > self.window:
             messages.pop(0)
         tokens = fixed + [word for each in messages for word in each]
@@ -308,6 +310,7 @@ async def test_a_lane_that_outgrows_a_silent_server_is_summarized(serve, kind, p
         ({"reports_usage": False}, 0),
         ({"is_ollama": True}, 0),
         ({"leaves_out_cached": True}, 16),
+        ({"leaves_out_cached": True, "counts_the_system_text": False}, 16),
     ],
     ids=str,
 )
@@ -316,6 +319,12 @@ async def test_a_server_that_reads_it_all_raises_no_alarm(serve, kind, most_tria
     lane = await serve(server)
     assert (lane.result, server.replies) == ("Done.", 31)
     assert server.trials <= most_trials
+
+
+async def test_the_explanation_of_a_cut_is_not_sent_as_the_models_words(model, openai_api):
+    openai_api.script = [says("Fine.")]
+    await ask(model, Reply("It was cut.", stop="overflow", model=model.name), Notice("Again."))
+    assert not turns_of_the_assistant(openai_api.requests[0])
 
 
 async def test_ollama_tells_its_context_window(model, openai_api):

@@ -101,14 +101,14 @@ class CutDetector:
         places = _places_to_pad(conversation)
         plain = await count(_padded(conversation, places, 0))
         # If a prompt of twice the length is read too, the next turns need no trial.
-        many_words = max(_FEW_WORDS, (plain or 0) // (len(places) + 1))
+        many_words = max(_FEW_WORDS, (plain or 0) // (len(places) or 1))
         for words in (_FEW_WORDS,) if window else (many_words, _FEW_WORDS):
             padded = plain and await count(_padded(conversation, places, words))
             is_a_fixed_count = padded == plain and (plain or 0) < _SMALLEST_WINDOW // 2
             if not (plain and padded) or is_a_fixed_count:
                 self._is_beyond_trial = True
                 return True
-            if padded - plain >= words * (len(places) + 1) - _FEW_WORDS // 2:
+            if padded - plain >= words * len(places) - _FEW_WORDS // 2:
                 self.tokens_read = max(self.tokens_read, padded)
                 if words > _FEW_WORDS:
                     self._bytes_read = max(self._bytes_read, size.total * 3 // 2)
@@ -140,7 +140,8 @@ def _padded(conversation: Conversation, places: set[int], words: int) -> Convers
     tools = conversation.tools
     if tools:
         tools = (replace(tools[0], description=number + tools[0].description), *tools[1:])
-    system = number + padding + conversation.system
+    # These words are never dropped, so they tell a real count from a fixed one.
+    system = number + _WORD * min(words, 4) + conversation.system
     return evolve(conversation, system=system, tools=tools, messages=messages, aside=True)
 
 

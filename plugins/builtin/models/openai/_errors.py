@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from olane import ErrorCode, ModelError
@@ -46,13 +46,14 @@ class ServerError(Exception):
         # A rate limit may advise a shorter prompt too.
         return self.status != 429 and bool(_OVERFLOW.search(self.text))
 
-    def for_the_lane(self, server: str, *keys: str | None) -> ModelError:
+    def for_the_lane(self, server: str, keys: Iterable[str], *, has_own_client: bool) -> ModelError:
         said = without_keys(_words(self.body) or "It gave no reason", *keys)
         said = _WEB_TOKEN.sub("[key]", said)[:500].rstrip(".")
         request_id = self.headers.get("x-request-id") or self.headers.get("apim-request-id")
         reference = f" The request's id is {request_id:.100}." if request_id else ""
         if self.status == 401:
             fix = "Check OPENAI_API_KEY, which is sent only to OPENAI_BASE_URL or else to OpenAI"
+            fix = "Check the client's credentials" if has_own_client else fix
             message = f"{server} refused the API key (401: {said}). {fix}.{reference}"
             return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
         what = "broke off its reply"

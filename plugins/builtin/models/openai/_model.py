@@ -178,7 +178,8 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
                 return Reply(stop="overflow")
             if error.status in (400, 404, 422) and (other := request.adapted_to(error.text)):
                 raise _AdaptedError(other) from None
-            failure = error.for_the_lane(self._server.url, *client.auth_headers.values())
+            keys = client.auth_headers.values()
+            failure = error.for_the_lane(self._server.url, keys, has_own_client=bool(self._given))
             if not isinstance(body, bytes) and is_about_a_file(error.status, error.text):
                 raise FileRefusedError(failure.message) from None
             if error.status == 413:
@@ -191,16 +192,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         import openai
 
         try:
-            # The SDK's `create` would copy and encode the whole history on every turn.
-            events = await client.post(
-                self._path(),
-                cast_to=object,
-                content=body,
-                options={"security": {"bearer_auth": True}, "headers": headers},
-                stream=True,
-                stream_cls=openai.AsyncStream[Any],
-            )
-            async with events:
+            async with await self._open(client, body, headers) as events:
                 return await self._read(events, emit, client.api_key)
         except openai.APIConnectionError as error:
             message = f"{self._server.url} could not be reached. {error.message.removesuffix('.')}."
@@ -209,9 +201,30 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
             raise ServerError(error.body, error.status_code, error.response.headers) from None
         except openai.APIError as error:
             raise ServerError(error.body) from None
-        except openai.OpenAIError as error:
-            message = f"The client got no credentials: {redacted_message(error)}"
-            raise ModelError(message, ErrorCode.INVALID_CREDENTIALS) from None
+
+    async def _open(
+        self, client: "openai.AsyncOpenAI", body: Body, headers: dict[str, str]
+    ) -> "openai.AsyncStream[Any]":
+        import openai
+
+        try:
+            # The SDK's `create` would copy and encode the whole history on every turn.
+            return await client.post(
+                self._path(),
+                cast_to=object,
+                content=body,
+                options={"security": {"bearer_auth": True}, "headers": headers},
+                stream=True,
+                stream_cls=openai.AsyncStream[Any],
+            )
+        except openai.APIError:
+            raise
+        except Exception as error:  # a token provider may raise anything
+            raise ModelError(
+                f"The client could not sign in to {self._server.url}: {redacted_message(error)}",
+                ErrorCode.INVALID_CREDENTIALS,
+                retry_after=0 if isinstance(error, OSError) else None,
+            ) from None
 
     def _path(self) -> str:
         if self._speaks_responses:

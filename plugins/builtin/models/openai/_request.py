@@ -52,6 +52,11 @@ class OpenAIRequest(GrowingRequest):
     def adapted_to(self, complaint: str) -> Self | None:
         """The same request in a form that avoids what a server has refused, if there is one."""
 
+    def _encode_reply(self, index: int, reply: Reply) -> None:
+        if reply.stop == "overflow":  # its text is for the user, and not the model's
+            reply = Reply(calls=reply.calls, model=reply.model)
+        super()._encode_reply(index, reply)
+
     def ids_for(self, reply: Reply) -> list[str]:
         """A server's own ids go back as they came. Others get the one form that Mistral takes."""
         ids = []
