@@ -161,6 +161,7 @@ class Start(_Record, tag="start", kw_only=True, frozen=True):
     after: str = ""  # the turn that had yet to end when this one was stored
     previous_lane: str = ""
     previous_position: int = 0
+    first_lane: str = ""  # of a chain of follow-ups
     fork_of: str = ""
     fork_step: int | None = None
     key_base: str = ""  # of its idempotency keys, if they are another lane's

@@ -77,7 +77,26 @@ async def test_a_lane_is_one_tree_under_the_applications_span(shop, spans, provi
     assert inner[0].attributes["gen_ai.response.finish_reasons"] == ("tool_call",)
     for span in (agent, inner[-1]):
         assert span.attributes["gen_ai.usage.input_tokens"] == 30
-        assert span.attributes["gen_ai.usage.cache_read.input_tokens"] == 20
+    assert inner[-1].attributes["gen_ai.usage.cache_read.input_tokens"] == 20
+    assert inner[-1].attributes["gen_ai.usage.cache_write.input_tokens"] == 4
+    assert not [name for name in agent.attributes if "cache" in name or "provider" in name]
+
+
+async def test_a_conversation_keeps_its_id_through_follow_ups_and_a_threads_turns(shop, spans):
+    model = FunctionModel(lambda _: "Hi.", name="openai-responses:m")
+    async with shop([]) as node:
+        first = await node.run("Hi.", model=model)
+        third = await (await first.follow_up("And?")).follow_up("And?")
+        fork = await third.fork()
+        await fork.follow_up("And?")
+        for scope in ("one", "one", "other"):
+            await node.run("Hi.", model=model, thread="chat", scope=scope)
+    chats = [span.attributes for span in spans() if span.name == "chat m"]
+    ids = [each["gen_ai.conversation.id"] for each in chats]
+    assert ids[:5] == [first.id] * 3 + [fork.id] * 2
+    assert ids[5] == ids[6] != ids[7]
+    assert chats[2]["olane.lane.id"] == third.id
+    assert {each["gen_ai.provider.name"] for each in chats} == {"openai"}
 
 
 async def test_each_try_of_a_fallback_order_is_a_span_of_its_own_model(shop, spans):
@@ -97,6 +116,7 @@ async def test_every_gen_ai_attribute_is_one_of_the_conventions(shop, spans):
         await node.run("Add.")
     used = {name for span in spans() for name in span.attributes if name.startswith("gen_ai.")}
     assert len(used) > 15
+    used.remove("gen_ai.usage.cache_write.input_tokens")  # renamed since that package's last copy
     assert used <= {each for each in vars(gen_ai_attributes).values() if isinstance(each, str)}
 
 

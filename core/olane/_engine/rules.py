@@ -102,7 +102,13 @@ def plan_lane(
     definition = _definition(node, chosen, equipment, reach, given, origin, services)
     start = _first_record(intent, address, chosen, equipment, reach, definition, services)
     if previous:
-        start = replace(start, previous=previous.head, earlier_turns=previous.state.turns)
+        before = previous.state.start
+        start = replace(
+            start,
+            previous=previous.head,
+            earlier_turns=previous.state.turns,
+            first_lane=before.id if before.fork_of else before.first_lane or before.id,
+        )
     if origin:
         receiver = start.stream_to if "stream_to" in own else None  # its node's own is no leak
         inheritance.check_child(origin, address, receiver, services)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from hashlib import sha256
 from typing import Any, TypeAlias
 
 from opentelemetry import context, propagate, trace
@@ -67,7 +68,8 @@ class GenAiTracer(Tracer):
         else:
             operation, subject = "invoke_agent", start.node
             attributes = _of_model(lane) | {"gen_ai.agent.name": start.node}
-        attributes["gen_ai.conversation.id"] = lane.id
+            del attributes["gen_ai.provider.name"]  # only a request has one
+        attributes |= _of_lane(lane)
         for name in ("parent", "thread", "fork_of", "handoff"):
             if fact := getattr(start, name):
                 attributes[f"olane.lane.{name}"] = fact
@@ -96,6 +98,7 @@ class GenAiTracer(Tracer):
         def finish(reply: Any) -> None:
             if isinstance(reply, Reply):
                 span.set_attributes(_of_usage(reply.usage, Usage()))
+                span.set_attributes(_of_cache(reply.usage))
                 reasons = [_content.finish_reason(reply)]
                 span.set_attribute("gen_ai.response.finish_reasons", reasons)
                 if self._shows_content(span):
@@ -161,30 +164,43 @@ def _is_the_lanes_workflow(call: Call) -> bool:
 def _of_model(lane: LaneView, name: str = "") -> dict[str, Any]:
     provider, _, model = (name or model_names(lane.state.model)[0]).partition(":")
     return {
-        "gen_ai.provider.name": provider,
+        "gen_ai.provider.name": provider.removesuffix("-responses").removesuffix("-batch"),
         "gen_ai.request.model": re.split("@https?://", model)[0] or provider,
-        "gen_ai.conversation.id": lane.id,
+        **_of_lane(lane),
     }
+
+
+def _of_lane(lane: LaneView) -> dict[str, str]:
+    start = lane.state.start
+    if start.thread:
+        # Two scopes may each have a thread of one name.
+        scope = "" if start.scope == "null" else f"@{sha256(start.scope.encode()).hexdigest()[:12]}"
+        conversation = start.thread + scope
+    else:
+        conversation = lane.id if start.fork_of else start.first_lane or lane.id
+    return {"gen_ai.conversation.id": conversation, "olane.lane.id": lane.id}
 
 
 def _of_call(call: Call) -> dict[str, str]:
     if not (lane := call.lane):
-        return {"gen_ai.conversation.id": origin.lane} if (origin := call.origin) else {}
+        return {"olane.lane.id": origin.lane} if (origin := call.origin) else {}
     key = getattr(call, "key", "")
-    found = {"gen_ai.conversation.id": lane.id, "olane.call": escape_surrogates(key)}
+    found = _of_lane(lane) | {"olane.call": escape_surrogates(key)}
     if (known := lane.state.calls.get(key)) and known.request:
         found["gen_ai.tool.call.id"] = known.request.id
     return found
 
 
 def _of_usage(now: Usage, before: Usage) -> dict[str, int]:
-    names = {
-        "input_tokens": "input_tokens",
-        "output_tokens": "output_tokens",
-        "cache_read.input_tokens": "cache_read_tokens",
-        "cache_creation.input_tokens": "cache_write_tokens",
-    }
     return {
-        f"gen_ai.usage.{theirs}": getattr(now, ours) - getattr(before, ours)
-        for theirs, ours in names.items()
+        "gen_ai.usage.input_tokens": now.input_tokens - before.input_tokens,
+        "gen_ai.usage.output_tokens": now.output_tokens - before.output_tokens,
+    }
+
+
+def _of_cache(usage: Usage) -> dict[str, int]:
+    """Only for one request: a lane's models may each cache in a way of their own."""
+    return {
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_tokens,
+        "gen_ai.usage.cache_write.input_tokens": usage.cache_write_tokens,
     }
