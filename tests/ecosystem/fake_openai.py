@@ -208,7 +208,8 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["content-length"])))
         bearer = self.headers.get("authorization", "").removeprefix("Bearer ")
         if _is_a_trial(request) and not callable(fake.script):
-            return self._send_events(says("Hm", "length"))
+            answer = fake_responses.events(request, fake_responses.says("Hm"), 0, "")
+            return self._send_events(answer if "input" in request else says("Hm", "length"))
         fake.requests.append(request)
         fake.paths.append(self.path)
         fake.keys.append(self.headers.get("api-key", bearer))

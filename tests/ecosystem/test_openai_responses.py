@@ -255,6 +255,26 @@ async def test_a_token_that_a_server_quotes_is_not_shown(openai_api):
             await model.reply(Conversation("", (), [Notice("Hello.")]), ignore)
 
 
+async def test_a_deployment_that_never_reasons_is_asked_for_reasoning_only_once(run, openai_api):
+    refusal = failure(400, "Encrypted content is not supported with this model.", param="include")
+    await run(refusal, turn(message("3")))
+    await run(turn(message("3")))
+    assert ["include" in each for each in openai_api.requests] == [True, False, False]
+
+
+@pytest.mark.parametrize("window", [4096, None], ids=["cut", "fixed count"])
+async def test_a_server_of_responses_that_cuts_the_prompt_is_found_out(openai_api, window):
+    def script(request):
+        tokens = min(len(json.dumps(request).split()), window or 100)
+        return turn(message("A guess."), usage={"input_tokens": tokens})
+
+    openai_api.script = script
+    model = OpenAIResponsesModel("m")
+    reply = await model.reply(Conversation("", (), [Notice("word " * 9000)]), ignore)
+    await model.close()
+    assert reply.stop == ("overflow" if window else "end")
+
+
 async def test_a_lane_outlives_a_token_provider_that_fails(run, openai_api):
     outcomes = [TOKEN, RuntimeError("The session has expired."), TOKEN]
 

@@ -1,13 +1,12 @@
 """A conversation as the body of a Chat Completions request."""
 
-import re
-from enum import Enum
 from typing import Any, Self
 
 from olane import Answer, Conversation
 from olane.kit import to_json
 from olane.plugins.models._files import PDF
 from olane.plugins.models._shared import NO_USER_MESSAGE
+from olane.plugins.models.openai._quirks import Quirk
 from olane.plugins.models.openai._request import (
     OpenAIRequest,
     Options,
@@ -23,17 +22,6 @@ from olane.records import Attachment, Notice, Reply, ToolCall
 
 # What Google documents for a call that Gemini did not make.
 _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validator"}}
-_UNWANTED = r"unsupported|not (permitted|allowed)|unknown|unrecognized|forbidden"
-
-
-class Quirk(Enum):
-    """A rule that only some servers have, and the words by which they make it known."""
-
-    NO_USER_AFTER_TOOL = r"role .{0,2}user.{0,2} after role .{0,2}tool"  # Mistral
-    REASONING_IN_EVERY_TURN = r"reasoning_content.*(passed back|missing)|missing.*reasoning_content"
-    SIGNATURE_ON_EVERY_TURN = r"missing.*thought.?signature"  # Gemini
-    NO_REASONING = rf"^(?=.*messages)(?=.*\breasoning(_content)?\b).*({_UNWANTED})"
-    NO_STREAM_OPTIONS = rf"^(?=.*stream_options).*({_UNWANTED})"
 
 
 class ChatRequest(OpenAIRequest):
@@ -52,7 +40,7 @@ class ChatRequest(OpenAIRequest):
 
     def adapted_to(self, complaint: str) -> Self | None:
         for quirk in Quirk:
-            if quirk not in self._quirks and re.search(quirk.value, complaint, re.IGNORECASE):
+            if quirk not in self._quirks and quirk.is_named_in(complaint):
                 self._known_quirks.add(quirk)
                 return type(self)(self._conversation, self._options, self._known_quirks)
         return None

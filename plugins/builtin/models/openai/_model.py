@@ -18,9 +18,10 @@ from olane.plugins.models._request import Body, cached_request
 from olane.plugins.models._shared import SdkModel, check_key, without_keys
 from olane.plugins.models.openai import _settings
 from olane.plugins.models.openai._chat_reply import ChatStream
-from olane.plugins.models.openai._chat_request import ChatRequest, Quirk
+from olane.plugins.models.openai._chat_request import ChatRequest
 from olane.plugins.models.openai._cut_prompts import CutDetector
 from olane.plugins.models.openai._errors import ServerError
+from olane.plugins.models.openai._quirks import Quirk
 from olane.plugins.models.openai._request import OpenAIRequest, Options
 from olane.plugins.models.openai._responses_reply import ResponsesStream
 from olane.plugins.models.openai._responses_request import ResponsesRequest
@@ -160,7 +161,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
     ) -> OpenAIRequest:
         options = Options(self.name, settings, self._hosted_tools)
         if self._speaks_responses:
-            return ResponsesRequest(conversation, options)
+            return ResponsesRequest(conversation, options, self._quirks)
         return ChatRequest(conversation, options, self._quirks)
 
     async def _post(

@@ -76,12 +76,8 @@ def settings_for_responses(
     if is_openai:
         _check_names(settings, _OF_BOTH | _OF_RESPONSES | _RENAMED_IN_RESPONSES)
         _check_values(model, settings, _object(settings, "reasoning").get("effort"))
-    # Without it, reasoning cannot go back. Asking a model that never reasons for it is an error.
-    if not _NEVER_REASONS.match(model):
-        include = settings.get("include") or []
-        if not isinstance(include, list | tuple):
-            raise _refused(f"'include' must be a list, got {include!r:.80}.")
-        settings["include"] = list(dict.fromkeys([*include, "reasoning.encrypted_content"]))
+    if not isinstance(include := (settings | unchecked).get("include") or [], list | tuple):
+        raise _refused(f"'include' must be a list, got {include!r:.80}.")
     return {**settings, **unchecked, "model": model}
 
 
