@@ -125,9 +125,10 @@ async def test_a_servers_own_rule_is_learnt_once_and_kept(model, openai_api, ref
 
 async def test_a_refusal_that_no_other_form_avoids_ends_the_tries(model, openai_api):
     openai_api.script = lambda _: failure(400, "Unexpected role 'user' after role 'tool'")
-    with pytest.raises(ModelError, match="Unexpected role"):
-        await ask(model)
-    assert len(openai_api.requests) == 2
+    for requests in (2, 4):  # and nothing is learnt from it
+        with pytest.raises(ModelError, match="Unexpected role"):
+            await ask(model)
+        assert len(openai_api.requests) == requests
 
 
 @pytest.mark.parametrize(

@@ -25,14 +25,12 @@ _NO_SIGNATURE = {"google": {"thought_signature": "skip_thought_signature_validat
 
 
 class ChatRequest(OpenAIRequest):
-    def __init__(self, conversation: Conversation, options: Options, quirks: set[Quirk]) -> None:
-        """`quirks` is the model's own set, so that its other lanes need not be refused first."""
-        self._known_quirks = quirks
-        self._quirks = frozenset(quirks)
+    def __init__(self, conversation: Conversation, options: Options) -> None:
+        self._quirks = options.quirks
         self._follows_a_tool = False
         tools = [{"type": "function", "function": function_of(each)} for each in conversation.tools]
         head = {"stream_options": {"include_usage": True}} | head_of(conversation, options, tools)
-        if Quirk.NO_STREAM_OPTIONS in quirks:
+        if Quirk.NO_STREAM_OPTIONS in self._quirks:
             del head["stream_options"]
         system = {"role": "system", "content": conversation.system}
         opening = [system] if conversation.system.strip() else []
@@ -41,8 +39,7 @@ class ChatRequest(OpenAIRequest):
     def adapted_to(self, complaint: str) -> Self | None:
         for quirk in Quirk:
             if quirk not in self._quirks and quirk.is_named_in(complaint):
-                self._known_quirks.add(quirk)
-                return type(self)(self._conversation, self._options, self._known_quirks)
+                return type(self)(self._conversation, self.options.with_quirk(quirk))
         return None
 
     def _start_again(self) -> None:

@@ -94,7 +94,7 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         if context_tokens:
             self._given_settings["context_tokens"] = context_tokens
         self.context_tokens = context_tokens or self._published_window()
-        self._quirks: set[Quirk] = set()
+        self._quirks: frozenset[Quirk] = frozenset()
         self._is_ollama = self._server.has_ollamas_port
         self._cut_detector = CutDetector(is_self_hosted=self._server.url.startswith("http:"))
 
@@ -151,18 +151,22 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         while True:
             request = cached_request(self, conversation, make)
             try:
-                return await request.send(partial(self._post, client, request, emit))
+                reply = await request.send(partial(self._post, client, request, emit))
             except _AdaptedError as adapted:
                 conversation.cache[self] = adapted.request
                 emit(Delta(reset=True))
+            else:
+                # Only now, since an error that quotes the request can seem to name any rule.
+                self._quirks |= request.options.quirks
+                return reply
 
     def _new_request(
         self, conversation: Conversation, settings: Mapping[str, Any]
     ) -> OpenAIRequest:
-        options = Options(self.name, settings, self._hosted_tools)
+        options = Options(self.name, settings, self._hosted_tools, self._quirks)
         if self._speaks_responses:
-            return ResponsesRequest(conversation, options, self._quirks)
-        return ChatRequest(conversation, options, self._quirks)
+            return ResponsesRequest(conversation, options)
+        return ChatRequest(conversation, options)
 
     async def _post(
         self,

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from olane import Answer, Conversation
 from olane.kit import to_json
@@ -15,6 +15,7 @@ from olane.plugins.models._request import GrowingRequest
 from olane.plugins.models._schemas import schema_for_openai
 from olane.plugins.models._shared import arguments_of
 from olane.plugins.models.openai._cut_prompts import PromptSize
+from olane.plugins.models.openai._quirks import Quirk
 from olane.records import Attachment, Reply, ToolCall, ToolSpec
 
 _ONLY_WITH_TOOLS = ("tool_choice", "parallel_tool_calls", "max_tool_calls")
@@ -26,7 +27,11 @@ class Options:
 
     model_name: str
     settings: Mapping[str, Any]
-    hosted_tools: Sequence[Mapping[str, Any]] = ()
+    hosted_tools: Sequence[Mapping[str, Any]]
+    quirks: frozenset[Quirk]
+
+    def with_quirk(self, quirk: Quirk) -> Self:
+        return evolve(self, quirks=self.quirks | {quirk})
 
 
 class OpenAIRequest(GrowingRequest):
@@ -44,7 +49,7 @@ class OpenAIRequest(GrowingRequest):
         opening: Sequence[dict[str, Any]] = (),
     ) -> None:
         self._conversation = conversation
-        self._options = options
+        self.options = options
         self.size = PromptSize()
         super().__init__(conversation, head, opening=opening, model_name=options.model_name)
 

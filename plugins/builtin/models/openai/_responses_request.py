@@ -31,24 +31,16 @@ _STALE_ITEM = re.compile(
 class ResponsesRequest(OpenAIRequest):
     messages_field = "input"
 
-    def __init__(
-        self,
-        conversation: Conversation,
-        options: Options,
-        quirks: set[Quirk],
-        stale_before: int = 0,
-    ) -> None:
+    def __init__(self, conversation: Conversation, options: Options, stale_before: int = 0) -> None:
         """Replies among the first `stale_before` messages go as plain text and calls."""
         self._stale_before = stale_before
-        self._known_quirks = quirks
-        self._asks_for_reasoning = Quirk.NO_ENCRYPTED_REASONING not in quirks
         # Left out, `strict` means true, which would make every optional parameter required.
         tools = [
             {"type": "function", **function_of(each), "strict": False}
             for each in conversation.tools
         ]
-        head = {"store": False} | head_of(conversation, options, tools)
-        if self._asks_for_reasoning:
+        head: dict[str, Any] = {"store": False} | head_of(conversation, options, tools)
+        if Quirk.NO_ENCRYPTED_REASONING not in options.quirks:
             include = [*(head.get("include") or ()), "reasoning.encrypted_content"]
             head["include"] = list(dict.fromkeys(include))
         if conversation.system.strip():
@@ -56,14 +48,14 @@ class ResponsesRequest(OpenAIRequest):
         super().__init__(conversation, options, head)
 
     def adapted_to(self, complaint: str) -> Self | None:
-        stale_before = self._stale_before
-        if self._asks_for_reasoning and Quirk.NO_ENCRYPTED_REASONING.is_named_in(complaint):
-            self._known_quirks.add(Quirk.NO_ENCRYPTED_REASONING)
-        elif stale_before < len(self._messages) and _STALE_ITEM.search(complaint):
-            stale_before = len(self._messages)
-        else:
-            return None
-        return type(self)(self._conversation, self._options, self._known_quirks, stale_before)
+        quirk = Quirk.NO_ENCRYPTED_REASONING
+        if quirk not in self.options.quirks and quirk.is_named_in(complaint):
+            return type(self)(
+                self._conversation, self.options.with_quirk(quirk), self._stale_before
+            )
+        if self._stale_before < len(self._messages) and _STALE_ITEM.search(complaint):
+            return type(self)(self._conversation, self.options, len(self._messages))
+        return None
 
     def user(self, notice: Notice) -> list[dict[str, Any]]:
         if not notice.files:
