@@ -117,3 +117,21 @@ async def test_a_workflow_passes_a_tools_file_on_after_a_restart(store_url):
         await (await host.lanes.load(lane.id)).answer("Yes.")
         await host.lanes.resume(lane.id)
     assert [file.name for file in model.requests[-1][0].files] == ["scan.png", "a.pdf"]
+
+
+async def test_a_tool_can_ask_for_the_files_of_earlier_turns(store_url):
+    @tool(read_only=True)
+    async def names(turns: int, call: Call) -> list[str]:
+        return [file.name for file in await call.files(turns=turns)]
+
+    model = Parrot(list=[[("names", {"turns": turns}) for turns in (1, 2, 9)]])
+    history = [{"role": "user", "files": [File(b"0", "0.txt")]}]
+    async with running(store_url, desk(model, names)) as host:
+        first = [File(PNG, "1.png")]
+        await host.lanes.run("one", "o://desk", thread="t", files=first, chat_history=history)
+        lane = await host.lanes.run("list", "o://desk", thread="t", files=[File(PDF, "2.pdf")])
+    assert lane.sequence[1].result == [["2.pdf"], ["1.png", "2.pdf"], ["0.txt", "1.png", "2.pdf"]]
+
+
+def test_a_csv_file_is_text_whatever_program_opens_it():
+    assert File(b"a,b", "rows.csv", "application/vnd.ms-excel").text == "a,b"

@@ -83,3 +83,31 @@ async def test_the_requests_output_type_and_middleware_go_with_it(store_url):
         assert (await host.lanes.run("money", "o://triage", output=Total)).result == Total(5)
         with pytest.raises(LaneFailedError, match="Not today"):
             await host.lanes.run("money", "o://triage", middleware=[NotBilling()])
+
+
+async def test_a_fork_goes_back_to_the_specialist_and_repeats_none_of_its_calls(store_url):
+    bank = Bank()
+    triage = Parrot("triage", money=[TO_BILLING])
+    billing = Parrot("billing", money=[[("pay", {"cents": 5})]])
+    other = Parrot("other")
+    async with running(store_url, *team(triage, billing, bank)) as host:
+        lane = await host.lanes.run("money", "o://triage", thread="t")
+        again = await lane.fork(thread="t")
+        assert (again.result, len(triage.requests)) == ("billing: money", 1)
+        assert (await again.fork(thread="t", model=other)).result == "other: money"
+        assert (other.seen[-1], bank.paid) == ("paid 5", [5])
+        assert "billing: money" not in str(await host.lanes.messages("t"))
+        await host.lanes.run("thanks", "o://triage", thread="t")
+        assert triage.seen[3:] == ["pay", "paid 5", "other: money", "thanks"]
+
+
+async def test_the_cycles_given_to_a_fork_reach_the_specialist_that_ran_out_of_them(store_url):
+    bank = Bank()
+    triage, _ = team(Parrot(money=[TO_BILLING]), None, bank)
+    model = Parrot("billing", money=[[("pay", {"cents": cents})] for cents in range(5)])
+    billing = LaneNode("o://billing", model=model, tools=bank.tools, max_cycles=2)
+    async with running(store_url, triage, billing) as host:
+        with pytest.raises(LaneFailedError, match="max_cycles") as failed:
+            await host.lanes.run("money", "o://triage")
+        assert (await failed.value.lane.fork(max_cycles=50)).result == "billing: money"
+    assert bank.paid == sorted(set(bank.paid))

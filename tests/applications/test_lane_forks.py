@@ -125,3 +125,24 @@ async def test_an_edited_message_takes_the_place_of_a_turn_even_the_first(store_
             await host.lanes.run("x", "o://shop", scope="theirs", replaces=first.id)
         with pytest.raises(OlaneError, match="cannot go with previous"):
             await say("x", replaces=first.id, previous=first)
+
+
+@pytest.mark.parametrize("node", ["o://shop", "o://helper"])
+async def test_the_model_and_cycles_of_a_workflows_fork_reach_its_failed_sub_lane(store_url, node):
+    bank = Bank()
+
+    @workflow
+    async def delegate(call: Call) -> str:
+        return (await call.spawn("go", node)).result
+
+    def nodes():
+        shop = LaneNode("o://shop", tools=[bank.pay, delegate], reach=["o://helper/intent"])
+        return shop, LaneNode("o://helper", tools=[bank.pay], max_cycles=2)
+
+    async with running(store_url, *nodes(), model=Parrot(go=[ValueError("Retired.")])) as host:
+        with pytest.raises(LaneFailedError, match="Retired") as failed:
+            await host.lanes.run_workflow("o://shop", "delegate")
+    async with running(store_url, *nodes(), model=Parrot("unused")) as host:
+        lane = await host.lanes.load(failed.value.lane.id)
+        fork = await lane.fork(model=Parrot("good", go=TWO_PAYMENTS), max_cycles=10)
+        assert (fork.result, bank.paid) == ("good: go", [1, 2])

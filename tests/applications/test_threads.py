@@ -193,3 +193,26 @@ async def test_the_client_carries_out_its_own_tools(store_url):
         await (await host.lanes.load(lane.id)).resolve(wait.call, result="Oslo")
         await host.lanes.resume(lane.id)
         assert model.seen == ["where", "locate", "Oslo"]
+
+
+async def test_an_edit_or_a_regeneration_that_is_refused_leaves_the_thread_as_it_was(store_url):
+    class Guard(Middleware):
+        async def model(self, request, proceed):
+            reply = await proceed(request)
+            if "poison" in reply.text:
+                raise OlaneError("Not here.")
+            return reply
+
+    model = Parrot()
+    before = ["one", "parrot: one", "two", "parrot: two"]
+    async with running(store_url, chat(model, middleware=[Guard()])) as host:
+        first = await host.lanes.run("one", "o://chat", thread="t")
+        second = await host.lanes.run("two", "o://chat", thread="t")
+        with pytest.raises(LaneFailedError):
+            await host.lanes.run("poison", "o://chat", thread="t", replaces=first.id)
+        with pytest.raises(LaneFailedError):
+            await second.fork(thread="t", model=Parrot("poison"))
+        assert await said(host, "t") == before
+        await host.lanes.run("three", "o://chat", thread="t")
+        assert model.seen == [*before, "three"]
+        assert await said(host, "t") == [*model.seen, "parrot: three"]

@@ -197,7 +197,7 @@ async def test_a_file_is_data_and_never_a_url(service, protocol):
     [
         (("cat.png", "image/png", b"not a picture"), 400, "cat.png"),
         (("cat.png", "image/png", b""), 400, "is empty"),
-        (("bill.pdf", "application/pdf", b"%PDF-1.7\n"), 400, "cannot be read"),
+        (("bill.pdf", "application/pdf", b"%PDF-1.7\n"), 400, "not taken here"),
         (("cat.png", "image/png", PNG * 1000), 413, "over 10,000 bytes"),
     ],
 )

@@ -75,15 +75,16 @@ def _option(name: str, lane: Relative, services: Services) -> Any:
 
 
 def follow_up_options(
-    previous: Relative, node: str, given: dict[str, Any], services: Services
+    previous: Relative, node: str, given: dict[str, Any], services: Services, anew: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """What counts as named for a follow-up, and the defaults that stand above its node's.
 
-    It is a new request, so all else is today's definition of its node.
+    It is a new request, so all else is today's definition of its node. The options in `anew` are
+    those that its parent gives it.
     """
     start = previous.state.start
     defaults = equipment.node_defaults(node, services)
-    left_out = set(given)
+    left_out = {*given, *anew}
     if not _CHOICE_OF_CAPABILITIES.isdisjoint(given):
         left_out |= _CHOICE_OF_CAPABILITIES
     if node != start.node:
@@ -95,7 +96,7 @@ def follow_up_options(
         left_out |= FOR_A_MODEL
     try:
         named = kept_options(previous, services, leaving_out=left_out) | given
-        needs_a_model = not (given.get("workflow") or "model" in named or "model" in defaults)
+        needs_a_model = not (given.get("workflow") or "model" in {*named, *anew, *defaults})
         if needs_a_model and previous.state.model:
             inherited["model"] = _option("model", previous, services)
     except MissingError as error:

@@ -20,7 +20,7 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import digest, escape_surrogates, load_payload, to_json
 from olane._values import world
 from olane._values.address import Address
-from olane._values.errors import ErrorCode, OlaneError, Suspended
+from olane._values.errors import ErrorCode, OlaneError, Suspended, invalid_parameters
 from olane._values.files import File, describe, with_files
 from olane.records import Attachment, InnerCall, Json
 
@@ -110,16 +110,36 @@ class LaneCall(Call):
     async def _read(self, files: Iterable[Attachment]) -> list[File]:
         return [await self._runner.read_file(each) for each in files]
 
-    async def files(self, *, key: str | None = None) -> list[File]:
+    async def files(self, *, turns: int = 1, key: str | None = None) -> list[File]:
+        if type(turns) is not int or turns < 1:
+            raise invalid_parameters(f"turns must be a whole number above 0, got {turns!r:.80}.")
         asked = InnerCall(self._inner().next_key(self.name_for(key, "files")), "files")
 
         async def work() -> list[File]:
             # Recorded, since code that runs again would also get those of its later calls.
-            at_hand = {digest(describe(each)): each for each in self._runner.state.files}
+            at_hand = {digest(describe(each)): each for each in await self._attachments(turns)}
             names = self._outcome(asked, lambda: to_json(list(at_hand)))
             return await self._read(at_hand[name] for name in names if name in at_hand)
 
         return await self._do(asked, work)
+
+    async def _attachments(self, turns: int) -> list[Attachment]:
+        """Oldest first. A fork is one turn with its lane, and a given history is one too."""
+        found: list[Attachment] = []
+        state = self._runner.state
+        while True:
+            given = state.given_messages.files if state.given_messages else ()
+            link = state.previous
+            if not state.was_turned_away:
+                of_results = state.files[len(state.start.files) + len(given) :]
+                found[:0] = [*state.start.files, *of_results]
+                turns -= not (link and link.position)
+            if given and turns:
+                found[:0] = given
+                turns -= 1
+            if not (turns and link):
+                return found
+            state = await self._runner.other_lanes.state_at(link)
 
     async def spawn(
         self, intent: str, node: str | None = None, *, key: str | None = None, **options: Any

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from attrs import frozen
@@ -77,7 +77,10 @@ def plan_lane(
     named = {name: v for name, v in options.items() if v is not None or name == "output"}
     inherited: dict[str, Any] = {}
     if previous:
-        named, inherited = inheritance.follow_up_options(previous, address, named, services)
+        anew: Collection[str] = ()
+        if origin and "fork" in named:
+            anew = inheritance.child_defaults(origin, parent, address, named, services).keys()
+        named, inherited = inheritance.follow_up_options(previous, address, named, services, anew)
     if origin:
         of_parent = inheritance.child_defaults(origin, parent, address, named, services)
         # A fork does the same part of the same task, so it gets what a new sub-lane would.

@@ -70,9 +70,11 @@ def bounds_of(state: LaneState, running_ms: int, services: Services) -> Origin:
     )
 
 
-def _as_a_fork_of(lane_id: str, options: LaneOptions) -> LaneOptions:
+def _as_a_fork_of(lane_id: str, options: LaneOptions, parent: LaneState) -> LaneOptions:
     """So that it repeats none of the calls of the sub-lane that failed."""
     kept: Any = {name: value for name, value in options.items() if name not in REQUEST_OF_A_FORK}
+    if "max_cycles" in parent.definition.given:  # it may be what the sub-lane ran out of
+        kept.setdefault("max_cycles", parent.start.max_cycles)
     return {**kept, "previous": lane_id, "fork": True}  # type: ignore[typeddict-item]
 
 
@@ -182,7 +184,7 @@ class SubLane:
             options.pop("scope", None)
             earlier = self._state.inner_calls[self._outer_key][self._key].fork_of
             if earlier and await runner.other_lanes.is_stored(earlier):
-                options = _as_a_fork_of(earlier, options)
+                options = _as_a_fork_of(earlier, options, self._state)
             await runner.other_lanes.start_child(bounds, self._intent, self._node, options)
         except OlaneError as error:
             if may_suspend and isinstance(error, MissingError):

@@ -149,7 +149,18 @@ class LaneState:
     @property
     def was_turned_away(self) -> bool:
         """Whether a guardrail refused its intent, which is then no part of its conversation."""
-        return self.last_status.reason == "guardrail" and self.turns == self.earlier_turns
+        return self.last_status.reason == "guardrail" and not self.was_answered
+
+    @property
+    def was_answered(self) -> bool:
+        """Whether a model has had its intent: its own, or that of the node it handed over to."""
+        return self.turns > self.earlier_turns or self.handoff is not None
+
+    @property
+    def was_withdrawn(self) -> bool:
+        """Whether its thread is as if it had not come: it left the queue, or is a refused edit."""
+        is_a_refused_edit = self.was_turned_away and bool(self.start.fork_of)
+        return is_a_refused_edit or (self.is_queued and self.status.ended)
 
     @property
     def path(self) -> str:

@@ -70,7 +70,7 @@ async def as_a_fork(
     if state.start.workflow:
         plan = await _with_its_calls(supervisor, plan, source, step)
     else:
-        was_answered = state.turns > state.earlier_turns
+        was_answered = state.was_answered
         position = forking.cut(state, records, step)
         state = journal.state_at(position)
         if state.conversation is None or not was_answered:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from olane._engine.sub_lanes import child_id
+from olane._journal.keys import outer_key
 from olane._journal.state import LaneState
 from olane._journal.steps import STOP, CallState
 from olane._lanes import finding
@@ -28,8 +29,10 @@ async def messages_up_to(
     position = asked = 0
     while lane and (turns is None or asked < turns):
         state = lane.state
-        was_left_out = state.was_turned_away or (state.is_queued and state.status.ended)
-        if position or not was_left_out:
+        if state.was_withdrawn and state.start.turn > 1 and not position:
+            lane = await turn_before(supervisor, state.start)
+            continue
+        if position or not (state.was_turned_away or state.was_withdrawn):
             parts.append([*_opening(state), *await _answers(supervisor, lane, position)])
             asked += not state.start.previous_position
         if turns is None or asked < turns:
@@ -41,9 +44,8 @@ async def messages_up_to(
 async def _lane_before(
     supervisor: "Supervisor", state: LaneState
 ) -> tuple[TrackedLane | None, int]:
-    """With the position up to which a fork keeps it. One that left the queue replaces nothing."""
-    has_its_own_past = state.previous or state.start.fork_of
-    if state.is_queued and (state.status.ended or not has_its_own_past):
+    """With the position up to which a fork keeps it."""
+    if state.is_queued and not (state.previous or state.start.fork_of):
         return await turn_before(supervisor, state.start), 0
     if state.previous:
         lane = await finding.linked(supervisor, state.previous, state.start.scope)
@@ -78,6 +80,8 @@ async def _answers(supervisor: "Supervisor", lane: TrackedLane, position: int) -
     found = list(_replies(lane, state, position or len(lane.journal.entries)))
     child = state.handoff and await load_child(supervisor, lane, child_id(state, state.handoff))
     if child:
+        if position:
+            _forget_the_result(found, outer_key(state.handoff or ""))
         found += await _answers(supervisor, child, 0)
         if position and found and "calls" not in found[-1]:
             del found[-1]  # the answer that the fork gives afresh
@@ -86,6 +90,14 @@ async def _answers(supervisor: "Supervisor", lane: TrackedLane, position: int) -
         message = _message(state, "assistant", "", name, lane.journal.times[-1])
         found.append(_with_result(message, last.result))
     return found
+
+
+def _forget_the_result(messages: list[ChatMessage], key: str) -> None:
+    """That of a handoff is its answer, which a fork gives afresh."""
+    for message in messages:
+        for call in message.get("calls", ()):
+            if call["call"] == key and "result" in call:
+                call["result"] = None
 
 
 def _replies(lane: TrackedLane, state: LaneState, length: int) -> Iterator[ChatMessage]:

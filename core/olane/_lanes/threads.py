@@ -29,18 +29,15 @@ async def take_turn(supervisor: "Supervisor", state: LaneState) -> Turn | str:
     while earlier := await turn_before(supervisor, start):
         if why := await _until_it_ends(supervisor, earlier):
             return f"The turn before it, lane {earlier.id}, has not ended. {why}"
-        # One that was cancelled in the queue never had the conversation, and never waited it out.
-        if found is None and not earlier.state.is_queued:
-            found = Turn(Link(earlier.journal.head), earlier.state.turns)
-        if not earlier.state.is_queued:
-            break
-        start = earlier.state.start
+        if not earlier.state.was_withdrawn:
+            return found or Turn(Link(earlier.journal.head), earlier.state.turns)
+        start = earlier.state.start  # the turn before that one may not have ended either
     return found or Turn()
 
 
 async def turn_before(supervisor: "Supervisor", start: Start) -> TrackedLane | None:
-    """For a turn that was queued. If it has its own past, the one before it can be deleted."""
-    lane = await _load(supervisor, start.after)
+    """If a turn has its own past, the one before it can be deleted."""
+    lane = await _load(supervisor, start.after) if start.after else None
     if lane and _comes_before(lane.state.start, start):
         return lane
     query = LaneQuery(scope=start.scope, thread=start.thread, before=start.id, limit=1)

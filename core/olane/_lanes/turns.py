@@ -47,7 +47,7 @@ async def as_the_next_turn(supervisor: "Supervisor", plan: Plan, thread: str) ->
         )
     lane = supervisor.owned.get(latest.id) or await supervisor.cache.load(latest)
     await lane.until_its_stop_is_stored()
-    if lane.state.is_queued or lane.state.open_spawns or not lane.state.status.ended:
+    if lane.state.was_withdrawn or lane.state.open_spawns or not lane.state.status.ended:
         start = replace(start, after=lane.id)
         start = start if has_its_own_past else replace(start, previous_lane=lane.id)
     elif not has_its_own_past:

@@ -166,8 +166,11 @@ class Call(Generic[Deps]):
         """The time, in UTC. In a lane it is recorded, so code that runs again gets the same."""
         return datetime.fromtimestamp(world.now_ms() / 1000, UTC)
 
-    async def files(self, *, key: str | None = None) -> list[File]:
-        """The lane's files so far: those of its intent, and those that its tools returned."""
+    async def files(self, *, turns: int = 1, key: str | None = None) -> list[File]:
+        """The files of the lane's intent, and those that its tools have returned, oldest first.
+
+        `turns` says how many turns of its conversation to take them from, this one included.
+        """
         raise _needs_lane("files")
 
     async def spawn(

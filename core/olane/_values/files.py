@@ -76,9 +76,13 @@ class File:
         return str(libipld.encode_cid(self.attachment.data))
 
     @property
+    def is_text(self) -> bool:
+        return media_types.is_text(self.media_type)
+
+    @property
     def text(self) -> str:
         """The content of a text file."""
-        if not media_types.is_text(self.media_type):
+        if not self.is_text:
             raise OlaneError(f"{self.name} is {self.media_type}, and has no text.")
         return self.data.decode("utf-8-sig").replace("\r\n", "\n")
 

@@ -44,8 +44,10 @@ def checked(name: str, data: bytes, given: str | None) -> str:
     label = (given or "").partition(";")[0].strip().lower().replace("image/jpg", "image/jpeg")
     if label and not _FORM.fullmatch(label):
         raise invalid_parameters(f"{given!r:.80} is not a media type, such as image/png.")
-    if label in ("", _UNKNOWN):
-        label = _BY_SUFFIX.get(PurePath(name).suffix.lower(), "")
+    by_suffix = _BY_SUFFIX.get(PurePath(name).suffix.lower(), "")
+    # Browsers on Windows label a CSV file with the type of the program that opens it.
+    if label in ("", _UNKNOWN) or (label, by_suffix) == ("application/vnd.ms-excel", "text/csv"):
+        label = by_suffix
     found = next((kind for kind, start in _SIGNATURES.items() if start.match(data)), None)
     if found or label in _SIGNATURES:
         if label and label != found:

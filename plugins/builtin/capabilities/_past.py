@@ -131,7 +131,7 @@ def is_left_out(runner: Runner, state: LaneState, link: Link) -> bool:
     """
     if state.was_turned_away:
         return True
-    is_unjudged = state.turns == state.earlier_turns and state.definition.middleware
+    is_unjudged = not state.was_answered and state.definition.middleware
     if not is_unjudged or link.position or state.start.previous_position:
         return False  # a fork links only to a lane whose intent was answered
     return any(type(layer).model is not Middleware.model for layer in runner.middleware)
@@ -139,7 +139,7 @@ def is_left_out(runner: Runner, state: LaneState, link: Link) -> bool:
 
 def _drop_the_answer(messages: list[Message]) -> None:
     """That of a handoff, which a fork gives afresh."""
-    last = messages[-1]
+    last = messages[-1] if messages else None
     if type(last) is Reply:
         del messages[-1]
     elif type(last) is tuple and [each.call.name for each in last] == [FINAL_ANSWER]:
@@ -162,7 +162,7 @@ async def _splice_handoff(
     runner: Runner, state: LaneState, messages: list[Message]
 ) -> LaneState | None:
     """The lane that took the conversation over. Its messages stand for the result of that call."""
-    if not (state.handoff and type(messages[-1]) is tuple):
+    if not state.handoff:
         return None
     try:
         child = (await runner.other_lanes.load(child_id(state, state.handoff))).state
@@ -173,6 +173,10 @@ async def _splice_handoff(
     if child.was_turned_away:
         return None
     asked = state.calls[state.handoff.rpartition(".")[0]].request
+    if asked is None:  # a fork went back to that node by itself
+        return child
+    if type(messages[-1]) is not tuple:  # the model has gone on since
+        return None
     text = await prompts_of(runner).message("handed_over", node=child.start.node)
     messages[-1] = tuple(
         Answer(each.call, text, False) if each.call == asked else each for each in messages[-1]

@@ -19,6 +19,7 @@ from olane.kit import (
     Runner,
     TransientError,
     characters_of,
+    child_id,
     from_json,
     result_text,
     to_json,
@@ -57,6 +58,8 @@ class Evaluate(Capability):
             runner.record(await first_prompt(call))
             if state.previous:
                 record_a_recap_if_due(runner, await past_of(runner))
+        if state.start.fork_of and not state.steps and (node := await _handed_over_to(runner)):
+            return CapabilityResult("handoff", config={"to": node})
         if state.unanswered:
             for skipped in [each for each in state.turn if not each.result]:
                 runner.record(
@@ -75,6 +78,18 @@ class Evaluate(Capability):
             runner.record(reply)
             return CapabilityResult("execute")
         return await _judge(runner, reply)
+
+
+async def _handed_over_to(runner: Runner) -> str | None:
+    """A fork goes on with the node that had the conversation, and so under its guardrails."""
+    link = runner.state.previous
+    if not (link and link.position and "handoff" in runner.capabilities) or runner.state.reply:
+        return None
+    source = await runner.other_lanes.state_at(link)
+    key = source.handoff
+    if key is None or not await runner.other_lanes.is_stored(child_id(source, key)):
+        return None
+    return source.inner_calls[key.rpartition(".")[0]][key].address
 
 
 def _unseen_steps(state: LaneState) -> list[Step]:

@@ -59,7 +59,10 @@ class Handoff(Capability):
         # They are in that conversation already, but a summary keeps only a lane's own.
         options["files"] = [await runner.read_file(each) for each in runner.state.start.files]
         options["middleware"] = _middleware_of_the_request(runner) or None
-        options["extra_instructions"] = _extra_instructions_of_the_request(runner)
+        for name in {"extra_instructions", "max_cycles"} & set(runner.state.definition.given):
+            options[name] = getattr(runner.state.start, name)
+        if await _was_forked_to_change_the_model(runner):
+            options["model"] = runner.model
         if runner.output:
             options["output"] = runner.output.schema
         try:
@@ -104,10 +107,13 @@ def _middleware_of_the_request(runner: Runner) -> list[Middleware]:
     return [each for each in runner.middleware if each not in standing]
 
 
-def _extra_instructions_of_the_request(runner: Runner) -> str | None:
+async def _was_forked_to_change_the_model(runner: Runner) -> bool:
+    """Only if the fork itself went back to the other node, so that its own model is not asked."""
     state = runner.state
-    was_named = "extra_instructions" in state.definition.given
-    return state.start.extra_instructions if was_named else None
+    if state.reply or not (state.previous and state.previous.position):
+        return False
+    source = await runner.other_lanes.state_at(state.previous)
+    return "model" in state.definition.given and state.model != source.model
 
 
 def _as_the_answer(runner: Runner, result: Any) -> CapabilityResult:

@@ -38,3 +38,9 @@ async def turn_before(host: Host, first: Lane) -> Lane | None:
     if state.is_queued and not state.start.fork_of:
         return await load_or_none(host, state.start.after, first.scope)
     return None
+
+
+async def stored_before(host: Host, lane: Lane) -> Lane | None:
+    """The turn that its thread had before it, whatever conversation it carries on."""
+    found = await host.lanes.list(thread=lane.thread, scope=lane.scope, before=lane.id, limit=1)
+    return await load_or_none(host, found[0].id, lane.scope) if found else None

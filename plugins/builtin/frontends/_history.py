@@ -3,7 +3,7 @@
 from olane import Host, Lane
 from olane.kit import load_payload
 from olane.plugins.frontends._access import Access
-from olane.plugins.frontends._finding import first_version, turn_before
+from olane.plugins.frontends._finding import first_version, stored_before, turn_before
 from olane.plugins.frontends._following import Follower
 from olane.plugins.frontends._threads import message_id_of
 from olane.plugins.frontends._transcript import Transcript, TranscriptStep, UserMessage
@@ -19,9 +19,11 @@ async def history(host: Host, latest: Lane | None, access: Access, turns: int | 
     found: list[History] = []
     lane = latest
     while lane and (turns is None or len(found) < turns):
+        if lane.state.was_withdrawn:
+            lane = await stored_before(host, lane)
+            continue
         first = await first_version(host, lane)
-        state = lane.state
-        if not (state.was_turned_away or (state.is_queued and state.status.ended)):
+        if not lane.state.was_turned_away:
             answer = await Follower(host, lane, access).transcript()
             found.append([*_given_messages(first), await _user_message(lane, first), answer])
         lane = await turn_before(host, first)

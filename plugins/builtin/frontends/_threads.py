@@ -161,7 +161,9 @@ def _refusal(error: OlaneError) -> Exception:
     """The real message can name models, endpoints and tools."""
     if error.code is ErrorCode.INVALID_PARAMETERS:
         logger.warning("A message was refused: %s", redacted_message(error))
-        return HTTPException(400, "The message is too large, or has a file that cannot be read.")
+        return HTTPException(
+            400, "The message is too large, or has a kind of file that is not taken here."
+        )
     if error.code is ErrorCode.INVALID_STATE:
         logger.warning("A message was refused: %s", redacted_message(error))
         return HTTPException(409, "The thread has changed. Load its messages, and try again.")

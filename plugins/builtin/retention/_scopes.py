@@ -21,7 +21,7 @@ from olane.plugins.schedules import schedules, unschedule
 _MOST_PASSES = 10  # over a scope in which new things keep coming
 
 
-@frozen
+@frozen(slots=False)  # so that a web framework can turn it into JSON
 class Erased:
     """The ids of a scope's lanes, the names of its schedules and the keys of its values."""
 

@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, Unpack
 from zoneinfo import ZoneInfo
 
-from olane import Address, ErrorCode, Host, OlaneError
+from olane import Address, ErrorCode, Host, Node, OlaneError
 from olane.kit import (
     ANY_SCOPE,
     LaneOptions,
@@ -44,7 +44,7 @@ async def schedule(
     host: Host,
     name: str,
     intent: str,
-    node: str,
+    node: Node | str,
     *,
     every: timedelta | None = None,
     cron: str | None = None,
@@ -56,7 +56,7 @@ async def schedule(
 
     Give `every`, or `cron` with a `timezone` (UTC by default). Nothing starts before `first`.
     """
-    node = str(Address(node))
+    node = _address_of(node)
     is_default_store = any(map(host.lanes.program_of, host.nodes))
     if is_default_store and node not in host.nodes:
         raise OlaneError(
@@ -70,7 +70,7 @@ async def schedule(
 async def schedule_workflow(
     host: Host,
     name: str,
-    node: str,
+    node: Node | str,
     workflow: str,
     params: Mapping[str, Any] | None = None,
     *,
@@ -85,7 +85,12 @@ async def schedule_workflow(
         raise _bad(f"Name the workflow as text, got {workflow!r:.80}.")
     asked: Any = {**options, "workflow": workflow, "params": params}
     intent = workflow_intent(workflow, params)
+    node = _address_of(node)
     return await make_schedule(host, name, intent, node, every, cron, timezone, first, asked)
+
+
+def _address_of(node: Node | str) -> str:
+    return str(node.address if isinstance(node, Node) else Address(node))
 
 
 async def make_schedule(

@@ -86,8 +86,8 @@ class InnerCalls:
                 return await call.wait_until(datetime.fromtimestamp(time, UTC), key=key)
             case ["now"]:
                 return (await call.now(key=key)).timestamp()
-            case ["files"]:
-                return await call.files(key=key)
+            case ["files", turns]:
+                return await call.files(turns=turns, key=key)
         raise OlaneError(f"There is no inner call {action!r:.80}.")
 
     async def _settle(self) -> None:

@@ -131,6 +131,6 @@ class RemoteCall(Call):
     async def now(self, *, key: str | None = None) -> datetime:
         return datetime.fromtimestamp(await self._back("now", self.name_for(key, "now")), UTC)
 
-    async def files(self, *, key: str | None = None) -> list[File]:
+    async def files(self, *, turns: int = 1, key: str | None = None) -> list[File]:
         key = self.name_for(key, "files")
-        return [as_file(each) for each in await self._back("files", key)]
+        return [as_file(each) for each in await self._back("files", key, turns)]
