@@ -45,17 +45,19 @@ def read_request(
         request.fields["params"] = _params(options, node, equipment, services)
     elif "params" in options:
         raise invalid_parameters("params are a workflow's. Name it with workflow=.")
-    if options.get("files"):
-        request.files = list(dict.fromkeys(map(as_file, options["files"])))
-        # After a handoff, a model that cannot take one is told so.
-        _check_files(request.files, None if name or options.get("handoff") else equipment.model)
-        request.fields["files"] = tuple(file.attachment for file in request.files)
     if options.get("chat_history") and not isinstance(options["chat_history"], str):
         with FilesAside() as files:
             text = to_json(checked_messages(options["chat_history"]))
         services.router.limits.check_size("The chat_history", text, "input_bytes")
         request.records.append(Messages(text, tuple(file.attachment for file in files.values())))
         request.files += files.values()
+    if options.get("files"):
+        with FilesAside(request.files):  # one that its history has need only be described
+            own = list(dict.fromkeys(map(as_file, options["files"])))
+        # After a handoff, a model that cannot take one is told so.
+        _check_files(own, None if name or options.get("handoff") else equipment.model)
+        request.fields["files"] = tuple(file.attachment for file in own)
+        request.files += own
     if options.get("client_tools"):
         tools = Reach(start.reach, start.node, services.router).catalog.for_models
         taken = {*start.capabilities, *(method for _, method in tools)}

@@ -14,7 +14,7 @@ from olane import (
     UnknownOutcomeError,
     hookimpl,
 )
-from olane.kit import Draft, LaneCall, Runner, did_you_mean, result_text
+from olane.kit import Draft, LaneCall, Runner, describe, did_you_mean, result_text
 from olane.plugins.capabilities._chat import as_chat
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
@@ -57,7 +57,7 @@ class Handoff(Capability):
         options: dict[str, Any] = {"handoff": True, "on_chunk": relay}
         options["chat_history"] = await _conversation_before(call)
         # They are in that conversation already, but a summary keeps only a lane's own.
-        options["files"] = [await runner.read_file(each) for each in runner.state.start.files]
+        options["files"] = [describe(each) for each in runner.state.start.files]
         options["middleware"] = _middleware_of_the_request(runner) or None
         for name in {"extra_instructions", "max_cycles"} & set(runner.state.definition.given):
             options[name] = getattr(runner.state.start, name)
