@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from msgspec.structs import replace
 
@@ -18,29 +18,28 @@ Body: TypeAlias = bytes | BodyWithFiles
 # Sends a body with some headers, and reads the reply.
 Post: TypeAlias = Callable[[Body, dict[str, str]], Awaitable[Reply]]
 _LEGAL_ID = re.compile(r"[a-zA-Z0-9_-]{1,40}")
+Encoded = TypeVar("Encoded")
+Sender = TypeVar("Sender")
 
 
-class GrowingRequest(ABC):
+class GrowingPrompt(ABC, Generic[Encoded, Sender]):
     """Each message is encoded once, however long the lane, unless a file has to be left out."""
 
-    limits: ClassVar[FileLimits]
-    messages_field: ClassVar[str] = "messages"
+    limits: FileLimits
     native_is_signed: ClassVar[bool] = False
     """Whether a reply's `native` is valid only after the very messages that led to it."""
 
     def __init__(
         self,
         conversation: Conversation,
-        head: Mapping[str, Any],
         *,
-        opening: Sequence[dict[str, Any]] = (),
+        opening: Sequence[Encoded] = (),
         signed_from: int = 0,
         model_name: str = "",
     ) -> None:
         """`model_name` tells this model's earlier replies from those of other models."""
         self._model_name = model_name
         self._prompt = conversation.system, conversation.tools
-        self._head = json_bytes(head)[:-1] + f',"{self.messages_field}":['.encode()
         self._opening = opening
         self._messages = list(conversation.messages)
         self._read_file = conversation.read_file
@@ -50,13 +49,23 @@ class GrowingRequest(ABC):
         self._start_again()
 
     @abstractmethod
-    def user(self, notice: Notice) -> list[dict[str, Any]]: ...
+    def user(self, notice: Notice) -> list[Encoded]: ...
 
     @abstractmethod
-    def assistant(self, reply: Reply, ids: list[str]) -> list[dict[str, Any]]: ...
+    def assistant(self, reply: Reply, ids: list[str]) -> list[Encoded]: ...
 
     @abstractmethod
-    def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[dict[str, Any]]: ...
+    def answers(self, answers: tuple[Answer, ...], ids: list[str]) -> list[Encoded]: ...
+
+    @abstractmethod
+    def _clear(self) -> None: ...
+
+    @abstractmethod
+    def _add(self, messages: Iterable[Encoded]) -> None: ...
+
+    @abstractmethod
+    async def _post(self, post: Sender) -> Reply:
+        """Send all that was added, with the files that are shown."""
 
     def catch_up(self, conversation: Conversation) -> bool:
         """Take the new messages. False if a wrapper has changed what is already encoded."""
@@ -72,7 +81,7 @@ class GrowingRequest(ABC):
     def ids_for(self, reply: Reply) -> list[str]:
         return [self._unique(call.id) for call in reply.calls]
 
-    async def send(self, post: Post) -> Reply:
+    async def send(self, post: Sender) -> Reply:
         self._admit_new_messages()
         try:
             return await self._send_once(post)
@@ -90,24 +99,15 @@ class GrowingRequest(ABC):
         if self._messages and isinstance(self._messages[-1], Notice):
             self._files.require_all(self._messages[-1])
 
-    async def _send_once(self, post: Post) -> Reply:
-        text = self._text()
-        if files := {place.file.data: place.file for place in self._files.shown}:
-            body = BodyWithFiles(
-                text, {link: (await self._read_file(file)).data for link, file in files.items()}
-            )
-            try:
-                reply = await post(body, {"Content-Length": str(body.size)})
-            finally:
-                body.release()
-        else:
-            reply = await post(text, {})
+    async def _send_once(self, post: Sender) -> Reply:
+        self._encode_new_messages()
+        reply = await self._post(post)
         # The next turn starts with all the files again, and this signature would not fit it.
         is_unfit = self._files.refused and self.native_is_signed
         # Named here, or a wrapper's name would make its `native` look like another model's.
         return replace(reply, native=None if is_unfit else reply.native, model=self._model_name)
 
-    async def _send_with_fewer_files(self, post: Post) -> Reply | None:
+    async def _send_with_fewer_files(self, post: Sender) -> Reply | None:
         """One unreadable file would otherwise fail every later turn of its thread.
 
         Those that the user has just sent stay in, so that the user gets the error.
@@ -131,19 +131,18 @@ class GrowingRequest(ABC):
         self._start_again()
 
     def _start_again(self) -> None:
-        self._body = bytearray(self._head)
+        self._clear()
         self._encoded = 0
         self._ids: set[str] = set()
         self._open_ids: list[str] = []
         self._is_users_turn = True
         self._add(self._opening)
 
-    def _text(self) -> bytes:
+    def _encode_new_messages(self) -> None:
         for index in range(self._encoded, len(self._messages)):
             self._encode(index, self._files.as_sent(index, self._messages[index]))
             self._encoded += 1
         self._let_the_user_speak()
-        return b"".join((self._body, b"]}"))
 
     def _encode(self, index: int, message: Message) -> None:
         if isinstance(message, Reply):
@@ -173,11 +172,6 @@ class GrowingRequest(ABC):
             self._add(self.user(Notice(NO_USER_MESSAGE)))
             self._is_users_turn = False
 
-    def _add(self, messages: Iterable[dict[str, Any]]) -> None:
-        for message in messages:
-            self._body += b"" if self._body.endswith(b"[") else b","
-            self._body += json_bytes(message)
-
     def _unique(self, given: str) -> str:
         """Another provider's ids, in a lane that this one follows, may be illegal or repeated."""
         number = len(self._ids)
@@ -187,7 +181,48 @@ class GrowingRequest(ABC):
         return given
 
 
-AnyRequest = TypeVar("AnyRequest", bound=GrowingRequest)
+class GrowingRequest(GrowingPrompt[dict[str, Any], Post]):
+    """The messages as JSON text, in the body of an HTTP request."""
+
+    messages_field: ClassVar[str] = "messages"
+
+    def __init__(
+        self,
+        conversation: Conversation,
+        head: Mapping[str, Any],
+        *,
+        opening: Sequence[dict[str, Any]] = (),
+        signed_from: int = 0,
+        model_name: str = "",
+    ) -> None:
+        self._head = json_bytes(head)[:-1] + f',"{self.messages_field}":['.encode()
+        super().__init__(
+            conversation, opening=opening, signed_from=signed_from, model_name=model_name
+        )
+
+    def _clear(self) -> None:
+        self._body = bytearray(self._head)
+
+    def _add(self, messages: Iterable[dict[str, Any]]) -> None:
+        for message in messages:
+            self._body += b"" if self._body.endswith(b"[") else b","
+            self._body += json_bytes(message)
+
+    async def _post(self, post: Post) -> Reply:
+        text = b"".join((self._body, b"]}"))
+        files = {place.file.data: place.file for place in self._files.shown}
+        if not files:
+            return await post(text, {})
+        body = BodyWithFiles(
+            text, {link: (await self._read_file(file)).data for link, file in files.items()}
+        )
+        try:
+            return await post(body, {"Content-Length": str(body.size)})
+        finally:
+            body.release()
+
+
+AnyRequest = TypeVar("AnyRequest", bound=GrowingPrompt[Any, Any])
 
 
 def cached_request(
