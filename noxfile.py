@@ -19,6 +19,7 @@ BENCHMARKS = [
     "files",
     "features",
     "viewer",
+    "adapter",
 ]
 BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores", "threads"]
 BENCHMARKS += ["costs", "front_ends"]

@@ -402,6 +402,7 @@ print(*sys.modules)
         "mcp",
         "numpy",
         "openai",
+        "pydantic_ai",
         "pydantic",
         "sqlite3",
         "zmq",

@@ -9,6 +9,7 @@ import logging
 import math
 import re
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -40,6 +41,7 @@ _HOLDS_BY_NAME = {"$defs", "definitions", "dependentSchemas", "patternProperties
 _IDENTIFIERS = {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$dynamicRef", "$recursiveRef"}
 _REFUSED_AT_THE_TOP = ("anyOf", "oneOf", "allOf", "not", "enum", "const")
 _TO_A_DEFINITION = re.compile(r"#/(\$defs|definitions)/[\w.-]+", re.ASCII)
+_MOST_INLINED_CHARACTERS = 30_000
 _ANTHROPIC_KEY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
@@ -54,6 +56,10 @@ def schema_for_anthropic(tool: ToolSpec) -> Schema:
 
 def schema_for_openai(tool: ToolSpec) -> Schema:
     return _fresh(tool, _adapt_to_openai)
+
+
+def schema_for_gemini(tool: ToolSpec) -> Schema:
+    return _fresh(tool, _adapt_to_gemini)
 
 
 def _fresh(tool: ToolSpec, adapt: Callable[[Schema], None] | None) -> Schema:
@@ -206,6 +212,29 @@ def _adapt_to_openai(top: Schema) -> None:
             schema["additionalProperties"] = by_pattern.pop(pattern)
 
 
+def _adapt_to_gemini(top: Schema) -> None:
+    """It refuses some references: in a loop, beside other keywords, or outside `$defs`."""
+    original = json.dumps(top)
+    root = json.loads(original)
+    room = len(original) + _MOST_INLINED_CHARACTERS
+    # Level by level, so that what is left out for lack of room is the deepest.
+    waiting = deque([(top, frozenset("#"))])
+    while waiting:
+        schema, followed = waiting.popleft()
+        while (pointer := schema.pop("$ref", None)) and pointer not in followed:
+            followed |= {pointer}
+            target = _resolve(root, pointer)
+            if isinstance(target, dict) and len(text := json.dumps(target)) <= room:
+                room -= len(text)
+                schema.update(json.loads(text) | schema)
+        if pointer and isinstance(target := _resolve(root, pointer), dict) and "type" in target:
+            schema.setdefault("type", target["type"])
+        schema.pop("$defs", None)
+        schema.pop("definitions", None)
+        waiting.extend((part, followed) for part in _parts_in(schema))
+    _adapt_to_openai(top)
+
+
 def _give_items(schema: Schema) -> None:
     """OpenAI wants `items` in every array, and as an object."""
     if schema.get("items") is False:
@@ -230,9 +259,15 @@ def _all_parts(schema: Any) -> Iterator[Schema]:
     if not isinstance(schema, dict):
         return
     yield schema
+    for part in _parts_in(schema):
+        yield from _all_parts(part)
+
+
+def _parts_in(schema: Schema) -> list[Schema]:
+    parts = []
     for keyword, value in schema.items():
         if keyword in _HOLDS_ONE:
-            yield from _all_parts(value)
+            parts.append(value)
         elif keyword in _HOLDS_A_LIST or keyword in _HOLDS_BY_NAME:
-            for each in value.values() if isinstance(value, dict) else value:
-                yield from _all_parts(each)
+            parts += value.values() if isinstance(value, dict) else value
+    return [part for part in parts if isinstance(part, dict)]

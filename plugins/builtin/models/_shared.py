@@ -15,7 +15,7 @@ from olane.kit import from_json
 from olane.records import ToolCall
 
 NO_USER_MESSAGE = "(no message)"  # where an API or a template insists on one
-_MAY_BE_A_KEY = re.compile(r"key|token|secret|auth|cookie|pass|sig", re.IGNORECASE)
+MAY_BE_A_KEY = re.compile(r"key|token|secret|auth|cookie|pass|sig", re.IGNORECASE)
 
 
 class _Closable(Protocol):
@@ -51,7 +51,7 @@ class SdkModel(Model, Generic[Client]):
         route = {
             name.lower(): sha256(str(value).encode()).hexdigest()[:8]
             for name, value in (headers | dict(client.default_query)).items()
-            if not _MAY_BE_A_KEY.search(name)
+            if not MAY_BE_A_KEY.search(name)
         }
         return {"route": route} if route else {}
 
