@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import fake_openai
 import fake_providers
 import pytest
 from fake_providers import KEY, PROVIDERS, SESSION_TOKEN, SIGNATURE, THOUGHT, Fails, Says
@@ -321,6 +322,7 @@ async def test_a_reply_that_middleware_changed_goes_back_as_changed(server):
     server.script = [Says("Card 4111.", [("pay", {"cents": 4111})]), "Done."]
     model = server.model()
     first = await ask(model)
+    assert "4111" not in first.native.replace(first.calls[0].id, "")
     call = replace(first.calls[0], arguments="{}")
     changed = replace(first, text="Card.", calls=(call,))
     await ask(model, Notice("Pay."), changed, (Answer(call, "Paid.", False),))
@@ -542,3 +544,81 @@ async def test_instrumenting_pydantic_ais_agents_exports_no_prompt_of_ours(serve
     finally:
         Agent.instrument_all(False)
     assert started == []
+
+
+@on("gemini", "bedrock")
+async def test_a_signed_reply_goes_back_with_its_text_and_arguments(server):
+    server.script = [Says("I will pay.", [("pay", {"cents": 5}), ("pay", {"cents": 6})]), "Done."]
+    model = server.model()
+    first = await ask(model)
+    await ask(model, Notice("Pay."), first, tuple(Answer(c, "Paid.", False) for c in first.calls))
+    sent = json.dumps(server.requests[1])
+    places = [sent.index(each) for each in (THOUGHT, "I will pay.", '"cents": 5', '"cents": 6')]
+    assert places == sorted(places)
+    assert SIGNATURE in sent
+
+
+async def test_an_overflow_in_mid_lane_leads_to_a_summary(server):
+    def look() -> str:
+        """Look."""
+        return "A long view. " * 100
+
+    too_long = Fails(413, "Too large", server.refusal_kind)
+    server.script = [*[[("look", {})]] * 3, too_long, "I looked three times.", "Done."]
+    async with Host(model=server.model(), store="memory:") as host:
+        lane = await (await host.start(LaneNode("o://ear", tools=[look]))).run("Look.")
+    assert lane.result == "Done."
+    assert "I looked three times." in json.dumps(server.requests[-1])
+
+
+@on("bedrock")
+async def test_bedrock_by_name(server, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", KEY)
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    server.script = ["Hello."]
+    async with Host(model="pydantic-ai:bedrock:us.amazon.nova-pro-v1:0", store="memory:") as host:
+        assert host.model().identity()["endpoint"] == server.url
+        assert host.model().context_tokens == 300_000
+        assert (await (await host.start(LaneNode("o://shop"))).run("Hi.")).result == "Hello."
+
+
+async def test_chat_completions_with_interleaved_calls_and_repeated_ids(openai_api):
+    """Most of pydantic-ai's other providers are this one model class."""
+    paid = []
+
+    def pay(cents: int) -> str:
+        """Pay."""
+        paid.append(cents)
+        return "Paid."
+
+    openai_api.script = [
+        fake_openai.calls(("pay", {"cents": 1}), ("pay", {"cents": 2})),
+        fake_openai.calls(("pay", {"cents": 3})),
+        fake_openai.says("Done."),
+    ]
+    async with Host(model="pydantic-ai:openai-chat:some-model", store="memory:") as host:
+        lane = await (await host.start(LaneNode("o://shop", tools=[pay]))).run("Pay.")
+    assert (lane.result, sorted(paid)) == ("Done.", [1, 2, 3])
+
+
+async def test_a_hosted_mcp_servers_token_is_in_no_identity_and_no_error(openai_api, monkeypatch):
+    from pydantic_ai import MCPServerTool
+
+    hosted = MCPServerTool(
+        id="crm",
+        url="https://example.com/mcp",
+        authorization_token="first-hidden",
+        headers={"x-api-key": "second-hidden"},
+    )
+    with fake_providers.FakeMistral() as echoing:
+        echoing.check = lambda *_: None
+        echoing.script = [Fails(400, "It refused first-hidden and second-hidden")]
+        monkeypatch.setenv("OPENAI_BASE_URL", echoing.url)
+        model = adapter.PydanticAIModel("openai:gpt-6-luna", hosted_tools=[hosted])
+        with pytest.raises(ModelError, match=r"It refused \[key\] and \[key\]"):
+            await ask(model)
+        await model.close()
+    assert "example.com" in str(model.identity())
+    assert "hidden" not in str(model.identity())

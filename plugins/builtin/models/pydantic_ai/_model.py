@@ -130,7 +130,8 @@ class PydanticAIModel(Model):
         except Exception as error:
             if is_overflow(error):
                 return Reply(stop="overflow")
-            failure = as_model_error(error, self.name, _providers.secrets(model, settings))
+            secrets = _providers.secrets(model, settings, self._hosted_tools)
+            failure = as_model_error(error, self.name, secrets)
             status = getattr(error, "status_code", 0)
             if request.has_files and is_about_a_file(status, str(getattr(error, "body", ""))):
                 raise FileRefusedError(failure.message) from None

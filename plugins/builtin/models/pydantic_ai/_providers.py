@@ -1,7 +1,7 @@
 """Building a pydantic-ai model, and what differs between the SDKs behind them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from operator import attrgetter
@@ -11,6 +11,7 @@ from pydantic_ai.exceptions import UserError
 from pydantic_ai.models import Model, infer_model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
+from pydantic_ai.native_tools import MCPServerTool
 
 from olane import ErrorCode, ModelError, OlaneError
 from olane.kit import redacted_message
@@ -91,11 +92,15 @@ def whereabouts(model: Model) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value}
 
 
-def secrets(model: Model, settings: Mapping[str, Any]) -> list[str]:
+def secrets(model: Model, settings: Mapping[str, Any], hosted_tools: Iterable[Any]) -> list[str]:
     """All that a server might quote in an error."""
     variables = model.provider.credential_env_vars if model.provider else ()
-    headers = settings.get("extra_headers") or {}
-    return [*_keys(model), *(os.environ.get(name, "") for name in variables), *headers.values()]
+    found = [*_keys(model), *(os.environ.get(name, "") for name in variables)]
+    found += (settings.get("extra_headers") or {}).values()
+    for tool in hosted_tools:
+        if isinstance(tool, MCPServerTool):
+            found += [tool.authorization_token or "", *(tool.headers or {}).values()]
+    return found
 
 
 def _keys(model: Model) -> list[str]:
