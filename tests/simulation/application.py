@@ -77,8 +77,8 @@ class Guardrail(Middleware):
     """It judges a lane's own intent, and holds each reply back until it has read it all."""
 
     async def model(self, request, proceed):
-        await asyncio.sleep(0.01)  # as for a moderation service
         if BLOCKED in request.lane.intent:
+            await asyncio.sleep(0.6)  # as for a moderation service, and time for a cancel or a fork
             raise OlaneError("That is not a thing to ask.")
         for _ in range(2):
             held = []

@@ -48,7 +48,8 @@ class Client:
         previous = None
         for number, job in enumerate(jobs):
             lane = self._plan(number, job, previous, len(jobs))
-            if number == request.cancelled % len(jobs) and request.cancels_after is not None:
+            is_chosen = lane.is_poisoned or number == request.cancelled % len(jobs)
+            if is_chosen and request.cancels_after is not None:
                 self._simulation.in_background(self._cancel(lane, request.cancels_after))
             if number == request.forked % len(jobs) and request.forks:
                 self._simulation.in_background(self._fork(lane))

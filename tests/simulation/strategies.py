@@ -180,7 +180,7 @@ REQUESTS = st.builds(
     small_talk=mostly(0, 18, times=4),
     has_files=SOMETIMES,
     has_a_client_tool=st.booleans(),
-    poisons=rarely(NUMBER, 11),
+    poisons=rarely(NUMBER, 7),
     forks=weighted((2, st.just(())), (1, several(FORKS, 1, 2))),
     forked=NUMBER,
     cancels_after=rarely(DELAY, 4),
