@@ -163,3 +163,29 @@ async def test_a_read_that_loses_a_race_is_carried_on_while_its_sub_lane_runs(st
         with pytest.raises(LaneFailedError, match="too long"):
             await host.lanes.run_workflow("o://shop", "race")
         assert [info.status for info in await host.lanes.list()] == ["completed", "failed"]
+
+
+async def test_a_workflow_waits_when_a_sub_lane_that_had_ended_cannot_be_read():
+    bank = Bank()
+    store = MemoryStore()
+
+    @workflow
+    async def fulfil(call: Call) -> None:
+        await asyncio.gather(call.spawn("Write a label."), call.tool(bank.refund, cents=1))
+
+    node = shop(bank.refund, fulfil, model=ScriptedModel(["A label."]))
+    async with running(store, node) as host:
+        lane = await host.lanes.run_workflow("o://shop", "fulfil")
+        await lane.approve()
+        info = store.info
+        reads = []
+
+        async def fail_the_second_read(ref):
+            reads.append(ref)
+            if ref != lane.id and reads.count(ref) == 2:
+                raise StoreError("The database is restarting.")
+            return await info(ref)
+
+        store.info = fail_the_second_read
+        await asyncio.wait_for(host.lanes.resume(lane.id), 10)
+        assert (lane.status, lane.info.due is not None) == ("waiting", True)

@@ -164,7 +164,8 @@ class WorkflowCalls(InnerCalls):
             await self._until_earlier_ends_are_handed_over(key)
             return value
         except Suspended:
-            await self._let_the_other_tasks_go_on(key)
+            if key not in self._has_ended:  # or the other tasks are waiting for its result
+                await self._let_the_other_tasks_go_on(key)
             raise
         finally:
             self._working -= 1
