@@ -113,8 +113,7 @@ class Marks:
             return True
         if place.has_acted:
             return False
-        # It may have ended before it reached the model, or even in the queue.
-        may_never_have_run = place.thread and place.end == "cancelled"
-        if may_never_have_run and self._ends_with(place.turn_before, count):
+        # It may have ended before it reached the model, and then it replaces no turn.
+        if place.thread and self._ends_with(place.turn_before, count):
             return True
         return self._precede(place, count)

@@ -98,7 +98,6 @@ class NextTurn:
         number, has_had_its_flaw = self._progress()
         turns = self._lane.job.turns
         if number == len(turns) and self._may_hand_off():
-            self._simulation.plan_handoff(self._lane)
             call = self._call("handoff", CAPABILITIES, "handoff", {"to": "o://expert"})
             return self._reply("turn", number, [call])
         if number >= len(turns):

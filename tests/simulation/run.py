@@ -131,7 +131,7 @@ class Simulation:
         )
         return parent.children[label]
 
-    def plan_handoff(self, parent):
+    def _plan_handoff(self, parent):
         job = Job() if self.is_crowded else pick(self.scenario.jobs, parent.job.hands_off)
         parent.children[parent.plays] = self.ledger.plan_lane(
             f"{parent.label}+h", job, parent.scope, parent.request, parent=parent, is_a_handoff=True
@@ -215,6 +215,9 @@ class Simulation:
         if batch.position == 0:
             self._stored[info.id] = None
             label = info.intent.partition("<")[2].partition(">")[0]
+            parent = self.ledger.by_id.get(info.parent)
+            if parent and label == parent.plays and parent.job.hands_off is not None:
+                self._plan_handoff(parent)  # which a fork can make with no word from its model
             self.ledger.lane_was_stored(label, info.id, info.parent, info.node, process.release)
         if info and info.status == "waiting" and batch.blocks:
             self.in_background(self.people.look_at(info.id, self.scheduler.uniform(0, 0.1)))
