@@ -102,6 +102,13 @@ def local_model(session):
 
 
 @nox.session
+def real_services(session):
+    """One lane on each real service that OLANE_CHECK_* names. It costs money: docs/models.md."""
+    install(session, EVERYTHING, *session.posargs)
+    session.run("python", "tests/real_services.py")
+
+
+@nox.session
 def benchmarks(session):
     """Olane beside its peers. Name scripts after `--` to run only those."""
     install(session, EVERYTHING, groups=["outside", "benchmarks"])

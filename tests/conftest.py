@@ -15,15 +15,15 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_OF_THE_PERSON = ("OLANE_", "ANTHROPIC_", "OPENAI_", "CLAUDE", "CODEX_")
+_OF_THE_PERSON += ("AWS_", "CLOUD_ML_", "GOOGLE_")
+
 
 @pytest.fixture(autouse=True)
 def olane_home(tmp_path, monkeypatch):
     """No test sees the settings, keys or state of the person who runs it."""
     for name in list(os.environ):
-        if (
-            name.startswith(("OLANE_", "ANTHROPIC_", "OPENAI_", "CLAUDE", "CODEX_"))
-            or name == "MAX_CYCLES"
-        ):
+        if name.startswith(_OF_THE_PERSON) or name == "MAX_CYCLES":
             monkeypatch.delenv(name)
     monkeypatch.setenv("OLANE_HOME", str(tmp_path / "olane-home"))
     monkeypatch.setenv("ANTHROPIC_CONFIG_DIR", str(tmp_path / "no-anthropic-settings"))
@@ -59,3 +59,17 @@ def api(monkeypatch):
             monkeypatch.setenv(name, value)
         yield api
     assert not api.refusals
+
+
+@pytest.fixture(params=["api", "bedrock", "vertex", "foundry"])
+def platform(request, monkeypatch, tmp_path):
+    """The same for each place where Claude is served. Its `model` is the name to use."""
+    from fake_claude_clouds import PLATFORMS
+
+    fake, module = PLATFORMS[request.param]
+    pytest.importorskip(module)
+    with fake(tmp_path) as server:
+        for name, value in server.environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
+    assert not server.refusals

@@ -14,15 +14,17 @@ from anthropic.types import Model
 from anthropic.types.message_create_params import MessageCreateParamsStreaming
 
 KEY = "sk-ant-test-0123456789abcdef"
-CONTEXT_TOKENS = 200_000
+CONTEXT_TOKENS = 1_000_000
 _MODELS = typing.get_args(typing.get_args(Model)[0])
-_FIELDS = set(MessageCreateParamsStreaming.__annotations__)
+_FIELDS = set(MessageCreateParamsStreaming.__annotations__) - {"user_profile_id", "workspace_id"}
 _BLOCK_FIELDS = {
     "text": {"text", "citations"},
     "thinking": {"thinking", "signature"},
     "redacted_thinking": {"data"},
     "tool_use": {"id", "name", "input", "caller"},
     "tool_result": {"tool_use_id", "content", "is_error"},
+    "server_tool_use": {"id", "name", "input", "caller"},
+    "web_search_tool_result": {"tool_use_id", "content", "caller"},
     "image": {"source"},
     "document": {"source", "title", "context", "citations"},
 }
@@ -33,7 +35,6 @@ _STARTS = {
     ("image", "image/webp"): b"RIFF",
     ("document", "application/pdf"): b"%PDF-",
 }
-_MOST_REQUEST_BYTES = 32_000_000
 
 
 def text(words):
@@ -53,14 +54,40 @@ def redacted():
     return {"type": "redacted_thinking"}
 
 
-def turn(*blocks, stop=None, fault=None):
-    """`fault` breaks the stream half way: "drop", "end", "error" or "hang"."""
+def search(number, query):
+    return use("web_search", {"query": query}) | {
+        "type": "server_tool_use",
+        "id": f"srvtoolu_{number}",
+    }
+
+
+def found(number):
+    page = {"type": "web_search_result", "url": "https://example.com/", "title": "Prices"}
+    content = [page | {"encrypted_content": f"sealed-{number}"}]
+    return {
+        "type": "web_search_tool_result",
+        "tool_use_id": f"srvtoolu_{number}",
+        "content": content,
+    }
+
+
+def cited(words):
+    place = {"url": "https://example.com/", "encrypted_index": "sealed", "cited_text": words}
+    return text(words) | {"citations": [{"type": "web_search_result_location", **place}]}
+
+
+def turn(*blocks, stop=None, fault=None, **ending):
+    """`fault` breaks the stream half way: "drop", "end", "error" or "hang".
+
+    `ending` has other fields of the last delta, such as `stop_details`.
+    """
     calls = any(block["type"] == "tool_use" for block in blocks)
-    return {"blocks": blocks, "stop": stop or ("tool_use" if calls else "end_turn"), "fault": fault}
+    stop = stop or ("tool_use" if calls else "end_turn")
+    return {"blocks": blocks, "stop": stop, "fault": fault, "ending": ending}
 
 
-def failure(status, kind, retry_after="0.01"):
-    return {"status": status, "kind": kind, "retry_after": retry_after}
+def failure(status, kind, retry_after="0.01", message="Try later"):
+    return {"status": status, "kind": kind, "retry_after": retry_after, "message": message}
 
 
 class Refused(Exception):
@@ -81,13 +108,48 @@ def _seal(request, count, position, words=""):
         position,
         words,
     ]
-    return hashlib.sha256(json.dumps(prefix).encode()).hexdigest()
+    return hashlib.sha256(_without_marks(json.dumps(prefix)).encode()).hexdigest()
+
+
+def _without_marks(whole):
+    """A cache mark may move from one request to the next."""
+    return re.sub(r', "cache_control": \{[^}]*\}', "", whole)
+
+
+def _check_marks(request):
+    blocks = [block for message in request["messages"] for block in message["content"]]
+    marked = [*request.get("system", ()), *blocks, request]
+    lives = [each["cache_control"].get("ttl", "5m") for each in marked if "cache_control" in each]
+    _require(lives == sorted(lives), "a ttl='1h' block must not come after a ttl='5m' block")
+    return lives
+
+
+def _check_hosted_blocks(request):
+    """A call is answered, unless the turn is still going on. No answer lacks its call."""
+    pending = set()
+    declared = {tool["name"] for tool in request.get("tools", ()) if "type" in tool}
+    for message in request["messages"]:
+        for block in message["content"]:
+            if block["type"] == "server_tool_use":
+                _require(block["name"] in declared, "server_tool_use of a tool that is not defined")
+                _require(block["input"], "server_tool_use has lost its input")
+                pending.add(block["id"])
+            elif block["type"] == "web_search_tool_result":
+                _require(block["tool_use_id"] in pending, "unexpected web_search_tool_result")
+                pending.remove(block["tool_use_id"])
+                whole = found(block["tool_use_id"].removeprefix("srvtoolu_"))
+                _require(block["content"] == whole["content"], "invalid encrypted_content")
+            elif message["role"] == "user" and block["type"] != "tool_result":
+                _require(not pending, "server_tool_use without a web_search_tool_result block")
 
 
 def _check_tools(tools):
     names = [tool["name"] for tool in tools]
     _require(len(set(names)) == len(names), "tools: Tool names must be unique.")
     for tool in tools:
+        if "type" in tool:
+            _require(re.fullmatch(rf"{tool['name']}_\d{{8}}", tool["type"]), "bad hosted tool")
+            continue
         schema = tool["input_schema"]
         _require(re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", tool["name"]), f"bad name {tool['name']}")
         _require(schema.get("type") == "object", "input_schema.type must be 'object'")
@@ -105,7 +167,10 @@ def _check_block(request, index, position, block):
         set(block) <= _BLOCK_FIELDS[kind] | {"type", "cache_control"}, f"extra fields in {block}"
     )
     if kind == "text":
-        _require(block["text"].strip(), "text content blocks must contain non-whitespace text")
+        blocks = request["messages"][index]["content"]
+        is_between_thoughts = 0 < position < sum("thinking" in each["type"] for each in blocks)
+        words = block["text"] if is_between_thoughts else block["text"].strip()
+        _require(words, "text content blocks must contain non-whitespace text")
     elif kind == "tool_use":
         _require(re.fullmatch(r"[a-zA-Z0-9_-]+", block["id"]), "bad tool_use id")
         _require(isinstance(block["input"], dict), "tool_use.input must be an object")
@@ -121,7 +186,7 @@ def _check_block(request, index, position, block):
             _check_block(request, index, position, inner)
     elif kind in ("image", "document"):
         _require(request["messages"][index]["role"] == "user", "only the user sends files")
-    else:
+    elif "thinking" in kind:
         seal = _seal(request, index, position, block.get("thinking", ""))
         _require(
             block.get("signature", block.get("data")) == seal, "invalid signature in thinking block"
@@ -168,6 +233,7 @@ def _tokens(request, body):
 def _without_bytes(request):
     """So that a file counts as a few tokens, and another file as another prefix."""
     whole = json.dumps([request.get("tools"), request.get("system"), request["messages"]])
+    whole = _without_marks(whole)
     for block in _file_blocks(request):
         data = block["source"]["data"]
         whole = whole.replace(data, hashlib.sha256(data.encode()).hexdigest())
@@ -203,10 +269,15 @@ def _check_messages(request, paused):
 class FakeAnthropic:
     """Answers with `script`: a list of turns and failures, or a function of the request."""
 
+    most_request_bytes = 32_000_000
+    stream_type = "text/event-stream"
+
     def __init__(self):
         self.script = []
         self.requests = []
+        self.headers = []
         self.refusals = []
+        self._shapes = {}
         self.hanging = threading.Event()
         self._released = threading.Event()
         self._cached = []
@@ -232,10 +303,28 @@ class FakeAnthropic:
         """The blocks of a request's last message."""
         return self.requests[request]["messages"][-1]["content"]
 
-    def check(self, body, headers):
+    def is_authorized(self, path, headers, body):
+        return headers.get("authorization") == f"Bearer {KEY}"
+
+    def read(self, path, headers, body):
+        """The request, in the Claude API's form."""
+        _require(path == "/v1/messages", "no such path")
         _require(headers["anthropic-version"], "anthropic-version is required")
+        return json.loads(body)
+
+    def frame(self, name, data):
+        return f"event: {name}\ndata: {json.dumps({'type': name} | data)}\n\n".encode()
+
+    def error(self, status, kind, message):
+        """The headers and the body."""
+        return {"request-id": "req_011"}, {
+            "type": "error",
+            "error": {"type": kind, "message": message},
+        }
+
+    def check(self, request, body, headers):
         _require(headers["content-type"] == "application/json", "the body must be JSON")
-        request = json.loads(body)
+        self.headers.append(headers)
         try:
             json.dumps(request, ensure_ascii=False, allow_nan=False).encode()
         except ValueError as error:
@@ -246,18 +335,31 @@ class FakeAnthropic:
         _require(request["stream"] is True and request["max_tokens"] >= 1, "bad max_tokens")
         choice = request.get("tool_choice", {}).get("type", "auto")
         _require(choice in ("auto", "none"), "forced tool_choice")
+        _require(request.get("tools") or "tool_choice" not in request, "tool_choice needs tools")
         _require(request.get("thinking", {}).get("type", "adaptive") == "adaptive", "bad thinking")
         _require(body.count(b'"cache_control":{') <= 4, "at most 4 blocks with cache_control")
         _require(all(block["text"].strip() for block in request.get("system", ())), "empty system")
         _check_tools(request.get("tools", ()))
         _check_messages(request, self._paused)
+        _check_hosted_blocks(request)
+        self._check_thinking_is_unchanged(request)
+        _check_marks(request)
         _check_files(request)
-        _require(_tokens(request, body) <= CONTEXT_TOKENS, "prompt is too long")
-        return request
+        window = 200_000 if "-4-5" in request["model"] else CONTEXT_TOKENS
+        _require(_tokens(request, body) <= window, "prompt is too long")
+
+    def _check_thinking_is_unchanged(self, request):
+        for message in request["messages"]:
+            before = None
+            for block in message["content"]:
+                if seal := block.get("signature") or block.get("data"):
+                    wanted = self._shapes.get(seal)
+                    _require(wanted in (None, before), "thinking blocks cannot be modified")
+                before = block["type"] if seal or before else None
 
     def usage(self, request):
         whole = _without_bytes(request)[:-2]
-        if "cache_control" not in request:
+        if not (lives := _check_marks(request)):
             return {"input_tokens": len(whole) // 3}
         read = max((len(old) for old in self._cached if whole.startswith(old)), default=0) // 3
         self._cached = [*self._cached[-3:], whole]
@@ -266,6 +368,7 @@ class FakeAnthropic:
             "input_tokens": 3,
             "cache_read_input_tokens": read,
             "cache_creation_input_tokens": written,
+            "cache_creation": {f"ephemeral_{lives[-1]}_input_tokens": written},
         }
 
     def events(self, request, reply):
@@ -279,6 +382,8 @@ class FakeAnthropic:
         thoughts = 0
         for index, block in enumerate(reply["blocks"]):
             seal = _seal(request, len(request["messages"]), thoughts, block.get("thinking", ""))
+            # What stands before a later thought must stand there when it comes back.
+            self._shapes[seal] = reply["blocks"][index - 1]["type"] if thoughts else None
             thoughts += "thinking" in block["type"]
             start, deltas = _streamed(block, f"toolu_{len(self.requests)}_{index}", seal)
             yield "content_block_start", {"index": index, "content_block": start}
@@ -286,10 +391,10 @@ class FakeAnthropic:
                 yield "content_block_delta", {"index": index, "delta": delta}
             yield "content_block_stop", {"index": index}
         if not reply["fault"]:
-            yield (
-                "message_delta",
-                {"delta": {"stop_reason": reply["stop"]}, "usage": {"output_tokens": 10}},
-            )
+            searches = sum(block["type"] == "web_search_tool_result" for block in reply["blocks"])
+            usage = {"output_tokens": 10, "server_tool_use": {"web_search_requests": searches}}
+            ending = {"stop_reason": reply["stop"], **reply["ending"]}
+            yield "message_delta", {"delta": ending, "usage": usage}
             yield "message_stop", {}
         elif reply["fault"] == "error":
             yield "error", {"error": {"type": "overloaded_error", "message": "Overloaded"}}
@@ -303,7 +408,10 @@ def _streamed(block, call_id, seal):
         return [{"type": kind, field: whole[at : at + 7]} for at in range(0, len(whole), 7)]
 
     if block["type"] == "text":
-        return text(""), pieces("text_delta", "text", block["text"])
+        citations = [{"type": "citations_delta", "citation": c} for c in block.get("citations", ())]
+        return text(""), citations + pieces("text_delta", "text", block["text"])
+    if block["type"] == "web_search_tool_result":
+        return block, []
     if block["type"] == "redacted_thinking":
         return block | {"data": seal}, []
     if block["type"] == "thinking":
@@ -312,7 +420,7 @@ def _streamed(block, call_id, seal):
         return start, pieces("thinking_delta", "thinking", block["thinking"]) + signature
     given = block["input"]
     raw = given if isinstance(given, str) else json.dumps(given) if given else ""
-    return block | {"id": call_id, "input": {}}, pieces("input_json_delta", "partial_json", raw)
+    return {"id": call_id} | block | {"input": {}}, pieces("input_json_delta", "partial_json", raw)
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -330,38 +438,47 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         fake, body = self.server.fake, self.rfile.read(int(self.headers["content-length"]))
-        if (given := self.headers.get("authorization", "").removeprefix("Bearer ")) != KEY:
+        if self.path == "/token":  # Google's, where a service account's key is exchanged
+            return self._send(200, {}, {"access_token": KEY, "expires_in": 3600})
+        if not fake.is_authorized(self.path, self.headers, body):
             fake.requests.append(None)
+            given = self.headers.get("authorization", "").removeprefix("Bearer ")
             return self._fail(401, "authentication_error", f"invalid key {given}")
-        if len(body) > _MOST_REQUEST_BYTES:
+        if len(body) > fake.most_request_bytes:
             fake.refusals.append("request_too_large")
             return self._fail(413, "request_too_large", "Request exceeds the maximum size")
         try:
-            _require(self.path == "/v1/messages", "no such path")
-            request = fake.check(body, self.headers)
+            request = fake.read(self.path, self.headers, body)
+            fake.check(request, body, self.headers)
             _require(callable(fake.script) or fake.script, "the script has ended")
         except Refused as refusal:
             fake.refusals.append(str(refusal))
             return self._fail(400, "invalid_request_error", str(refusal))
         reply = fake.script(request) if callable(fake.script) else fake.script.pop(0)
         if "status" in reply:
-            return self._fail(reply["status"], reply["kind"], "Try later", reply["retry_after"])
+            return self._fail(
+                reply["status"], reply["kind"], reply["message"], reply["retry_after"]
+            )
         self.send_response(200)
-        self.send_header("content-type", "text/event-stream")
+        self.send_header("content-type", fake.stream_type)
         self.send_header("transfer-encoding", "chunked")
         self.end_headers()
         for name, data in fake.events(request, reply):
-            chunk = f"event: {name}\ndata: {json.dumps({'type': name} | data)}\n\n".encode()
+            chunk = fake.frame(name, data)
             self.wfile.write(b"%x\r\n%b\r\n" % (len(chunk), chunk))
         self.close_connection = reply["fault"] in ("drop", "hang")
         return self.wfile.write(b"" if self.close_connection else b"0\r\n\r\n")
 
     def _fail(self, status, kind, message, retry_after=None):
-        body = json.dumps({"type": "error", "error": {"type": kind, "message": message}}).encode()
+        headers, data = self.server.fake.error(status, kind, message)
+        self._send(status, headers | ({"retry-after": retry_after} if retry_after else {}), data)
+
+    def _send(self, status, headers, data):
+        body = json.dumps(data).encode()
         self.send_response(status)
         self.send_header("content-type", "application/json")
         self.send_header("content-length", str(len(body)))
-        if retry_after:
-            self.send_header("retry-after", retry_after)
+        for name, value in headers.items():
+            self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)

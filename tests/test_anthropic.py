@@ -141,7 +141,8 @@ async def test_a_refusal_or_an_overflow_fails_the_lane_and_runs_nothing(api, cla
 
 
 async def test_a_prompt_that_is_too_long_fails_with_that_reason(api, claude):
-    error = await failing(await claude(), context="word " * 200_000)
+    small = "anthropic:claude-haiku-4-5"
+    error = await failing(await claude(), context="word " * 200_000, model=small)
 
     assert error.details["reason"] == "overflow"
     assert api.refusals.pop() == "prompt is too long"
@@ -292,7 +293,8 @@ async def test_a_hundred_results_of_twenty_kilobytes_fit_the_context(
     api, claude, turns, calls, letter
 ):
     api.script = [turn(*[use("act")] * calls)] * turns + [DONE]
-    lane = await (await claude(counted(letter * 20_000)[0])).run("Go.", max_cycles=300)
+    node = await claude(counted(letter * 20_000)[0])
+    lane = await node.run("Go.", max_cycles=300, model="anthropic:claude-haiku-4-5")
 
     assert lane.result == "Done."
     results = [result for step in lane.sequence if step.type == "execute" for result in step.result]

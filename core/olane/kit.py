@@ -50,7 +50,7 @@ from olane._values.errors import (
     did_you_mean,
     logger,
 )
-from olane._values.fallback import model_names
+from olane._values.fallback import model_names, model_text
 from olane._values.files import FilesAside, as_file, describe, with_files
 from olane._values.forks import check_not_forked, detach_descriptor
 from olane._values.media_types import is_text
@@ -119,6 +119,7 @@ __all__ = [
     "logger",
     "model_names",
     "model_settings",
+    "model_text",
     "model_turn",
     "no_node",
     "now_ms",

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Awaitable, Callable, Iterable
 from contextvars import ContextVar
+from copy import copy
 from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any, Unpack, cast
@@ -73,7 +74,11 @@ async def check_recording(
     playback.model.context_tokens = context_tokens
     # Whichever model a tool names for a sub-lane, it gets the recording.
     names = {lane.state.start.model.partition(":")[0].lower() for lane in recorded.values()} - {""}
-    models = hookimpl(lambda: dict.fromkeys(names, lambda _: playback.model))
+
+    def recording(_: str, **settings: Any) -> Model:
+        return copy(playback.model) if settings else playback.model  # the host notes them on it
+
+    models = hookimpl(lambda: dict.fromkeys(names, recording))
     real_models = [info.name for info in Host().plugins if "olane_models" in info.hooks]
     async with Host(
         store="memory:",

@@ -7,7 +7,7 @@ import pytest
 
 import fake_anthropic
 from ecosystem import fake_responses
-from olane.plugins.models.anthropic import AnthropicModel
+from olane.plugins.models.anthropic import olane_models
 from olane.plugins.models.local import LocalModel
 from olane.plugins.models.openai import OpenAIModel, OpenAIResponsesModel
 from olane.records import Reply
@@ -42,15 +42,16 @@ class TestFunctionModel(ModelConformance):
 
 class TestAnthropicModel(ModelConformance):
     @pytest.fixture
-    def make_model(self, api):
+    def make_model(self, platform):
         def make(turns):
             turn, thought = fake_anthropic.turn, fake_anthropic.thinking("Let me see.")
-            api.script = _playing(
+            platform.script = _playing(
                 turns,
                 lambda text: turn(fake_anthropic.text(text)),
                 lambda *calls: turn(thought, *(fake_anthropic.use(*call) for call in calls)),
             )
-            return AnthropicModel()
+            provider, _, model = platform.model.partition(":")
+            return olane_models()[provider](model)
 
         return make
 

@@ -211,7 +211,7 @@ async def test_a_first_turn_too_long_for_the_context_does_not_end_the_thread(hos
     node = await agent(host, claude)
     claude.api.script = lambda _: claude.says("Go on.")
     with pytest.raises(LaneFailedError, match="no longer fits"):
-        await node.run("Look.", files=[pdf(content=b"(page)" * 200)], thread="t")
+        await node.run("Look.", files=[pdf(content=b"(page)" * 1000)], thread="t")
     assert (await node.run("Never mind.", thread="t")).result == "Go on."
     assert set(claude.api.refusals) == {"prompt is too long"}
     claude.api.refusals.clear()

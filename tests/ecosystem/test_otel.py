@@ -99,6 +99,12 @@ async def test_a_conversation_keeps_its_id_through_follow_ups_and_a_threads_turn
     assert {each["gen_ai.provider.name"] for each in chats} == {"openai"}
 
 
+async def test_a_provider_has_the_name_that_the_conventions_give_it(shop, spans):
+    async with shop([]) as node:
+        await node.run("Hi.", model=FunctionModel(lambda _: "Hi.", name="anthropic-bedrock:opus"))
+    assert spans()[1].attributes["gen_ai.provider.name"] == "aws.bedrock"
+
+
 async def test_each_try_of_a_fallback_order_is_a_span_of_its_own_model(shop, spans):
     down = FunctionModel(lambda _: ModelError("Busy.", retry_after=0), name="one:large")
     async with shop([]) as node:

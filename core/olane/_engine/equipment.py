@@ -21,8 +21,9 @@ from olane._schema.json import canonical, load_payload, to_json
 from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import ErrorCode, OlaneError
-from olane._values.fallback import model_names, objects_in
+from olane._values.fallback import FallbackModel, model_names, objects_in
 from olane._values.model import Model
+from olane._values.model_text import with_settings
 from olane._values.prompt_loader import PromptLoader
 from olane._values.secrets import without_secrets
 from olane.records import Json
@@ -53,8 +54,16 @@ class MissingError(OlaneError):
 
 
 def model_settings(model: Model | None) -> Json:
-    identity = model and model.identity()
+    identity = model and _identity(model)
     return _without_secrets(to_json(identity)) if identity else "{}"
+
+
+def _identity(model: Model) -> Mapping[str, Any]:
+    if isinstance(model, FallbackModel):
+        return {"models": [_identity(each) for each in model.models]}
+    if model.given_settings:
+        return {**model.identity(), "given_settings": model.given_settings}
+    return model.identity()
 
 
 @lru_cache(maxsize=64)
@@ -97,44 +106,52 @@ def find_model(state: LaneState, supplied: Objects, services: Services) -> Model
     names = model_names(state.model)
     of_each = load_payload(settings).get("models") if settings and len(names) > 1 else None
     if not (isinstance(of_each, list) and len(of_each) == len(names)):
-        return _find_one(state.model, settings, _models(state.model, state, supplied, services))
+        return _find_one(state.model, settings, _models(state, supplied, services), services)
     found: list[Model] = []
     for name, identity in zip(names, of_each, strict=True):
-        candidates = _models(name, state, supplied, services)
+        candidates = _models(state, supplied, services)
         # Two that differ only in their keys are recorded alike.
         unused_first = sorted(candidates, key=lambda each: any(each is one for one in found))
-        found.append(_find_one(name, canonical(identity).decode(), unused_first))
+        found.append(_find_one(name, canonical(identity).decode(), unused_first, services))
     return services.models.get(found)
 
 
-def _find_one(name: str, settings: Json | None, candidates: Iterable[Model]) -> Model:
-    namesake = None
-    for model in candidates:
-        if model.name != name:
-            continue
-        if settings is None or settings == model_settings(model):
-            return model
-        namesake = namesake or model
+def _find_one(
+    name: str, settings: Json | None, candidates: Iterable[Model], services: Services
+) -> Model:
+    def fits(model: Model) -> bool:
+        return model.name == name and (settings is None or settings == model_settings(model))
+
+    namesakes = [model for model in candidates if model.name == name]
+    if found := next(filter(fits, namesakes), None):
+        return found
+    given = load_payload(settings or "{}").get("given_settings")
+    why_not_made = ""
+    try:
+        made = services.models.get(with_settings(name, given if isinstance(given, dict) else {}))
+    except OlaneError as error:
+        why_not_made = f" It cannot be made from its name: {error}"
+    else:
+        if fits(made):
+            return made
+        namesakes.append(made)
+    namesake = next((model for model in namesakes if model.name == name), None)
     lack = "which is not here"
     if namesake:
         lack = f"with {settings}; here it has {model_settings(namesake)}"
     raise MissingError(
         f"It needs the model {name!r}, {lack}. Give that model to its node or its host, "
-        "or choose one with model= (--model) as you resume or follow it."
+        f"or choose one with model= (--model) as you resume or follow it.{why_not_made}"
     )
 
 
-def _models(name: str, state: LaneState, supplied: Objects, services: Services) -> Iterator[Model]:
+def _models(state: LaneState, supplied: Objects, services: Services) -> Iterator[Model]:
     nodes = services.router.registry.nodes
     # A sub-lane or a follow-up may have its model from another node.
     sources = [supplied, node_defaults(state.start.node, services)]
     for source in (*sources, *(node.olane_defaults for node in nodes.values())):
         yield from objects_in(source.get("model"))
     yield from services.models.all()
-    try:
-        yield services.models.get(name)
-    except OlaneError:
-        return
 
 
 def find_capabilities(state: LaneState, supplied: Objects, services: Services) -> CapabilitySet:

@@ -16,9 +16,10 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import to_jsonable
 from olane._schema.schema import Schema
 from olane._values.errors import did_you_mean, invalid_parameters
-from olane._values.fallback import SEPARATOR, ModelChoice
+from olane._values.fallback import SEPARATOR, ModelChoice, model_names
 from olane._values.files import File
 from olane._values.model import Model
+from olane._values.model_text import split_settings
 from olane._values.money import to_nanodollars
 from olane._values.prompt_loader import PromptLoader
 from olane._values.type_variables import Output as Output
@@ -219,6 +220,9 @@ def options_as_json(options: LaneOptions) -> dict[str, Any]:
     model = given.get("model")
     if isinstance(model, (list, tuple)) and all(isinstance(each, str) for each in model):
         given["model"] = SEPARATOR.join(model)
+    if isinstance(given.get("model"), str):
+        for text in model_names(given["model"]):
+            split_settings(text)  # which refuses a secret, before it is sent or kept
     schema = output_schema(given.get("output"))
     for name in sorted(OBJECT_OPTIONS.intersection(given) - {"use_stream"}):
         is_data = not schema.validators if schema and name == "output" else given[name] in ([], ())

@@ -45,7 +45,10 @@ def olane_stores(host: "Host") -> Mapping[str, Callable[[str], Store]]:
 
 @_hookspec
 def olane_models(host: "Host") -> Mapping[str, Callable[[str], Model]]:
-    """By provider, a function from the text after `provider:` to a model."""
+    """By provider, a function from the text after `provider:` to a model.
+
+    Settings that follow the name are its keyword arguments. They may be a remote caller's.
+    """
 
 
 @_hookspec

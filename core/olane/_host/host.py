@@ -77,7 +77,9 @@ class Host:
         self._prompt_loader = prompt_loader
         self._max_lanes = max_lanes
         self._plugins = Plugins(self, plugins, only, disable)
-        self._models = HostModels(model, self._make_model, partial(self._default, "model"))
+        self._models = HostModels(
+            model, partial(self._factory, "model"), partial(self._default, "model")
+        )
         self._node_models: list[Model] = []
         self._transport: Transport | None = None
         self._opened: tuple[Supervisor, LaneManager] | None = None
@@ -220,10 +222,6 @@ class Host:
                 ErrorCode.NOT_CONFIGURED,
             )
         return factories[name]
-
-    def _make_model(self, name: str) -> Model:
-        model: Model = self._factory("model", name)(name.partition(":")[2].strip())
-        return model
 
     def model(self, wanted: ModelChoice | None = None, *, node: str | None = None) -> Model:
         """The model of this name, or the default one. A `node`'s own models are looked at first."""

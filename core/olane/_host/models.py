@@ -2,23 +2,34 @@
 
 import os
 from collections.abc import Callable, Sequence
+from copy import deepcopy
+from typing import Any
 
-from olane._values.errors import invalid_parameters
-from olane._values.fallback import FallbackModel, ModelChoice, members_of, model_names, objects_in
+from olane._values.errors import ErrorCode, OlaneError, invalid_parameters
+from olane._values.fallback import (
+    FallbackModel,
+    ModelChoice,
+    members_of,
+    model_names,
+    model_text,
+    objects_in,
+)
 from olane._values.model import Model
+from olane._values.model_text import split_settings
 from olane._values.outages import Outages
+from olane._values.secrets import redacted_message
 
 
 class HostModels:
     def __init__(
         self,
         default: ModelChoice | None,
-        make: Callable[[str], Model],
+        factory_for: Callable[[str], Callable[..., Model]],
         choose_default: Callable[[], str],
     ) -> None:
         self._default = default
         self._given = list(objects_in(default))
-        self._make = make
+        self._factory_for = factory_for
         self._choose_default = choose_default
         self._by_name: dict[str, Model] = {}
         self._outages = Outages()
@@ -55,15 +66,31 @@ class HostModels:
             found.append(next(iter(unused or namesakes), None) or self._made(name))
         return found
 
-    def _made(self, name: str) -> Model:
-        if name not in self._by_name:
-            model = self._make(str(name))
-            self._by_name[name] = self._by_name.setdefault(model.name, model)
-        return self._by_name[name]
+    def _made(self, text: str) -> Model:
+        if text not in self._by_name:
+            model = self._make(*split_settings(str(text)))
+            self._by_name[text] = self._by_name.setdefault(model_text(model), model)
+        return self._by_name[text]
+
+    def _make(self, name: str, settings: dict[str, Any]) -> Model:
+        factory = self._factory_for(name)
+        after_provider = name.partition(":")[2].strip()
+        if not settings:
+            return factory(after_provider)
+        try:
+            model = factory(after_provider, **deepcopy(settings))
+        except (AttributeError, TypeError, ValueError) as error:
+            raise OlaneError(
+                f"The model {name!r:.100} does not take these settings. {redacted_message(error)}",
+                ErrorCode.NOT_CONFIGURED,
+            ) from None
+        model.given_settings = settings
+        return model
 
     def has(self, model: ModelChoice) -> bool:
         return all(
-            any(each is given for given in self._given) or each is self._by_name.get(each.name)
+            any(each is given for given in self._given)
+            or each is self._by_name.get(model_text(each))
             for each in objects_in(model)
         )
 

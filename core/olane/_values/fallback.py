@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from olane._values.errors import ErrorCode, ModelError, OlaneError, is_transient
 from olane._values.model import Conversation, Delta, Message, Model
+from olane._values.model_text import with_settings
 from olane._values.outages import Outages
 from olane._values.secrets import redacted_message
 from olane.records import Attachment, Notice, Reply
@@ -27,6 +28,12 @@ def model_names(name: str) -> list[str]:
 
 def members_of(model: Model) -> Sequence[Model]:
     return model.models if isinstance(model, FallbackModel) else (model,)
+
+
+def model_text(model: Model) -> str:
+    """What to give a host for this model: its name, with any settings that came with that."""
+    texts = (with_settings(each.name, each.given_settings) for each in members_of(model))
+    return SEPARATOR.join(texts)
 
 
 def objects_in(choice: ModelChoice | None) -> Iterator[Model]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
+from types import MappingProxyType
 from typing import Any, Self, TypeAlias
 
 from attrs import define, evolve, field, frozen
@@ -91,6 +92,8 @@ class Model(ABC):
     context_tokens: int = 200_000
     price: Price | None = None
     """Without one, the host's plugins are asked for the price of this `name`."""
+    given_settings: Mapping[str, Any] = MappingProxyType({})
+    """Those that came with its name. The host sets this, and makes the model again from it."""
 
     def identity(self) -> Mapping[str, Any]:
         """What tells this model from another of its name, such as its endpoint. Never a key."""

@@ -8,6 +8,8 @@ from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, ReadResult, name_of
 
 ALWAYS_SHOWN = 400
+# In characters. Each later turn pays for them again, however large the window.
+_MOST_IN_A_TURN = 37_500
 
 
 async def allowance(runner: Runner, calls: int) -> int:
@@ -18,7 +20,7 @@ async def allowance(runner: Runner, calls: int) -> int:
     """
     window = runner.model.context_tokens
     room = (window // 2 - (await history_of(runner)).tokens) * 3
-    return max(room // 8 // calls, window // 200, ALWAYS_SHOWN)
+    return max(min(room // 8, _MOST_IN_A_TURN) // calls, window // 200, ALWAYS_SHOWN)
 
 
 async def excerpt(runner: Runner, text: str, size: int, call: str | None, start: int = 0) -> str:

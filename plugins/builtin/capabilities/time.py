@@ -20,6 +20,7 @@ from olane.kit import (
     Tool,
     load_payload,
     model_settings,
+    model_text,
     now_ms,
 )
 from olane.plugins.capabilities._loaders import prompts_of
@@ -182,12 +183,13 @@ def _rules_of(runner: Runner, host: Host) -> LaneOptions:
     }
     of_node = host.nodes[start.node].olane_defaults
     if state.model and ("model" in named or "model" not in of_node):  # a workflow has none
-        if settings_of_model(host, start.node, state.model) != model_settings(runner.model):
+        model = model_text(runner.model)
+        if settings_of_model(host, start.node, model) != model_settings(runner.model):
             message = f"No later lane could have this lane's model, {state.model!r}."
             raise OlaneError(
                 f"{message} Make it the node's or the host's.", ErrorCode.NOT_CONFIGURED
             )
-        rules["model"] = state.model
+        rules["model"] = model
     # `schedule` refuses what is an object here, since no occurrence could have it.
     if "instructions" in named:
         rules["instructions"] = runner.equipment.instructions or state.definition.instructions

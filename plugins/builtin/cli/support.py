@@ -45,7 +45,7 @@ def model_option(help: str) -> Callable[[Command], Command]:
     def as_given(_context: click.Context, _option: click.Parameter, names: Sequence[str]) -> Any:
         return list(names) if len(names) > 1 else next(iter(names), None)
 
-    help = f"{help} Repeat it for a fallback order."
+    help = f"{help} With settings: 'NAME max_tokens=500'. Repeat it for a fallback order."
     return click.option("--model", metavar="M", multiple=True, callback=as_given, help=help)
 
 

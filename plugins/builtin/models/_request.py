@@ -155,9 +155,8 @@ class GrowingPrompt(ABC, Generic[Encoded, Sender]):
             self._is_users_turn = False
 
     def _encode_reply(self, index: int, reply: Reply) -> None:
-        is_foreign = bool(self._model_name) and reply.model not in ("", self._model_name)
         is_unfit = self.native_is_signed and (index < self._signed_from or self._files.refused)
-        if is_foreign or is_unfit:
+        if is_unfit or self._is_foreign(reply):
             # A paused turn can be taken up only from its native form.
             reply = replace(reply, native=None, stop="end")
         self._open_ids = self.ids_for(reply)
@@ -165,6 +164,9 @@ class GrowingPrompt(ABC, Generic[Encoded, Sender]):
             self._let_the_user_speak()
             self._add(messages)
             self._is_users_turn = reply.stop != "paused"
+
+    def _is_foreign(self, reply: Reply) -> bool:
+        return bool(self._model_name) and reply.model not in ("", self._model_name)
 
     def _let_the_user_speak(self) -> None:
         """A given history may start with the assistant, and a fork may end with it."""
@@ -208,8 +210,11 @@ class GrowingRequest(GrowingPrompt[dict[str, Any], Post]):
             self._body += b"" if self._body.endswith(b"[") else b","
             self._body += json_bytes(message)
 
+    def _text(self) -> bytes:
+        return b"".join((self._body, b"]}"))
+
     async def _post(self, post: Post) -> Reply:
-        text = b"".join((self._body, b"]}"))
+        text = self._text()
         files = {place.file.data: place.file for place in self._files.shown}
         if not files:
             return await post(text, {})

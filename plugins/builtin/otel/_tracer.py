@@ -25,6 +25,14 @@ from olane.plugins.otel import _content
 from olane.records import Reply, Usage
 
 Finish: TypeAlias = Callable[[Any], object]
+# The conventions' names, where they differ from ours.
+_PROVIDERS = {
+    "anthropic-batch": "anthropic",
+    "anthropic-bedrock": "aws.bedrock",
+    "anthropic-foundry": "anthropic",
+    "anthropic-vertex": "gcp.vertex_ai",
+    "openai-responses": "openai",
+}
 
 
 class GenAiTracer(Tracer):
@@ -164,7 +172,7 @@ def _is_the_lanes_workflow(call: Call) -> bool:
 def _of_model(lane: LaneView, name: str = "") -> dict[str, Any]:
     provider, _, model = (name or model_names(lane.state.model)[0]).partition(":")
     return {
-        "gen_ai.provider.name": provider.removesuffix("-responses").removesuffix("-batch"),
+        "gen_ai.provider.name": _PROVIDERS.get(provider, provider),
         "gen_ai.request.model": re.split("@https?://", model)[0] or provider,
         **_of_lane(lane),
     }

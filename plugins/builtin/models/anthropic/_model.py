@@ -1,155 +1,153 @@
 """Claude, through the official SDK."""
 
-import os
-import re
+import json
+import logging
 from collections.abc import Callable, Mapping
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import cache, cached_property, partial
+from typing import Any
 
-from olane import Conversation, Delta, ErrorCode, ModelError
+from olane import Conversation, Delta, ErrorCode, ModelError, OlaneError
 from olane.kit import redacted_message
-from olane.plugins.models._files import FileRefusedError, is_about_a_file
 from olane.plugins.models._request import Body, cached_request
-from olane.plugins.models._shared import (
-    SdkModel,
-    check_key,
-    check_settings,
-    pause_after,
-    refusal_code,
-    without_credentials,
-    without_keys,
+from olane.plugins.models._shared import SdkModel
+from olane.plugins.models.anthropic._errors import (
+    check_credentials,
+    failure_to_ask,
+    overflow_or_raise,
 )
+from olane.plugins.models.anthropic._family import family_of
+from olane.plugins.models.anthropic._platforms import Bedrock, Client, Platform, platform_of
 from olane.plugins.models.anthropic._reply import StreamAccumulator
 from olane.plugins.models.anthropic._request import Request
+from olane.plugins.models.anthropic._settings import checked_settings
+from olane.plugins.prices import context_window
 from olane.records import Attachment, Reply
 
-if TYPE_CHECKING:
-    import anthropic
-
 DEFAULT_MODEL = "claude-sonnet-5-6"
-_ANTHROPIC = "https://api.anthropic.com"
-_NO_KEY = "Anthropic needs a key. Set ANTHROPIC_API_KEY."
-_OVERFLOW = re.compile("prompt is too long|context (limit|window)")
-_TRANSIENT_ERRORS = ("overloaded_error", "api_error", "rate_limit_error", "timeout_error")
 
 
-class AnthropicModel(SdkModel["anthropic.AsyncAnthropic"]):
-    """`settings` go into each request as they are: `thinking`, `output_config`, `max_tokens`.
+class AnthropicModel(SdkModel[Client]):
+    """`settings` are the API's, such as `thinking` and `max_tokens`, and `hosted_tools`.
 
-    Without a `client`, the SDK makes one from `ANTHROPIC_API_KEY` and `ANTHROPIC_BASE_URL`.
+    `client` is any async client of the SDK. Without one, it is made from the environment.
     """
 
     def __init__(
         self,
         model: str = "",
         *,
-        client: "anthropic.AsyncAnthropic | None" = None,
-        context_tokens: int = 200_000,
+        client: "Client | None" = None,
+        context_tokens: int | None = None,
+        _platform: Platform | None = None,
         **settings: Any,
     ) -> None:
-        check_settings(settings, "AsyncAnthropic")
+        self._platform = _platform or platform_of(client)
         super().__init__(client and client.with_options(max_retries=0))
-        self._settings = {"model": model or DEFAULT_MODEL, "max_tokens": 32_000, **settings}
-        self.name = f"anthropic:{self._settings['model']}"
-        self.context_tokens = context_tokens
+        if not model and isinstance(self._platform, Bedrock):
+            message = "Name the model or the inference profile: anthropic-bedrock:MODEL_ID."
+            raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
+        self._settings = checked_settings(model or DEFAULT_MODEL, settings, self._platform)
+        self.name = f"{self._platform.provider}:{self._settings['model']}"
+        if context_tokens is not None and not (type(context_tokens) is int and context_tokens > 0):
+            message = f"context_tokens must be a whole number above 0, got {context_tokens!r:.80}."
+            raise OlaneError(message, ErrorCode.NOT_CONFIGURED)
+        self._given_context_tokens = context_tokens
 
     @cached_property
-    def _url(self) -> str | None:
-        """Read once, so that requests go where the journal says that they do."""
-        return str(self._given.base_url) if self._given else os.environ.get("ANTHROPIC_BASE_URL")
+    def context_tokens(self) -> int:  # type: ignore[override]
+        """Looked up on first use, since the published table is slow to load."""
+        known = self._given_context_tokens or context_window(self.name)
+        return known or family_of(self._settings["model"]).context_tokens
 
     def identity(self) -> Mapping[str, Any]:
-        endpoint = without_credentials(self._url or _ANTHROPIC)
-        where = {"endpoint": endpoint, **self._route}
-        return {**where, "context_tokens": self.context_tokens, **self._settings}
+        identity = {**self._platform.identity(), **self._route, **self._settings}
+        # A window that is looked up may differ between two hosts that have the same model.
+        if self._given_context_tokens:
+            identity["context_tokens"] = self._given_context_tokens
+        return identity
 
-    def _new_client(self) -> "anthropic.AsyncAnthropic":
+    def _new_client(self) -> Client:
         import anthropic
 
         try:
-            return anthropic.AsyncAnthropic(base_url=self._url or None, max_retries=0)
-        except anthropic.AnthropicError as error:
-            raise ModelError(f"{_NO_KEY} {error}", ErrorCode.INVALID_CREDENTIALS) from None
+            return self._platform.new_client()
+        except (anthropic.AnthropicError, ValueError) as error:
+            platform = self._platform
+            message = f"{platform.title} needs a key. Set {platform.credentials}."
+            raise ModelError(
+                f"{message} {redacted_message(error)}", ErrorCode.INVALID_CREDENTIALS
+            ) from None
 
     def check_file(self, file: Attachment) -> None:
-        Request.limits.check(file)
+        self._platform.limits.check(file)
+
+    def _new_request(self, conversation: Conversation, *, stream: bool = True) -> Request:
+        _warn_once_if_deprecated(self._settings["model"])
+        return Request(
+            conversation,
+            self._settings,
+            stream=stream,
+            model_name=self.name,
+            limits=self._platform.limits,
+        )
 
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         client = await self._client()
-        _check_key(client)
-        make = partial(Request, conversation, self._settings, model_name=self.name)
-        request = cached_request(self, conversation, make)
-        return await request.send(partial(_post, client, emit))
+        check_credentials(client)
+        request = cached_request(self, conversation, partial(self._new_request, conversation))
+        return await request.send(partial(self._post, client, emit))
 
+    async def _post(
+        self, client: Client, emit: Callable[[Delta], None], body: Body, headers: dict[str, str]
+    ) -> Reply:
+        import anthropic
 
-async def _post(
-    client: "anthropic.AsyncAnthropic",
-    emit: Callable[[Delta], None],
-    body: Body,
-    headers: dict[str, str],
-) -> Reply:
-    import anthropic
-
-    accumulator = StreamAccumulator(emit)
-    try:
         # `messages.stream` would copy and encode the whole history again on every turn.
-        stream = await client.post(
-            "/v1/messages",
-            cast_to=object,
-            content=body,
-            options={"headers": headers},
-            stream=True,
-            stream_cls=anthropic.AsyncStream[Any],
+        payload: dict[str, Any] = {"content": body}
+        if type(client) is not anthropic.AsyncAnthropic:
+            # The clients of the clouds rewrite and sign a request, so they need it as data.
+            payload = {"body": await _as_data(body)}
+            headers = {name: v for name, v in headers.items() if name != "Content-Length"}
+            if not self._platform.has_automatic_caching:
+                _mark_the_last_block(payload["body"])
+        accumulator = StreamAccumulator(emit)
+        stream = None
+        try:
+            stream = await client.post(
+                "/v1/messages",
+                cast_to=object,
+                options={"headers": headers},
+                stream=True,
+                stream_cls=anthropic.AsyncStream[Any],
+                **payload,
+            )
+            async with stream:
+                async for event in stream:
+                    accumulator.add(event)
+        except anthropic.APIStatusError as error:
+            return overflow_or_raise(error, client, has_files=not isinstance(body, bytes))
+        except OlaneError:
+            raise
+        except Exception as error:
+            raise failure_to_ask(error, client, was_answered=stream is not None) from None
+        return accumulator.reply()
+
+
+async def _as_data(body: Body) -> Any:
+    return json.loads(body if isinstance(body, bytes) else b"".join([part async for part in body]))
+
+
+def _mark_the_last_block(request: dict[str, Any]) -> None:
+    """It has the same effect as a `cache_control` at the top."""
+    if mark := request.pop("cache_control", None):
+        request["messages"][-1]["content"][-1]["cache_control"] = mark
+
+
+@cache
+def _warn_once_if_deprecated(model: str) -> None:
+    from anthropic.resources.messages import messages
+
+    if end := getattr(messages, "DEPRECATED_MODELS", {}).get(model):
+        logging.getLogger("olane").warning(
+            "The model %s is deprecated, and ends on %s.", model, end
         )
-        async with stream:
-            async for event in stream:
-                accumulator.add(event)
-    except anthropic.APIStatusError as error:
-        return overflow_or_raise(error, client, has_files=not isinstance(body, bytes))
-    except anthropic.APIConnectionError as error:
-        message = f"Anthropic could not be reached. {error.message.removesuffix('.')}."
-        raise ModelError(message, ErrorCode.FAILED_TO_DIAL_TARGET, retry_after=0) from None
-    except ValueError as error:
-        cause = _without_keys(redacted_message(error), client)
-        raise ModelError(f"Anthropic's stream was malformed: {cause}.", retry_after=0) from None
-    return accumulator.reply()
-
-
-def overflow_or_raise(
-    error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic", *, has_files: bool
-) -> Reply:
-    """What a refused request means for its lane."""
-    if _OVERFLOW.search(error.message):
-        return Reply(stop="overflow")
-    if has_files and is_about_a_file(error.status_code, error.message):
-        raise FileRefusedError(_refusal(error, client).message) from None
-    if error.status_code == 413:
-        return Reply(stop="overflow")
-    raise _refusal(error, client) from None
-
-
-def _check_key(client: "anthropic.AsyncAnthropic") -> None:
-    key = (client.api_key or client.auth_token or "").strip()
-    if not (key or client.credentials):
-        raise ModelError(_NO_KEY, ErrorCode.INVALID_CREDENTIALS)
-    check_key(key)
-
-
-def _refusal(error: "anthropic.APIStatusError", client: "anthropic.AsyncAnthropic") -> ModelError:
-    status, headers = error.status_code, error.response.headers
-    body = error.body.get("error") if isinstance(error.body, dict) else None
-    details = body if isinstance(body, dict) else {}
-    said = _without_keys(str(details.get("message") or error.message), client)[:500].removesuffix(
-        "."
-    )
-    if status in (401, 403):
-        message = f"Anthropic refused the API key ({status}: {said}). Check ANTHROPIC_API_KEY."
-        return ModelError(message, ErrorCode.INVALID_CREDENTIALS)
-    pause = pause_after(status, headers, is_transient=details.get("type") in _TRANSIENT_ERRORS)
-    message = f"Anthropic answered {details.get('type', 'with an error')} ({status}): {said}."
-    code = refusal_code(status, is_unpaid="credit balance" in said or "usage limit" in said)
-    return ModelError(message, code, retry_after=pause)
-
-
-def _without_keys(text: str, client: "anthropic.AsyncAnthropic") -> str:
-    return without_keys(text, client.api_key, client.auth_token)

@@ -3,13 +3,13 @@
 import asyncio
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from olane import Conversation, Delta, ErrorCode, ModelError
 from olane.kit import ModelTurn, model_turn
 from olane.plugins.models._request import Body
-from olane.plugins.models.anthropic._model import AnthropicModel, _check_key
-from olane.plugins.models.anthropic._request import Request
+from olane.plugins.models.anthropic._errors import check_credentials
+from olane.plugins.models.anthropic._model import AnthropicModel
 from olane.plugins.models.anthropic_batch._api import Api, ApiError, request_line
 from olane.plugins.models.anthropic_batch._collector import COLLECTOR, Collector
 from olane.plugins.models.anthropic_batch._outcomes import reply_of, reply_to_refusal
@@ -38,7 +38,7 @@ class AnthropicBatchModel(AnthropicModel):
     ) -> None:
         if "speed" in settings:
             raise TypeError("speed is not a setting of a batch, which has no fast mode.")
-        if client and not hasattr(client.messages, "batches"):
+        if client and not getattr(client.messages, "batches", None):
             raise TypeError(f"{type(client).__name__} has no Message Batches. Use anthropic:MODEL.")
         super().__init__(model, client=client, **settings)
         self.name = self.name.replace("anthropic:", "anthropic-batch:", 1)
@@ -49,10 +49,10 @@ class AnthropicBatchModel(AnthropicModel):
     async def reply(self, conversation: Conversation, emit: Callable[[Delta], None]) -> Reply:
         turn = model_turn()
         ask = _batch_turn(turn).ask if turn else _ask_with_no_lane
-        client = await self._client()
-        _check_key(client)
+        client = cast("anthropic.AsyncAnthropic", await self._client())
+        check_credentials(client)
         # Not kept in the conversation's cache, since the lane is about to leave the memory.
-        request = Request(conversation, self._settings, model_name=self.name, stream=False)
+        request = self._new_request(conversation, stream=False)
         outline = digest(
             self.name,
             [tool.name for tool in conversation.tools],

@@ -6,7 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 from olane import Delta, ModelError
-from olane.plugins.models.anthropic._model import overflow_or_raise
+from olane.plugins.models.anthropic._errors import overflow_or_raise
 from olane.plugins.models.anthropic._reply import StreamAccumulator
 from olane.plugins.models.anthropic_batch._api import Api, Refusal
 from olane.records import Reply, Usage
