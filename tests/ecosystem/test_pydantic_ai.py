@@ -440,12 +440,18 @@ async def test_settings_are_sent_and_the_identity_has_no_key(server):
 def test_what_cannot_work_is_refused_at_construction(server):
     from pydantic_ai import WebSearchTool
 
-    server.model(bedrock_request_metadata={"team": "shop"})
+    server.model(
+        bedrock_request_metadata={"team": "shop"}, temperature=1, cache={"retention": "1h"}
+    )
     with pytest.raises(TypeError, match="Did you mean temperature"):
         server.model(temprature=1)
     for name in ("seed", "google_safety_settings", "max_retries", "api_key"):
         with pytest.raises(TypeError, match=name):
             server.model(**{name: 1})
+    wrong = {"thinking": "lwo", "max_tokens": "many", "context_tokens": 0, "hosted_tools": "web"}
+    for name, value in wrong.items():
+        with pytest.raises(TypeError, match=name):
+            server.model(**{name: value})
     with pytest.raises(TypeError, match="does not host WebSearchTool"):
         server.model(hosted_tools=[WebSearchTool()])
 
@@ -622,3 +628,27 @@ async def test_a_hosted_mcp_servers_token_is_in_no_identity_and_no_error(openai_
         await model.close()
     assert "example.com" in str(model.identity())
     assert "hidden" not in str(model.identity())
+
+
+@on("gemini")
+async def test_settings_in_the_name_reach_a_host_that_knows_only_the_journal(
+    server, monkeypatch, tmp_path
+):
+    @tool(requires_approval=True)
+    def pay() -> str:
+        """Pay."""
+        return "Paid."
+
+    monkeypatch.setenv("GOOGLE_API_KEY", KEY)
+    monkeypatch.setenv("GOOGLE_GEMINI_BASE_URL", server.url)
+    server.script = [[("pay", {})], "Done."]
+    name = 'pydantic-ai:google:gemini-3.8-flash max_tokens=500 hosted_tools=[{"kind":"web_search"}]'
+    store = f"sqlite:///{tmp_path / 'lanes.db'}"
+    async with Host(model=name, store=store) as host:
+        lane = await (await host.start(LaneNode("o://shop", tools=[pay]))).run("Pay.")
+    async with Host(store=store, adopt=False) as host:
+        await host.start(LaneNode("o://shop", tools=[pay]))
+        await (await host.lanes.load(lane.id)).approve()
+        assert (await host.lanes.resume(lane.id)).result == "Done."
+    assert server.requests[1]["generationConfig"]["maxOutputTokens"] == 500
+    assert any("googleSearch" in each for each in server.requests[1]["tools"])

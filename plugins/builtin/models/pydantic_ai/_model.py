@@ -8,7 +8,6 @@ from typing import Any, cast
 from pydantic_ai import models
 from pydantic_ai.direct import model_request, model_request_stream
 from pydantic_ai.messages import ModelMessage
-from pydantic_ai.native_tools import AbstractNativeTool
 from pydantic_ai.settings import ModelSettings
 
 from olane import Conversation, Delta, Model
@@ -19,7 +18,12 @@ from olane.plugins.models.pydantic_ai._errors import as_model_error, is_overflow
 from olane.plugins.models.pydantic_ai._files import file_limits
 from olane.plugins.models.pydantic_ai._reply import ReplyReader
 from olane.plugins.models.pydantic_ai._request import Request
-from olane.plugins.models.pydantic_ai._settings import check_hosted_tools, check_settings, recorded
+from olane.plugins.models.pydantic_ai._settings import (
+    HostedTool,
+    check_settings,
+    checked_hosted_tools,
+    recorded,
+)
 from olane.plugins.prices import context_window
 from olane.records import Attachment, Reply
 
@@ -29,25 +33,26 @@ _UNKNOWN_CONTEXT_TOKENS = 128_000
 class PydanticAIModel(Model):
     """`model` is `PROVIDER:MODEL` or a pydantic-ai model. `settings` are its `ModelSettings`.
 
-    `hosted_tools` are pydantic-ai's native tools, such as `WebSearchTool()`.
+    `hosted_tools` are pydantic-ai's native tools, such as `WebSearchTool()`, or their fields.
     """
 
     def __init__(
         self,
         model: str | models.Model,
         *,
-        hosted_tools: Sequence[AbstractNativeTool] = (),
+        hosted_tools: Sequence[HostedTool] = (),
         context_tokens: int | None = None,
         **settings: Any,
     ) -> None:
+        if context_tokens is not None and (type(context_tokens) is not int or context_tokens < 1):
+            raise TypeError(f"context_tokens must be a positive integer, got {context_tokens!r}.")
         self._given = model
         built = _providers.build(model)
         model_id = model if isinstance(model, str) else built.model_id
         self.name = f"pydantic-ai:{model_id}"
         check_settings(built, settings)
-        check_hosted_tools(built, hosted_tools)
         self._settings = {**(built.settings or {}), **settings}
-        self._hosted_tools = list(hosted_tools)
+        self._hosted_tools = checked_hosted_tools(built, hosted_tools)
         self._limits = file_limits(built)
         self.context_tokens = (
             context_tokens
