@@ -136,7 +136,7 @@ FAULTS = {
         )
     ],
     "a turn does not wait behind one that was cancelled in the queue": [
-        Edit("_lanes/threads.py", "if not earlier.state.is_queued:", "if True:")
+        Edit("_lanes/threads.py", "if not earlier.state.was_withdrawn:", "if True:")
     ],
     "a cancel in time gets an intent past its guardrail": [
         Edit("plugins/capabilities/_past.py", "if not is_unjudged or", "if True or")
