@@ -17,6 +17,7 @@ from olane.records import Usage
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider, TieredPrices
 
+_CLOUDS = {"anthropic-bedrock": "aws", "anthropic-vertex": "google", "anthropic-foundry": "azure"}
 _BEDROCK_ID = re.compile(r"([a-z-]+\.)?anthropic\.")
 
 
@@ -32,7 +33,7 @@ def context_window(name: str) -> int | None:
 
 
 def published_price(name: str, identity: Mapping[str, Any]) -> Price | None:
-    found = find(name, str(identity.get("endpoint", "")))
+    found = find(name, str(identity.get("endpoint") or ""))
     if found is None:
         return None
     provider, model = found
@@ -106,7 +107,7 @@ def find(name: str, endpoint: str = "") -> "tuple[Provider, ModelInfo] | None":
     table = get_snapshot()
     server = url or endpoint
     provider = next((each for each in table.providers if re.match(each.api_pattern, server)), None)
-    if url and provider is None:
+    if provider is None and (url or (endpoint and vendor == "openai")):
         return None  # on an unknown server, a model's name says nothing of its price or its size
     try:
         return table.find_provider_model(model, provider, vendor, None)
@@ -120,7 +121,9 @@ def _parts_of(name: str) -> tuple[str, str, str]:
     if vendor == "pydantic-ai":
         vendor, _, model = model.partition(":")
     model, *urls = re.split(r"@(?=https?://)", model, maxsplit=1, flags=re.IGNORECASE)
-    if vendor.startswith("anthropic"):
+    if vendor in _CLOUDS:
+        vendor = _CLOUDS[vendor]
+    elif vendor.startswith("anthropic"):
         vendor = "aws" if _BEDROCK_ID.match(model) else "anthropic"
     elif vendor.startswith("openai"):
         vendor = "openai"
