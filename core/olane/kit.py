@@ -2,6 +2,7 @@
 
 from olane._engine.call_request import CallRequest
 from olane._engine.capability import Draft
+from olane._engine.client_tools import client_tools_of
 from olane._engine.equipment import model_settings
 from olane._engine.lane_call import LaneCall
 from olane._engine.model_turn import ModelTurn, model_turn
@@ -105,6 +106,7 @@ __all__ = [
     "check_not_forked",
     "child_id",
     "cid_text",
+    "client_tools_of",
     "describe",
     "detach_descriptor",
     "did_you_mean",

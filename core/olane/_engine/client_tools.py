@@ -11,7 +11,7 @@ from olane._schema.schema import Schema
 from olane._values.address import CAPABILITIES
 from olane._values.errors import invalid_parameters
 from olane._values.files import with_files
-from olane.records import ToolSpec
+from olane.records import Start, ToolSpec
 
 if TYPE_CHECKING:
     from olane._engine.lane_call import LaneCall
@@ -52,6 +52,18 @@ def checked_specs(given: Sequence[Any], taken: Collection[str]) -> tuple[ToolSpe
             raise invalid_parameters(f"The lane already has a tool {spec.name!r}. Rename yours.")
         specs[spec.name] = spec
     return tuple(specs.values())
+
+
+def client_tools_of(start: Start) -> list[dict[str, Any]]:
+    """The option as it was given, for another lane of the same request."""
+    return [
+        {
+            "name": spec.name,
+            "description": spec.description,
+            "parameters": load_payload(spec.schema),
+        }
+        for spec in start.client_tools
+    ]
 
 
 def _spec(given: Any) -> ToolSpec:

@@ -9,6 +9,7 @@ from olane._journal import version1
 from olane._journal.keys import call_order, outer_key
 from olane._journal.spending import Spending
 from olane._journal.steps import WORKFLOW, CallState, Step, result_text
+from olane._schema.json import load_payload
 from olane._values.errors import ErrorCode, OlaneError
 from olane._values.media_types import is_text
 from olane._values.model import Answer, Conversation, Message
@@ -149,7 +150,10 @@ class LaneState:
     @property
     def was_turned_away(self) -> bool:
         """Whether a guardrail refused its intent, which is then no part of its conversation."""
-        return self.last_status.reason == "guardrail" and not self.was_answered
+        if self.last_status.reason != "guardrail":
+            return False
+        config = load_payload(self.config)  # a handoff says there what became of its sub-lane
+        return not self.was_answered or (isinstance(config, dict) and "turned_away" in config)
 
     @property
     def was_answered(self) -> bool:

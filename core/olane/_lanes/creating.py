@@ -148,7 +148,7 @@ class NewLane:
             return None
         if thread or self._is_a_fork or not self._follows:
             return thread
-        return await turns.thread_that_ends_with(self._supervisor.store, self._follows)
+        return await turns.thread_that_ends_with(self._supervisor, self._follows)
 
     async def _store_as_a_turn(self, plan: Plan, thread: str, state: _State) -> TrackedLane:
         supervisor = self._supervisor

@@ -7,6 +7,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from olane._engine import forking
+from olane._engine.client_tools import client_tools_of
 from olane._engine.rules import Plan
 from olane._engine.sub_lanes import REQUEST_OF_A_FORK
 from olane._journal.state import LaneState
@@ -33,19 +34,11 @@ def check_request(options: Mapping[str, Any]) -> None:
 
 def request_of(start: Start) -> dict[str, Any]:
     """The options that say what a lane was asked, but for those that are records or blocks."""
-    tools = [
-        {
-            "name": spec.name,
-            "description": spec.description,
-            "parameters": load_payload(spec.schema),
-        }
-        for spec in start.client_tools
-    ]
     options = {
         "context": start.context,
         "chat_history": start.chat_history,
         "handoff": start.handoff,
-        "client_tools": tools,
+        "client_tools": client_tools_of(start),
         "workflow": start.workflow,
         "params": load_payload(start.params),
     }
@@ -70,7 +63,7 @@ async def as_a_fork(
     if state.start.workflow:
         plan = await _with_its_calls(supervisor, plan, source, step)
     else:
-        was_answered = state.was_answered
+        was_answered = state.was_answered and not state.was_turned_away
         position = forking.cut(state, records, step)
         state = journal.state_at(position)
         if state.conversation is None or not was_answered:

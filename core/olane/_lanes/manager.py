@@ -31,7 +31,7 @@ from olane._lanes.lane import Lane
 from olane._lanes.messages import messages_up_to
 from olane._lanes.supervisor import Supervisor
 from olane._lanes.tracked import TrackedLane
-from olane._lanes.turns import latest_turn
+from olane._lanes.turns import standing_turn
 from olane._nodes.call import Origin
 from olane._nodes.node import Node
 from olane._nodes.router import Router
@@ -251,12 +251,7 @@ class LaneManager:
     async def _latest(self, thread: str, scope: Any) -> TrackedLane | None:
         self._supervisor.services.router.check_not_inherited()
         check_options({"thread": thread or ""})
-        info = await latest_turn(self._store, scope_text(scope), thread)
-        if info is None:
-            return None
-        lane = await finding.load(self._supervisor, info.id, scope)
-        await lane.until_its_stop_is_stored()
-        return lane
+        return await standing_turn(self._supervisor, scope_text(scope), thread)
 
     async def info(self, ref: str, *, scope: Any = ANY_SCOPE) -> LaneInfo:
         """A lane's line in the index, without reading its journal."""

@@ -26,9 +26,22 @@ async def latest_turn(store: Store, scope: Json, thread: str) -> LaneInfo | None
     return found[0] if found else None
 
 
-async def thread_that_ends_with(store: Store, lane: TrackedLane) -> str | None:
+async def standing_turn(supervisor: "Supervisor", scope: Json, thread: str) -> TrackedLane | None:
+    """The latest, but for those that were withdrawn."""
+    found = await latest_turn(supervisor.store, scope, thread)
+    while found:
+        lane = supervisor.owned.get(found.id) or await supervisor.cache.load(found)
+        await lane.until_its_stop_is_stored()
+        if not lane.state.was_withdrawn:
+            return lane
+        query = LaneQuery(scope=scope, thread=thread, before=lane.id, limit=1)
+        found = next(iter(await supervisor.store.lanes(query)), None)
+    return None
+
+
+async def thread_that_ends_with(supervisor: "Supervisor", lane: TrackedLane) -> str | None:
     start = lane.state.start
-    latest = await latest_turn(store, start.scope, start.thread) if start.thread else None
+    latest = await standing_turn(supervisor, start.scope, start.thread) if start.thread else None
     return start.thread if latest and latest.id == lane.id else None
 
 

@@ -61,7 +61,7 @@ async def _find_call(runner: Runner, key: str) -> CallState | None:
     """A key starts with the number of its turn, which tells how far back to look."""
     turn = key.partition(".")[0]
     is_of_a_turn = turn.isdecimal() and len(turn) < 12
-    async for lane in (await history_of(runner)).lanes():
+    async for lane in (await history_of(runner)).lanes(runner.state):
         if key in lane.calls or not is_of_a_turn or lane.earlier_turns < int(turn):
             return lane.calls.get(key)
     return None

@@ -29,13 +29,12 @@ class History:
         self._shown_from: Conversation | None = None
         self._own_shown = 0  # how many of the lane's own messages are in it
 
-    async def lanes(self) -> AsyncIterator[LaneState]:
-        """This lane and every one before it, newest first. Each is read when it is asked for."""
-        state = self._state
+    async def lanes(self, state: LaneState) -> AsyncIterator[LaneState]:
+        """A lane and every one before it, newest first. Each is read when it is asked for."""
         yield state
         while link := state.previous:
             state = await self._runner.other_lanes.state_at(link)
-            if not is_left_out(self._runner, state, link):
+            if not await is_left_out(self._runner, state, link):
                 yield state
 
     @property

@@ -11,9 +11,10 @@ import msgspec
 from attrs import frozen
 from msgspec.structs import replace
 
-from olane import Answer, ErrorCode, Middleware, OlaneError
-from olane.kit import LaneState, Runner, characters_of, child_id, model_names
+from olane import Answer, Middleware
+from olane.kit import LaneState, Runner, characters_of, model_names
 from olane.plugins.capabilities._chat import Message, files_of, from_chat
+from olane.plugins.capabilities._effects import handed_to, own_effects
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import FINAL_ANSWER
 from olane.records import Link, Recap, Reply, Setup
@@ -110,7 +111,7 @@ async def _part_of(runner: Runner, state: LaneState, link: Link) -> tuple[Part, 
         messages += given.messages
         characters = given.characters
     setup = state.setup
-    speaker: LaneState | None = None if is_left_out(runner, state, link) else state
+    speaker: LaneState | None = None if await is_left_out(runner, state, link) else state
     while speaker and speaker.conversation:
         if speaker.summarized:
             messages = []
@@ -124,17 +125,24 @@ async def _part_of(runner: Runner, state: LaneState, link: Link) -> tuple[Part, 
     return new_part(messages, characters, setup, link), summary
 
 
-def is_left_out(runner: Runner, state: LaneState, link: Link) -> bool:
+async def is_left_out(runner: Runner, state: LaneState, link: Link) -> bool:
     """Whether a guardrail refused an earlier lane's intent, or may have been about to.
 
     A guardrail judges only the new intent, so a cancel in time would get any text past it.
     """
     if state.was_turned_away:
         return True
-    is_unjudged = not state.was_answered and state.definition.middleware
-    if not is_unjudged or link.position or state.start.previous_position:
+    if link.position or state.start.previous_position:
         return False  # a fork links only to a lane whose intent was answered
-    return any(type(layer).model is not Middleware.model for layer in runner.middleware)
+    unheard = set(state.definition.middleware)
+    if state.was_answered:
+        child = await handed_to(runner, state)
+        if child is None or child.was_answered or own_effects(state):
+            return False
+        unheard = set(child.definition.middleware) - unheard
+    # Of middleware that this lane lacks, nothing is known but the name.
+    harmless = {each.name for each in runner.middleware if type(each).model is Middleware.model}
+    return bool(unheard - harmless)
 
 
 def _drop_the_answer(messages: list[Message]) -> None:
@@ -162,15 +170,8 @@ async def _splice_handoff(
     runner: Runner, state: LaneState, messages: list[Message]
 ) -> LaneState | None:
     """The lane that took the conversation over. Its messages stand for the result of that call."""
-    if not state.handoff:
-        return None
-    try:
-        child = (await runner.other_lanes.load(child_id(state, state.handoff))).state
-    except OlaneError as error:
-        if error.code is ErrorCode.NOT_FOUND:  # it was refused
-            return None
-        raise
-    if child.was_turned_away:
+    child = await handed_to(runner, state)
+    if state.handoff is None or child is None or child.was_turned_away:
         return None
     asked = state.calls[state.handoff.rpartition(".")[0]].request
     if asked is None:  # a fork went back to that node by itself

@@ -4,7 +4,8 @@ import inspect
 from functools import lru_cache
 
 from olane import Capability, CapabilityType, ErrorCode, OlaneError
-from olane.kit import CAPABILITIES, Draft, LaneCall, LaneState, Runner, Schema, Tool
+from olane.kit import CAPABILITIES, Draft, LaneCall, Runner, Schema, Tool
+from olane.plugins.capabilities._effects import effects_left_behind
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._names import legal_names
@@ -18,6 +19,7 @@ from olane.plugins.capabilities._own_tools import (
 )
 from olane.records import Prompt, Setup, ToolSpec
 
+_EFFECTS_LISTED = 100
 _spec = lru_cache(maxsize=1024)(ToolSpec)  # so that lanes share them
 
 
@@ -52,35 +54,17 @@ async def first_prompt(call: LaneCall) -> Prompt:
         extra_instructions="\n\n".join(own_words),
     )
     setup = Setup(runner.state.model, system, tools)
+    if start.fork_of and (effects := await effects_left_behind(runner)):
+        told = await prompts.message("later_effects", calls=effects[-_EFFECTS_LISTED:])
+        draft.notes.append(told)
+    else:
+        told = ""
     if start.previous_position:
-        return Prompt(setup, await _later_effects(runner))
+        return Prompt(setup, told)
     if start.handoff:
         return Prompt(setup, "\n\n".join(draft.notes))
     text = await prompts.message("intent", notes=draft.notes, **given)
     return Prompt(setup, text, files=start.files)
-
-
-async def _later_effects(runner: Runner) -> str:
-    """A fork goes back in the conversation, but the world does not go back with it."""
-    link = runner.state.previous
-    assert link
-    kept = (await runner.other_lanes.state_at(link)).calls
-    source = (await runner.other_lanes.load(link.lane)).state
-    effects = [
-        call
-        for key, call in source.calls.items()
-        if call.request and call.attempt and _had_an_effect(source, key)
-        if not (key in kept and kept[key].attempt)
-    ]
-    return await prompts_of(runner).message("later_effects", calls=effects) if effects else ""
-
-
-def _had_an_effect(state: LaneState, key: str) -> bool:
-    call = state.calls.get(key)
-    if call and call.attempt and not call.attempt.read_only:
-        return True
-    inside = state.inner_calls.get(key, {}).values()
-    return any(each.action == "spawn" or _had_an_effect(state, each.call) for each in inside)
 
 
 async def _listed_before(runner: Runner) -> set[tuple[str, str]]:

@@ -14,8 +14,9 @@ from olane import (
     UnknownOutcomeError,
     hookimpl,
 )
-from olane.kit import Draft, LaneCall, Runner, describe, did_you_mean, result_text
+from olane.kit import Draft, LaneCall, Runner, client_tools_of, describe, did_you_mean, result_text
 from olane.plugins.capabilities._chat import as_chat
+from olane.plugins.capabilities._effects import own_effects
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 
@@ -47,8 +48,9 @@ class Handoff(Capability):
         target = call.config["to"]
         has_started = call.key in runner.state.inner_calls  # its node may be down just now
         if not has_started and target not in (targets := _targets(runner)):
-            hint = did_you_mean(target, targets) or f" It can go to: {', '.join(targets)}."
-            return CapabilityResult(error=f"The conversation cannot go to {target!r:.100}.{hint}")
+            known = ", ".join(targets) or "none"
+            hint = did_you_mean(target, targets) or f" The lane nodes in reach are: {known}."
+            return _refused(runner, f"The conversation cannot go to {target!r:.100}.{hint}")
 
         def relay(event: Event) -> None:
             if event.type == "delta":
@@ -63,6 +65,7 @@ class Handoff(Capability):
             options[name] = getattr(runner.state.start, name)
         if await _was_forked_to_change_the_model(runner):
             options["model"] = runner.model
+        options["client_tools"] = client_tools_of(runner.state.start)
         if runner.output:
             options["output"] = runner.output.schema
         try:
@@ -70,11 +73,18 @@ class Handoff(Capability):
         except (StoreError, UnknownOutcomeError):
             raise
         except OlaneError as error:
-            return CapabilityResult(error=error.message)
+            return _refused(runner, error.message)
         if lane.error:
-            reason = lane.state.last_status.reason
-            return CapabilityResult("stop", error=lane.error, config={"reason": reason})
+            config: dict[str, Any] = {"reason": lane.state.last_status.reason}
+            if lane.state.was_turned_away and not own_effects(runner.state):
+                config["turned_away"] = True
+            return CapabilityResult("stop", error=lane.error, config=config)
         return _as_the_answer(runner, lane.as_json()["result"])
+
+
+def _refused(runner: Runner, why: str) -> CapabilityResult:
+    """A model that chose the handoff can choose again. It must not answer for a fork's node."""
+    return CapabilityResult("evaluate" if runner.state.reply else "stop", error=why)
 
 
 def _targets(runner: Runner) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """`summarize`: when the context window fills, the lane goes on from a recorded summary."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 
-from olane import Capability, CapabilityResult, Conversation, hookimpl
+from olane import Capability, CapabilityResult, Conversation, OlaneError, hookimpl
 from olane.kit import CallState, LaneCall, LaneState, Runner
+from olane.plugins.capabilities._effects import handed_to, state_or_none
 from olane.plugins.capabilities._history import history_of
 from olane.plugins.capabilities._loaders import prompts_of
 from olane.plugins.capabilities._own_tools import READ_RESULT, name_of
@@ -23,19 +24,25 @@ class Summarize(Capability):
         assert state.setup
         lanes = await _recent_lanes(runner)
         calls = [call for lane in reversed(lanes) for call in lane.calls.values()]
+        transcript = await _transcript(runner, calls)
         system, summary, usage = await prompts.for_type("summarize"), "", NO_USAGE
         # In parts, and without the tools, since the whole may already be too much for the model.
-        for part in _parts(await _transcript(runner, calls), runner.model.context_tokens):
+        for part in _parts(transcript, runner.model.context_tokens):
             request = await prompts.message(
                 "summary_request", intent=start.intent[:2000], summary=summary, part=part
             )
             aside = Conversation(system, (), [Notice(request)], aside=True)
-            reply = await runner.ask_model(call, aside, stream=False)
+            try:
+                reply = await runner.ask_model(call, aside, stream=False)
+            except OlaneError as error:
+                if error is not runner.refusal:
+                    raise
+                # Every later turn would need the same summary. This text has passed the guardrail.
+                summary = transcript[-runner.model.context_tokens // 2 :]
+                break
             if reply.stop not in ("end", "cut") or not reply.text.strip():
-                error = (
-                    f"The context window is full, and the model wrote no summary ({reply.stop})."
-                )
-                return CapabilityResult("stop", error=error, config={"reason": "overflow"})
+                why = f"The context window is full, and the model wrote no summary ({reply.stop})."
+                return CapabilityResult("stop", error=why, config={"reason": "overflow"})
             summary = reply.text
             usage += reply.usage
         given = {name: _background(runner, lanes, name) for name in ("context", "chat_history")}
@@ -53,19 +60,34 @@ class Summarize(Capability):
 
 async def _recent_lanes(runner: Runner) -> list[LaneState]:
     """Newest first. Of those before them, only the summary tells."""
-    lanes = []
-    async for lane in (await history_of(runner)).lanes():
-        lanes.append(lane)
-        if len(lanes) == _LANES_READ:
-            break
+    lanes: list[LaneState] = []
+    await _add_lanes(runner, (await history_of(runner)).lanes(runner.state), lanes)
+    first = lanes[-1].start
+    # A handoff was given the conversation as text, and its effects are in the lanes that had it.
+    if first.handoff and first.parent and (parent := await state_or_none(runner, first.parent)):
+        await _add_lanes(runner, (await history_of(runner)).lanes(parent), lanes)
     return lanes
+
+
+async def _add_lanes(
+    runner: Runner, states: AsyncIterator[LaneState], lanes: list[LaneState]
+) -> None:
+    async for state in states:
+        if len(lanes) >= _LANES_READ:
+            return
+        speakers = [state]
+        while (child := await handed_to(runner, speakers[0])) and child is not runner.state:
+            if child.start.depth <= speakers[0].start.depth:
+                break
+            speakers.insert(0, child)
+        lanes += speakers
 
 
 def _background(runner: Runner, lanes: list[LaneState], name: str) -> str:
     """The lane's own, and that of earlier lanes as far as it fits a tenth of the window."""
-    kept = [getattr(lanes[0].start, name)]
+    kept = [getattr(runner.state.start, name)]
     room = runner.model.context_tokens * 3 // 10 - len(kept[0])
-    for text in dict.fromkeys(getattr(lane.start, name) for lane in lanes[1:]):
+    for text in dict.fromkeys(getattr(lane.start, name) for lane in lanes):
         if text != kept[0] and len(text) <= room:
             kept.append(text)
             room -= len(text)

@@ -50,7 +50,9 @@ class Thread:
             if latest and not versions:
                 await give_answers(latest, request, self.access, moves_on=True)
             return await self._start(request, message, versions)
-        lane = versions[-1] if versions else latest
+        started = [each for each in versions if _started_one(request, [each])]
+        lane = started[-1] if started and started[-1].state.was_withdrawn else _current(versions)
+        lane = lane or latest
         if lane:
             # In a repeat of the request that started it, the answers were for the turn before.
             await give_answers(lane, request, self.access, moves_on=_started_one(request, versions))
@@ -96,7 +98,8 @@ class Thread:
             return False
         if _started_one(request, versions):
             return False
-        current = versions[-1]
+        current = _current(versions)
+        assert current
         if not _is_of(current, message):
             return True
         if request.if_known == "edit":
@@ -111,7 +114,7 @@ class Thread:
             "scope": self.access.scope,
             "request_id": to_json([message.id, request.key]),
         }
-        current = versions[-1] if versions else None
+        current = _current(versions)
         if current:
             await current.cancel()  # or both it and its successor could make the same call
         has_a_place = current is not None and not current.state.is_queued
@@ -134,6 +137,12 @@ class Thread:
 def message_id_of(lane: Lane) -> str:
     """The id that the client gave its message."""
     return _request_ids(lane)[0]
+
+
+def _current(versions: list[Lane]) -> Lane | None:
+    """The one that the history shows. An edit that was refused has not taken its place."""
+    standing = [lane for lane in versions if not lane.state.was_withdrawn] or versions
+    return standing[-1] if standing else None
 
 
 def _started_one(request: RunRequest, versions: list[Lane]) -> bool:
