@@ -314,3 +314,15 @@ async def test_sub_lanes_side_by_side_each_get_their_approval(service):
         *[("refund", REFUND, "refunded 5")] * 2,
         "Done with go.",
     ]
+
+
+async def test_after_a_refused_edit_the_turn_that_stands_is_shown_and_regenerated(service):
+    model = Actor(go=[calls("Paying.", pay={"cents": 1}), "Paid."])
+    client = await service.start(model, middleware=[Guard()])
+    before = await client.send("go")
+    await client.edit(0, "forbidden")
+    assert client.error == "This request was refused."
+    reloaded = await service.client()
+    await reloaded.load()
+    assert await reloaded.regenerate() == before == await service.history()
+    assert service.shop.paid == [1]
