@@ -10,7 +10,7 @@ from attrs import evolve
 from msgspec.structs import replace
 
 from fake_anthropic import KEY, cited, failure, found, search, text, thinking, turn, use
-from helpers import add
+from helpers import add, types
 from olane import (
     Conversation,
     ErrorCode,
@@ -23,7 +23,8 @@ from olane import (
 )
 from olane.plugins.models.anthropic import AnthropicModel, _settings
 from olane.plugins.models.anthropic._family import family_of
-from olane.records import Notice, Reply
+from olane.records import Notice, Reply, ToolCall, Usage
+from olane.testing import ScriptedModel
 
 DONE = turn(text("Done."))
 ADDING = use("add", {"a": 1, "b": 2})
@@ -279,3 +280,11 @@ async def test_a_token_selects_claude_as_a_key_does(api, monkeypatch):
     api.script = [DONE]
     async with Host(store="memory:") as host:
         assert (await (await host.start(LaneNode("o://agent"))).run("Go.")).result == "Done."
+
+
+async def test_input_that_is_counted_for_each_search_does_not_bring_on_a_summary(host):
+    calls = (ToolCall("call_0", "add", '{"a": 1, "b": 2}'),)
+    searching = Reply("word " * 20_000, calls, usage=Usage(input_tokens=300_000, web_searches=5))
+    node = await host.start(LaneNode("o://agent", tools=[add]))
+    lane = await node.run("Go.", model=ScriptedModel([searching, "Done."]))
+    assert types(lane) == ["evaluate", "execute", "stop"]

@@ -46,7 +46,9 @@ class History:
     def tokens(self) -> int:
         """About how much of the model's context is in use."""
         usage = self._state.reply.usage if self._state.reply else NO_USAGE
-        return max(usage.input_tokens + usage.output_tokens, self.characters // 3)
+        # A provider reads the prompt again after each of its own searches, and counts each reading.
+        readings = 1 + usage.web_searches + usage.file_searches
+        return max(usage.input_tokens // readings + usage.output_tokens, self.characters // 3)
 
     @property
     def messages(self) -> list[Message]:
