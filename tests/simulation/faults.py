@@ -20,8 +20,8 @@ FAULTS = {
     "a model is only its name": [
         Edit(
             "_engine/equipment.py",
-            "if settings is None or settings == model_settings(model):",
-            "if True:",
+            " and (settings is None or settings == model_settings(model))",
+            "",
         )
     ],
     "a restart skips the output's validators": [
@@ -139,13 +139,13 @@ FAULTS = {
         Edit("_lanes/threads.py", "if not earlier.state.was_withdrawn:", "if True:")
     ],
     "a cancel in time gets an intent past its guardrail": [
-        Edit("plugins/capabilities/_past.py", "if not is_unjudged or", "if True or")
+        Edit("plugins/capabilities/_past.py", "return bool(unheard - harmless)", "return False")
     ],
     "a fork is not told of its lane's later effects": [
         Edit(
             "plugins/capabilities/_prompt.py",
-            "calls=effects) if effects else",
-            "calls=[]) if effects else",
+            "calls=effects[-_EFFECTS_LISTED:]",
+            "calls=[]",
         )
     ],
     "prune erases a conversation that was continued meanwhile": [
