@@ -32,7 +32,7 @@ class Workers:
         self.processes = [self._start(0), self._start(1)]
 
     def _start(self, number):
-        paths = os.pathsep.join([str(HERE), str(HERE.parents[1] / "benchmarks")])
+        paths = os.pathsep.join(sys.path)
         first = ["first"] if number == 0 else []
         return subprocess.Popen([*self._command, *first], env=os.environ | {"PYTHONPATH": paths})
 

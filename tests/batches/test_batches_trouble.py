@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 
 import pytest
 from batches_support import (
@@ -21,7 +22,7 @@ from billing import MODEL
 from billing_server import KEY, Failure, errored, text, turns_taken
 from helpers import until
 from olane import ModelError, StoreError
-from olane.plugins.models.anthropic_batch import _collector, _turn
+from olane.plugins.models.anthropic_batch import _api, _collector, _turn
 from olane.plugins.models.anthropic_batch._storage import Storage
 from olane.testing import FunctionModel, ScriptedModel
 
@@ -229,6 +230,23 @@ async def test_an_outage_while_polling_only_delays_the_reply(server, store, acti
     async with office(store) as (_, node):
         assert (await ended(await node.run("A1"))).result == "Done: A1"
     assert len(server.batches) == 1
+
+
+async def test_a_poll_that_gets_no_answer_is_made_again(server, store, monkeypatch):
+    monkeypatch.setattr(_api, "_SILENCE_SECONDS", 1)
+    server.script = answer_at_once
+    over = threading.Event()
+
+    def hang(action):
+        if action == "retrieve" and server.actions[action] == 1:
+            over.wait()
+
+    server.before = hang
+    try:
+        async with office(store) as (_, node):
+            assert (await ended(await node.run("A1"))).result == "Done: A1"
+    finally:
+        over.set()
 
 
 async def test_results_that_are_cut_short_are_read_again(server, store, monkeypatch):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Results: TypeAlias = Mapping[str, Mapping[str, Any]]  # by `custom_id`
 _PATH = "/v1/messages/batches"
 _PAGE = 1000
+_SILENCE_SECONDS = 60  # and not the SDK's ten minutes, since other batches wait behind this one
 _RETRY_HEADERS = ("retry-after", "x-should-retry")
 
 
@@ -56,6 +57,7 @@ class Api:
     def __init__(self, client: "anthropic.AsyncAnthropic", headers: Mapping[str, str]) -> None:
         self.client = client
         self.headers = dict(headers)
+        self._options: dict[str, Any] = {"extra_headers": self.headers, "timeout": _SILENCE_SECONDS}
 
     @property
     def key_digest(self) -> str:
@@ -80,7 +82,7 @@ class Api:
 
     async def newest_time(self) -> float:
         with self._errors():
-            page = await self.client.messages.batches.list(limit=1, extra_headers=self.headers)
+            page = await self.client.messages.batches.list(limit=1, **self._options)
             return page.data[0].created_at.timestamp() if page.data else 0
 
     async def find(self, not_before: float, count: int) -> list[str]:
@@ -88,7 +90,7 @@ class Api:
         found = []
         batches = self.client.messages.batches
         with self._errors():
-            async for batch in batches.list(limit=_PAGE, extra_headers=self.headers):
+            async for batch in batches.list(limit=_PAGE, **self._options):
                 if batch.created_at.timestamp() < not_before:
                     break
                 if size_of(batch) == count:
@@ -101,7 +103,7 @@ class Api:
 
         with self._errors():
             batches = self.client.messages.batches
-            batch = await batches.retrieve(batch_id, extra_headers=self.headers)
+            batch = await batches.retrieve(batch_id, **self._options)
             if batch.archived_at:
                 raise ApiError("Its results are no longer kept.", Refusal(410, None))
             if batch.processing_status != "ended":
@@ -110,7 +112,7 @@ class Api:
             response = await self.client.get(
                 f"{_PATH}/{quote(batch_id, safe='')}/results",
                 cast_to=httpx2.Response,
-                options={"headers": self.headers},
+                options={"headers": self.headers, "timeout": _SILENCE_SECONDS},
             )
             lines = map(json.loads, filter(bytes.strip, response.content.split(b"\n")))
             results = {line["custom_id"]: line["result"] for line in lines}
@@ -120,7 +122,7 @@ class Api:
 
     async def cancel(self, batch_id: str) -> None:
         with self._errors():
-            await self.client.messages.batches.cancel(batch_id, extra_headers=self.headers)
+            await self.client.messages.batches.cancel(batch_id, **self._options)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

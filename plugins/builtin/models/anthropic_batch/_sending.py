@@ -123,7 +123,7 @@ class Gathering:
 
     async def _send(self) -> None:
         try:
-            not_before = await self._time_of_the_newest_batch()
+            not_before = await self._api.newest_time()
         except ApiError as error:
             await self._tell_of_a_refusal(self._batch, error)
             return
@@ -149,13 +149,6 @@ class Gathering:
             await self._upload(batch, requests, upload_ends)
         else:
             await self._poller.finish(batch, Stage.ABANDONED)
-
-    async def _time_of_the_newest_batch(self) -> float:
-        try:
-            async with asyncio.timeout(UPLOAD_SECONDS):
-                return await self._api.newest_time()
-        except TimeoutError:
-            raise ApiError("Anthropic did not answer in time.") from None
 
     async def _upload(self, batch: StoredBatch, requests: list[Request], ends: int) -> None:
         try:
