@@ -13,12 +13,12 @@ from olane.plugins.models._files import PDF, FileLimits, Message
 from olane.plugins.models._request import Body, GrowingRequest, Post
 from olane.plugins.models._schemas import schema_for_anthropic
 from olane.plugins.models._shared import arguments_of
+from olane.plugins.models.anthropic._cache import FIVE_MINUTES, cache_mark
 from olane.plugins.models.anthropic._errors import NativeRefusedError
 from olane.plugins.models.anthropic._native import Native, agree, native_of
 from olane.plugins.models.anthropic._settings import HEADERS
 from olane.records import Attachment, Notice, Reply, ToolCall, ToolSpec
 
-_CACHED = {"type": "ephemeral"}
 _NO_TOOLS = {
     "tools": [{"name": "unavailable", "input_schema": {"type": "object"}}],
     "tool_choice": {"type": "none"},
@@ -43,6 +43,9 @@ class Request(GrowingRequest):
         self._headers = _headers(settings)
         self._has_own_container = "container" in settings
         self._refused_at: int | None = None
+        # Batches lose the cache too often, and a hosted tool's usage is that of many requests.
+        if stream and not settings.get("hosted_tools"):
+            settings = {"cache_control": cache_mark(conversation, model_name), **settings}
         head = _head(conversation, settings)
         if stream:
             head["stream"] = True
@@ -142,7 +145,7 @@ def _head(conversation: Conversation, settings: Mapping[str, Any]) -> dict[str, 
     hosted = head.pop("hosted_tools", ())
     # The top-level mark follows the last message. The one on the system text lets other lanes
     # with the same tools read from the cache too. It may not expire before the other.
-    mark = head.pop("cache_control", _CACHED)
+    mark = head.pop("cache_control", FIVE_MINUTES)
     cached = {"cache_control": mark} if mark else {}
     head |= cached
     if conversation.system.strip():
