@@ -22,7 +22,7 @@ BENCHMARKS = [
     "adapter",
 ]
 BENCHMARKS += ["interfaces", "agents_hook", "broker", "mcp_calls", "stores", "threads"]
-BENCHMARKS += ["costs", "front_ends"]
+BENCHMARKS += ["bill", "costs", "front_ends"]
 
 
 def install(session, *packages, groups=()):

@@ -12,6 +12,7 @@ PEERS = {
     "agno": ["agno==3.1.*", "anthropic==2.25.*"],
     "dbos": ["dbos==3.9.*"],
     "langgraph": ["langgraph==1.3.*", "langchain", "langgraph-checkpoint-sqlite", "aiosqlite"],
+    "pydantic_ai": ["pydantic-ai-slim[anthropic]==2.85.*", "anthropic==2.25.*"],
 }
 _CONTESTANTS = Path(__file__).parent / "contestants"
 _QUIET = {
@@ -19,6 +20,7 @@ _QUIET = {
     "LANGSMITH_TRACING": "false",
     "OTEL_SDK_DISABLED": "true",
     "DO_NOT_TRACK": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
 }
 
 
@@ -36,12 +38,12 @@ def python_of(name):
     return python
 
 
-def run(name, **settings):
-    """One process of `contestants/with_NAME.py`. `task.Settings` lists the settings."""
+def run(name, *, prefix="with", **settings):
+    """One process of `contestants/PREFIX_NAME.py`. For `with`, `task.Settings` has the settings."""
     private = ("ANTHROPIC_", "OPENAI_", "OLANE_")
     environment = {key: value for key, value in os.environ.items() if not key.startswith(private)}
     done = subprocess.run(
-        [python_of(name), _CONTESTANTS / f"with_{name}.py", json.dumps(settings)],
+        [python_of(name), _CONTESTANTS / f"{prefix}_{name}.py", json.dumps(settings)],
         env=environment | _QUIET,
         stdout=subprocess.PIPE,
         check=True,
@@ -74,7 +76,7 @@ class Targets:
         self._report(what, ratio, f"at most {target}", ratio <= target)
 
     def _report(self, what, ratio, target, met):
-        print(f"{'ok    ' if met else 'MISSED'} {what}: {ratio:.2f} ({target})", flush=True)
+        print(f"{'ok    ' if met else 'MISSED'} {what}: {ratio:.3f} ({target})", flush=True)
         self.missed += [] if met else [what]
 
     def finish(self):
