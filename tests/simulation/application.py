@@ -181,7 +181,9 @@ class Application:
 
     def nodes(self):
         """The services come first, since a lane's default reach is those that are there."""
-        model = SimulatedModel(self._release.endpoint, self._scenario.context_tokens)
+        names = ("simulated", "spare") if self._scenario.has_a_spare else ("simulated",)
+        window = self._scenario.context_tokens
+        model = [SimulatedModel(name, self._release.endpoint, window) for name in names]
         nodes = [Reports("o://reports")] if self.has_reports else []
         if self._release.lacks != "bank":
             nodes.append(Service("o://bank", tools=self._tools_of("bank")))

@@ -9,6 +9,7 @@ from olane import LaneFailedError, OlaneError
 from simulation.application import Verdict
 from simulation.files import files_of_an_intent
 from simulation.ledger import BLOCKED, BROKEN_OFF, TROUBLE
+from simulation.money import BUDGET
 from simulation.people import may_pass
 from simulation.scenario import Flow, Job, pick
 from simulation.steps import workflow_options
@@ -16,6 +17,7 @@ from simulation.steps import workflow_options
 _LIMITS = {
     None: {},
     "tokens": {"token_budget": 300},
+    "dollars": {"cost_budget": BUDGET},
     "time": {"time_budget": 0.5},
     "cycles": {"max_cycles": 4},
 }

@@ -1,10 +1,12 @@
 """Once the trouble has stopped: every lane must end, and for a reason that its job gave it."""
 
 import asyncio
+from collections import Counter
 from contextlib import suppress
 
 from olane import OlaneError
 from olane.kit import LaneQuery
+from simulation import money
 from simulation.application import Verdict
 from simulation.clients import insist
 from simulation.conversations import Marks
@@ -109,6 +111,7 @@ async def check_the_store(simulation, host):
     for lane in ledger.lanes.values():
         if lane.is_acknowledged and lane.id not in ids:
             ledger.fail(f"{lane.label} was acknowledged, and is lost.")
+    recorded = Counter()
     for info in infos:
         lane = ledger.by_id[info.id]
         if not refs.issuperset(filter(None, (info.previous, info.parent))):
@@ -117,10 +120,12 @@ async def check_the_store(simulation, host):
         ledger.check_outcome(lane, stored.status, stored.as_json()["result"])
         ledger.counts[str(stored.status)] += 1
         await check_is_lawful(stored, live.get(info.cid), ledger.fail)
+        recorded += await money.check_lane(simulation, lane, stored)
         check_has_files(simulation.scenario, ledger, lane, await stored.files())
         if not _may_end_so(simulation, lane, stored):
             ledger.fail(f"{lane.label} is {stored.status} for no reason of its own: {stored.error}")
     await _check_threads(ledger, host)
+    await money.check_totals(simulation, host, recorded)
 
 
 async def _check_threads(ledger, host):
@@ -154,7 +159,7 @@ def _may_end_so(simulation, lane, stored):
     return {
         "guardrail": lane.is_poisoned or lane.job.is_rude,
         "refused": any(turn.flaw == "refused" for turn in lane.job.turns),
-        "budget": lane.request.limit in ("tokens", "time"),
+        "budget": lane.request.limit in ("tokens", "dollars", "time"),
         "max_cycles": lane.request.limit == "cycles",
         "crashes": simulation.cluster.deaths >= 5,
     }.get(stored.state.last_status.reason, False)

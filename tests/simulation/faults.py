@@ -151,4 +151,13 @@ FAULTS = {
     "prune erases a conversation that was continued meanwhile": [
         Edit("_journal/store.py", 'if earlier := by_ref.get(info.previous or ""):', "if False:")
     ],
+    "a spare is sent the first model's native forms": [
+        Edit("_values/fallback.py", "message.native and message.model in others", "False")
+    ],
+    "a try that broke off is free": [
+        Edit("_engine/bill.py", "if usage != NO_USAGE else None", "if False else None")
+    ],
+    "a cost_budget stops nothing": [
+        Edit("_engine/budgets.py", "if (DOLLARS.left(self._state) or 0) > 0:", "if True:")
+    ],
 }

@@ -151,6 +151,7 @@ class Ledger:
         self.by_id = {}
         self.threads = {}  # lists of places, by scope and name
         self.counts = Counter()
+        self.charged = Counter()  # dollars, by model
         self._purposes_by_key = {}
         self.answered = set()  # pairs of a lane's id and a wait's id
 

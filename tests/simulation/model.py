@@ -6,11 +6,14 @@ Like a real one, it knows how far it has come only from the conversation.
 import asyncio
 import re
 
+from msgspec.structs import replace
+
 from olane import Delta, Model, ModelError
 from olane.kit import CAPABILITIES, to_json
 from olane.records import Reply, ToolCall, Usage
 from simulation.conversations import SUMMARY
 from simulation.ledger import BLOCKED, BROKEN_OFF, TROUBLE
+from simulation.money import PRICES, charge
 from simulation.prompts import check_files, check_nothing_is_blocked, check_request
 from simulation.scenario import Capability, ClientCall, Flow, Sleep, Spawn, Use
 from simulation.steps import request_for
@@ -21,9 +24,9 @@ _UNUSABLE = ("cut", "invalid")  # no call of such a reply may run
 
 
 class SimulatedModel(Model):
-    name = "simulated"
-
-    def __init__(self, endpoint, context_tokens):
+    def __init__(self, name, endpoint, context_tokens):
+        self.name = name
+        self.price = PRICES[name]
         self._endpoint = endpoint
         self.context_tokens = context_tokens
 
@@ -39,13 +42,20 @@ class SimulatedModel(Model):
         simulation.on_event(process, "asks the model")
         if simulation.scenario.has_guardrails:
             check_nothing_is_blocked(simulation.ledger, conversation)
+        natives = {each.native for each in conversation.messages if isinstance(each, Reply)}
+        if natives - {None, to_json(self.name)}:
+            simulation.ledger.fail(f"{self.name} was sent another model's native form.")
         lane = None
         if not conversation.aside:
             lane = check_request(simulation, conversation, self._endpoint)
             await check_files(simulation.ledger, lane, conversation)
         await asyncio.sleep(simulation.scheduler.uniform(0, 0.04))
-        if simulation.is_down("model"):
+        if simulation.is_down("model") or (
+            self.name != "spare" and simulation.is_down("first model")
+        ):
             raise ModelError(f"Overloaded ({TROUBLE}).", retry_after=0)
+        simulation.ledger.charged[self.name] += charge(self.name, _USAGE)
+        emit(Delta(usage=_USAGE))
         if simulation.is_down("stream"):
             emit(Delta(BROKEN_OFF))
             raise ConnectionResetError(TROUBLE)
@@ -54,7 +64,7 @@ class SimulatedModel(Model):
         reply = NextTurn(simulation, lane, conversation).reply()
         simulation.story.tell(process, "model replies", reply.text, reply.stop, reply.calls)
         emit(Delta(reply.text))
-        return reply
+        return replace(reply, native=to_json(self.name))
 
 
 def _summary(conversation):

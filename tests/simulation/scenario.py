@@ -160,7 +160,7 @@ class Request:
     repeats_after: float | None = None
     reach: str = "default"  # or "expert", or "everything"
     typed: bool = False
-    limit: str | None = None  # "tokens", "time" or "cycles"
+    limit: str | None = None  # "tokens", "dollars", "time" or "cycles"
     follow_ups: tuple = ()  # of jobs
     pause: float = 0  # before each of those
     thread: int | None = None  # both scopes use the same names
@@ -235,7 +235,8 @@ class PowerCut:
 class Outage:
     at: float = 0
     after: int = 0
-    what: str = "model"  # or "stream", "store", "disk" (it is full), "policy" or "deps"
+    # Or "first model" (not its spare), "stream", "store", "disk" (full), "policy" or "deps".
+    what: str = "model"
     seconds: float = 1
     share: float = 1  # of the requests that fail
 
@@ -254,6 +255,7 @@ class Scenario:
     hosts: int = 1
     max_lanes: int = 100
     context_tokens: int = 200_000
+    has_a_spare: bool = False  # a second model to fall back on
     tools: tuple = (Tool(),)
     releases: tuple = (Release(),)
     jobs: tuple = (Job(),)

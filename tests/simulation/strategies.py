@@ -172,7 +172,7 @@ REQUESTS = st.builds(
     repeats_after=rarely(DELAY),
     reach=any_of("default", "default", "expert", "expert", "everything"),
     typed=mostly(False, True, times=6),
-    limit=mostly(None, "tokens", "time", "cycles", times=5),
+    limit=mostly(None, "tokens", "dollars", "time", "cycles", times=5),
     follow_ups=several(NUMBER, 0, 2),
     pause=DELAY,
     thread=rarely(st.integers(0, 1), 2),
@@ -209,7 +209,9 @@ RESTARTS = trouble(
 )
 OUTAGES = trouble(
     Outage,
-    what=any_of("model", "stream", "store", "store", "disk", "disk", "policy", "deps"),
+    what=any_of(
+        "model", "first model", "stream", "store", "store", "disk", "disk", "policy", "deps"
+    ),
     seconds=any_of(1, 0.005, 0.05, 0.3, 1, 4, 15, 70),
     share=any_of(1, 0.5, 0.1),
 )
@@ -224,6 +226,7 @@ SCENARIOS = st.builds(
     hosts=any_of(1, 2, 2, 3),
     max_lanes=any_of(100, 100, 5, 1),
     context_tokens=mostly(200_000, 1500),
+    has_a_spare=st.booleans(),
     tools=several(TOOLS, 1, 6),
     releases=several(RELEASES, 1, 3),
     jobs=several(JOBS, 1, 5),

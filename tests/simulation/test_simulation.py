@@ -20,7 +20,7 @@ def test_a_seeded_minute_breaks_no_promise():
 
 def test_a_failure_shrinks_to_a_short_case_and_its_seed_replays_it(tmp_path, monkeypatch):
     put_back(QUICKLY_FOUND, tmp_path)
-    shrunk = simulate(tmp_path, "--seed", "1")
+    shrunk = simulate(tmp_path, "--seed", "3")
     assert shrunk.returncode == 1
     case = next(line for line in shrunk.stdout.splitlines() if line.startswith("Scenario("))
     assert (case.count("Request("), case.count("Snoop("), "Use(" in case) == (1, 1, False)
