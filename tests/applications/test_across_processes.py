@@ -8,11 +8,11 @@ from pathlib import Path
 
 import far_shop
 import pytest
-from applications_support import PDF, PNG, Parrot, running, said
+from applications_support import PDF, PNG, Bank, Parrot, running, said
 from far_shop import PAID, Order
 
 from helpers import Gate
-from olane import File, LaneNode, OlaneError
+from olane import Call, File, LaneNode, OlaneError, workflow
 from olane.plugins.archive import verify
 from olane.plugins.transports.zeromq.leader import Leader
 
@@ -279,3 +279,24 @@ async def test_a_workflow_there_gives_a_file_to_a_sub_lane_and_returns_it(store_
     (scan,) = given = model.requests[1][0].files
     assert model.requests[-1][-1][0].files == given
     assert (scan.name, lane.result) == ("scan.png", "parrot: go")
+
+
+@pytest.mark.parametrize("shop", ["two stores"], indirect=True)
+async def test_a_workflow_cannot_catch_the_loss_of_a_sub_lane_that_may_go_on(store_url, shop):
+    bank = Bank()
+
+    @workflow
+    async def either(call: Call) -> str:
+        try:
+            order = {"workflow": "refund_order", "params": {"order_id": "A17"}}
+            return str((await call.spawn("Refund.", "o://shop", **order)).result)
+        except OlaneError:
+            return await call.tool(bank.pay, cents=1)
+
+    async with near(store_url, tools=[either, bank.pay], reach=["o://shop"]) as host:
+        lane = await host.lanes.submit("Go.", "o://near", workflow="either")
+        async with running(shop.store) as there, asyncio.timeout(60):
+            while not await there.lanes.list(status="waiting"):  # noqa: ASYNC110
+                await asyncio.sleep(0.02)
+        await shop.kill()
+        assert ((await lane.wait()).status, bank.paid) == ("waiting", [])

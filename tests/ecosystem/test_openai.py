@@ -7,8 +7,9 @@ import pytest
 from fake_openai import KEY, FakeOpenAI, calls, chunk, failure, part, says
 
 from helpers import add
-from olane import Conversation, ErrorCode, LaneFailedError, LaneNode, ModelError, OlaneError
+from olane import Conversation, ErrorCode, Host, LaneFailedError, LaneNode, ModelError, OlaneError
 from olane.plugins.models.openai import OpenAIModel
+from olane.plugins.schedules import schedule
 from olane.records import Notice, Usage
 
 openai = pytest.importorskip("openai")
@@ -171,3 +172,20 @@ def test_mistakes_in_the_set_up_are_named(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "localhost:11434")
     with pytest.raises(OlaneError, match="must look like"):
         OpenAIModel("m")
+
+
+async def test_a_password_in_a_named_url_is_never_stored_or_dropped_in_silence(
+    openai_api, tmp_path, monkeypatch
+):
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    model = "openai:m@" + openai_api.url.replace("//", "//me:hush@")
+    store = f"sqlite:///{tmp_path}/lanes.db"
+    async with Host(store=store, adopt=False) as host:
+        await host.start(LaneNode("o://desk"))
+        lane = await host.lanes.enqueue("Hello.", "o://desk", model=model)
+        with pytest.raises(OlaneError, match="cannot have a password"):
+            await schedule(host, "daily", "Hello.", "o://desk", cron="@daily", model=model)
+    async with Host(store=store, adopt=False) as host:
+        await host.start(LaneNode("o://desk"))
+        with pytest.raises(OlaneError, match="password_or_query_in_url"):
+            await host.lanes.resume(lane.id)

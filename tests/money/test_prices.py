@@ -103,3 +103,12 @@ async def test_no_published_price_stands_in_for_a_file_that_is_broken(
     assert await cost_of(SONNET) is None
     with pytest.raises(OlaneError, match=rf"own\.toml cannot be read.*{why}"):
         await cost_of(SONNET, cost_budget=1)
+
+
+async def test_a_batch_costs_half_of_the_users_own_price_unless_it_has_one(olane_home):
+    olane_home.mkdir()
+    (olane_home / "prices.toml").write_text(
+        '["anthropic*"]\ninput = 8\noutput = 0\n["anthropic-batch:*opus*"]\ninput = 3\noutput = 0\n'
+    )
+    assert await cost_of("anthropic-batch:claude-sonnet-5-6") == Decimal("0.4")
+    assert await cost_of("anthropic-batch:claude-opus-5-6") == Decimal("0.3")

@@ -42,6 +42,8 @@ class InnerCalls:
         self._must_wait = False
         self._difference: str | None = None
         self._is_finished = False
+        # A sub-lane that may go on elsewhere. The tool cannot catch that and go another way.
+        self._lost: UnknownOutcomeError | None = None
 
     def next_key(self, name: str | None) -> str:
         if name is not None:
@@ -97,6 +99,8 @@ class InnerCalls:
             if self._may_suspend:
                 runner.block(self._explain(self._difference))
             raise Suspended
+        if self._lost and not self.was_recorded(asked):
+            raise self._lost
         self._asked.add(asked.call)
         if not self.was_recorded(asked):
             runner.record(asked)
@@ -124,6 +128,10 @@ class InnerCalls:
                 self._must_wait = True
                 unwind()
                 raise
+            except UnknownOutcomeError as error:
+                if self._may_suspend and key in self._runner.state.open_spawns:
+                    self._lost = error
+                raise
 
         def forget(task: asyncio.Task[Any]) -> None:
             del self._tasks[key]
@@ -148,6 +156,8 @@ class InnerCalls:
             raise UnknownOutcomeError(f"{self._difference} {_RULE}")
         if self._must_wait or self._difference:
             raise Suspended
+        if self._lost:
+            raise self._lost
 
     def check_nothing_was_left_out(self) -> None:
         """The tool has returned. An approved call must not be dropped in silence."""

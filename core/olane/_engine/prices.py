@@ -55,7 +55,7 @@ class Prices:
         return own or self._look_up(name, to_json(asked.identity()))
 
     def _ask_the_finders(self, name: str, identity: Json) -> Price | str:
-        ways = ["Give it as model.price = olane.Price(input=..., output=...)."]
+        ways = ["In Python, you can set model.price = olane.Price(input=..., output=...)."]
         for find in self._finders:
             try:
                 price = find(name, load_payload(identity))

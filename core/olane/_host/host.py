@@ -39,7 +39,10 @@ N = TypeVar("N", bound=Node)
 _GRACE_SECONDS = 10
 _HINTS = {
     "store": "A store is a URL that starts with its kind. ",
-    "model": "Give an object of that name again, or offer it with the hook olane_models. ",
+    "model": (
+        "A model is named PROVIDER:MODEL, and any settings follow as name=value. For an object of "
+        "your own, give it again, or offer it with the hook olane_models. "
+    ),
 }
 
 

@@ -67,7 +67,7 @@ class Costs:
 def day_numbers(since: date | None, until: date | None) -> tuple[int, int]:
     for name, given in (("since", since), ("until", until)):
         if given is not None and (not isinstance(given, date) or isinstance(given, datetime)):
-            raise invalid_parameters(f"{name} must be a date with no time, got {given!r:.80}.")
+            raise invalid_parameters(f"{name} must be a datetime.date, got {given!r:.80}.")
     if since and until and since > until:
         raise invalid_parameters(f"since ({since}) is after until ({until}).")
     return ((since or _DAY_ZERO) - _DAY_ZERO).days, ((until or date.max) - _DAY_ZERO).days

@@ -29,6 +29,7 @@ from olane.plugins.schedules._storage import Place
 from olane.plugins.schedules._upgrade import upgrade
 from olane.plugins.schedules.checks import check_intent, check_lane, check_times
 
+_URL_WITH_SECRETS = re.compile(r"://[^/\s]*@|://\S*\?")
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,79}")
 _OF_ONE_LANE = frozenset({"id", "caller", "previous", "replaces", "parent_lane_id"})
 _WHY_NOT = {
@@ -152,6 +153,11 @@ def _check_request(host: Host, node: str, options: Mapping[str, Any]) -> None:
     for option, why in _WHY_NOT.items():
         if options.get(option):
             raise _bad(f"A schedule cannot keep the option {option}. {why}")
+    if _URL_WITH_SECRETS.search(str(options.get("model", ""))):
+        raise _bad(
+            "A schedule is stored, so its model's URL cannot have a password or a query. "
+            "Make that model a default of the node."
+        )
     if options.get("workflow") and node not in host.nodes:
         message = f"Start {node} before you schedule its workflow, so that its params are checked."
         raise OlaneError(message, ErrorCode.INVALID_STATE)

@@ -123,7 +123,9 @@ class OpenAIModel(SdkModel["openai.AsyncOpenAI"]):
         return context_window(f"openai:{self._model}") or next(known, _UNKNOWN_WINDOW)
 
     def identity(self) -> Mapping[str, Any]:
-        where = {"endpoint": self._server.url, **self._route}
+        where: dict[str, Any] = {"endpoint": self._server.url, **self._route}
+        if self._server.was_named_with_secrets:  # which its recorded name cannot give again
+            where["password_or_query_in_url"] = True
         return {**where, "model": self._model, **self._given_settings}
 
     def _new_client(self) -> "openai.AsyncOpenAI":

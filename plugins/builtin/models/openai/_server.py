@@ -23,6 +23,9 @@ class Server:
         # The key is meant for one server. A name, which may come from a journal, cannot move it.
         self._is_usual = not client and self.url == _without_secrets(usual)
         self._whole_url = usual if self._is_usual else url
+        parts = urlsplit(url)
+        has_secrets = bool("@" in parts.netloc or parts.query)
+        self.was_named_with_secrets = has_secrets and not (client or self._is_usual)
         host = urlsplit(self.url).hostname or ""
         self.is_openai = f".{host}".endswith(".api.openai.com")
         self.is_azure_client = bool(client) and _is_azure(client)
