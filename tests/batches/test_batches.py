@@ -58,7 +58,7 @@ async def test_a_waiting_lane_says_why_and_is_left_alone_by_polls(server, store)
         lanes = [await node.run(f"A{number}") for number in range(3)]
         (wait,) = lanes[0].waiting_on
         assert wait.kind == "reply"
-        assert "in a batch at Anthropic" in wait.question
+        assert "queued for a batch" in wait.question
         await until(lambda: server.actions["retrieve"] > 5)
         assert not host.lanes.active_lanes
         assert [(await host.lanes.info(lane.id)).cid for lane in lanes] == [x.cid for x in lanes]

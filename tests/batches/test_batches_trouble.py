@@ -125,7 +125,44 @@ async def test_a_wrong_key_fails_a_new_lane_and_is_not_shown(server, store, monk
         lane = await ended(await node.run("A1"))
         signals = await host.store.signals(lane.id)
     assert "401" in lane.error
+    assert "Check ANTHROPIC_API_KEY" in lane.error
     assert "sk-ant-wrong" not in f"{lane.error} {signals} {caplog.text}"
+
+
+@pytest.mark.parametrize("action", ["list", "create"])
+@pytest.mark.parametrize("status", [401, 403, 529])
+async def test_a_refusal_that_a_closing_host_got_does_not_end_the_lane(
+    server, store, action, status
+):
+    server.script = answer_at_once
+    server.before = once(action, Failure(status))
+    async with office(store, model=quick_model(gather_seconds=60)) as (_, node):
+        lane = await node.run("A1")
+    assert not server.batches
+    assert "at Anthropic" not in lane.waiting_on[0].question
+    async with office(store) as (host, _):
+        assert (await finished(host, lane)).result == "Done: A1"
+    assert len(server.charges) == 1
+
+
+async def test_a_key_that_is_still_wrong_fails_the_lane_on_the_next_host(
+    server, store, monkeypatch
+):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-wrong-0123456789")
+    async with office(store, model=quick_model(gather_seconds=60)) as (_, node):
+        lane = await node.run("A1")
+    async with office(store) as (host, _):
+        assert "Check ANTHROPIC_API_KEY" in (await finished(host, lane)).error
+
+
+async def test_a_request_that_failed_for_an_earlier_key_is_asked_again(server, store, monkeypatch):
+    server.script = failing_once(errored("authentication_error"))
+    async with office(store, model=quick_model(gather_seconds=60)) as (_, node):
+        lane = await node.run("unlucky")
+    server.workspaces["sk-ant-new-0123456789"] = server.batches
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "sk-ant-new-0123456789")
+    async with office(store) as (host, _):
+        assert (await finished(host, lane)).result == "Done: unlucky"
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from attrs import Factory, frozen
 
 from olane.kit import redacted_message
 from olane.plugins.models._shared import without_keys
+from olane.plugins.models.anthropic._platforms import platform_of
 
 if TYPE_CHECKING:
     import anthropic
@@ -135,13 +136,20 @@ class Api:
             headers = {name: given[name] for name in _RETRY_HEADERS if name in given}
             body = json.loads(self._without_keys(json.dumps(error.body)))
             refusal = Refusal(error.status_code, body, headers)
-            raise ApiError(f"Anthropic answered with status {refusal.status}.", refusal) from None
+            message = f"Anthropic answered with status {refusal.status}."
+            if refusal.status == 401:
+                message = f"Anthropic refused the key (401). Check {self._credentials}."
+            raise ApiError(message, refusal) from None
         except anthropic.AnthropicError as error:
             cause = self._without_keys(redacted_message(error))
             raise ApiError(f"Anthropic could not be reached. {cause}") from None
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             cause = self._without_keys(redacted_message(error))
             raise ApiError(f"Anthropic's answer was malformed: {cause}.") from None
+
+    @property
+    def _credentials(self) -> str:
+        return platform_of(self.client).credentials
 
     def _without_keys(self, text: str) -> str:
         return without_keys(text, self.client.api_key, self.client.auth_token)

@@ -41,8 +41,15 @@ class Gathering:
     """The requests of one batch to be. It is sent when it is full, or when no more come."""
 
     def __init__(
-        self, storage: Storage, poller: Poller, api: Api, pace: Pace, most_requests: int
+        self,
+        storage: Storage,
+        poller: Poller,
+        api: Api,
+        pace: Pace,
+        most_requests: int,
+        sender_name: str,
     ) -> None:
+        self._sender_name = sender_name
         self._storage = storage
         self._poller = poller
         self._api = api
@@ -164,9 +171,14 @@ class Gathering:
             await self._storage.save(evolve(batch, stage=Stage.SENT, id=batch_id, deadline=0))
 
     async def _tell_of_a_refusal(self, batch: StoredBatch, error: ApiError) -> None:
-        logger.warning("A batch was not sent, and its lanes are told why. %s", error)
+        logger.warning("A batch was not sent, so its lanes are not at Anthropic. %s", error)
         # The API's words may quote a request, so they are kept with the lanes.
-        note = {"batch": batch.name, "message": str(error), "refusal": error.refusal}
+        note = {
+            "batch": batch.name,
+            "sender": self._sender_name,
+            "message": str(error),
+            "refusal": error.refusal,
+        }
         await self._storage.wake_lanes(batch.name, to_json(note))
         await self._poller.finish(batch, Stage.REFUSED)
 
@@ -179,6 +191,11 @@ class Sender:
         self._poller = poller
         self._newest: dict[object, Gathering] = {}
         self._unsent: set[Gathering] = set()
+        self._id = uuid.uuid4().hex
+
+    def name_with(self, api: Api) -> str:
+        """Names this host, for as long as it is open, together with a key."""
+        return f"{self._id}:{api.key_digest}"
 
     async def add(
         self,
@@ -204,7 +221,8 @@ class Sender:
         return sum(each.is_closed for each in self._unsent) > 1
 
     def _open(self, key: object, api: Api, pace: Pace, most_requests: int) -> Gathering:
-        gathering = Gathering(self._storage, self._poller, api, pace, most_requests)
+        name = self.name_with(api)
+        gathering = Gathering(self._storage, self._poller, api, pace, most_requests, name)
         self._newest[key] = gathering
         self._unsent.add(gathering)
 

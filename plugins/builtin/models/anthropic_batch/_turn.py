@@ -23,6 +23,8 @@ _MOST_EXPIRIES = 3
 # Long enough that the lane records an outage, which then has its backoff and its end.
 _SHORTEST_PAUSE_SECONDS = 2.5
 _IN_A_BATCH = "Its turn is in a batch at Anthropic. Most end within an hour, and all within 24."
+# The lane is stored before its batch is sent, so this must stay true if that fails.
+_QUEUED = "Its turn was queued for a batch. If Anthropic takes that, it ends within 24 hours."
 _CAN_BE_PUT_RIGHT = (ErrorCode.INVALID_CREDENTIALS, ErrorCode.NOT_AUTHORIZED, ErrorCode.NOT_FOUND)
 
 
@@ -110,10 +112,12 @@ class BatchTurn:
         if batch is None or batch.stage is Stage.ABANDONED:
             poller.forget(name)
             await self._queue(index, question)
-            await self._turn.wait_for_reply(_IN_A_BATCH, now_ms() + _LOOK_AGAIN_MS)
+            await self._turn.wait_for_reply(_QUEUED, now_ms() + _LOOK_AGAIN_MS)
         elif not batch.stage.is_final:
             trouble = (await self._storage.last_poll(name)).trouble
-            why = f"{_IN_A_BATCH} The last poll failed. {trouble}" if trouble else _IN_A_BATCH
+            why = _IN_A_BATCH if batch.stage is Stage.SENT else _QUEUED
+            if trouble:
+                why = f"{why} The last poll failed. {trouble}"
             await self._turn.wait_for_reply(why, now_ms() + _LOOK_AGAIN_MS)
         else:
             return await self._outcome(index, question, batch)
@@ -152,9 +156,18 @@ class BatchTurn:
             # None of these was paid for, so the next try sends the request again.
             if error.retry_after is not None or error.code in _CAN_BE_PUT_RIGHT:
                 await self._change(index, batch="")
+            if error.code in _CAN_BE_PUT_RIGHT and await self._is_stale(batch, question.api):
+                return None
             if error.retry_after is not None:
                 error.retry_after = max(error.retry_after, _SHORTEST_PAUSE_SECONDS)
             raise
+
+    async def _is_stale(self, batch: StoredBatch, api: Api) -> bool:
+        """What another key or an earlier host was refused, this one may be allowed."""
+        if batch.stage is Stage.REFUSED:
+            note = await self._note_about(batch)
+            return note.get("sender") != self._collector.sender.name_with(api)
+        return batch.key_digest != api.key_digest
 
     async def _after_a_refusal(
         self, index: int, question: Question, batch: StoredBatch
