@@ -291,6 +291,7 @@ class Spent(_Record, tag="spent", frozen=True):
     usage: Usage
     model: str = ""
     cost: Dollars | None = None
+    unread: bool = False  # its reply was to come later, and may be billed though it was never read
 
 
 class InnerCall(_Record, tag="inner", frozen=True):
@@ -371,6 +372,7 @@ class Child(_Record, tag="child", frozen=True):
     usage: Usage = NO_USAGE
     call: str = ""
     cost: Dollars | None = None
+    misses_replies: bool = False  # `cost` lacks a request whose reply was never read
 
 
 Record: TypeAlias = (

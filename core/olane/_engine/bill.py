@@ -30,11 +30,13 @@ class Request:
 
 
 class Bill:
-    __slots__ = ("_prices", "_requests")
+    __slots__ = ("_prices", "_requests", "stayed_for")
 
     def __init__(self, prices: Prices) -> None:
         self._prices = prices
         self._requests: list[Request] = []
+        # Turns that stay for a late reply, and so record no wait, with their models' names.
+        self.stayed_for: dict[object, str] = {}
 
     def open(self, model: Model, emit: Callable[[Delta], None]) -> Request:
         request = Request(model, emit)
@@ -93,7 +95,8 @@ class Bill:
     def close(self) -> Sequence[Spent]:
         for request in self._requests:
             request.is_over = True
-        return self.settle(())
+        unread = [Spent(NO_USAGE, model, unread=True) for model in self.stayed_for.values()]
+        return [*self.settle(()), *unread]
 
     def _spent(self, request: Request) -> Spent | None:
         reply = request.reply

@@ -74,9 +74,9 @@ class Budgets:
 
     def _why_out_of_money(self) -> str | None:
         spending = self._state.spending
-        if spending.unpriced:
+        if request := spending.unknown_price:
             return (
-                f"cannot keep to its cost_budget, since it does not know what {spending.unpriced} "
+                f"cannot keep to its cost_budget, since it does not know what {request} "
                 "cost. That reported no tokens, or used something that has no price."
             )
         if (DOLLARS.left(self._state) or 0) > 0:

@@ -65,6 +65,7 @@ async def ask(
             failure = transient
         finally:
             current_turn.reset(outer_turn)
+            runner.bill.stayed_for.pop(turn, None)
         emit(Delta(reset=True))
         now = world.now_ms()
         since = since or now

@@ -33,11 +33,12 @@ class ModelTurn:
 
         In a call that cannot run again, it returns after a moment, for the model to look again.
         """
-        if not self.call.may_suspend:
-            await asyncio.sleep(min(_LOOK_SECONDS, (until - world.now_ms()) / 1000))
-            return
         runner = self.call.runner
         key = self.call.key
+        if not self.call.may_suspend:
+            runner.bill.stayed_for[self] = self.model_in_a_list
+            await asyncio.sleep(min(_LOOK_SECONDS, (until - world.now_ms()) / 1000))
+            return
         wait = last_wait(runner.state, "reply", key) or new_wait(runner.state, "reply", key)
         wait = replace(wait, method=self.model_in_a_list, question=why, until=until)
         runner.calls.suspend(wait, True)

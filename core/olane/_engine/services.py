@@ -70,8 +70,11 @@ class OtherLanes(Protocol):
     async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         """Under its own budget and its ancestors', counting the sub-lanes that still run."""
 
-    async def used_by(self, state: LaneState) -> tuple[Usage, int | None]:
-        """Its tokens and nanodollars, with those of the sub-lanes that it never saw end."""
+    async def used_by(self, state: LaneState) -> tuple[Usage, int | None, bool]:
+        """Its tokens and nanodollars, with those of the sub-lanes that it never saw end.
+
+        The last value says whether they lack a request whose reply was never read.
+        """
 
     async def start_child(
         self, parent: Origin, intent: str, node: str, options: LaneOptions

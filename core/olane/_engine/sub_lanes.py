@@ -233,12 +233,13 @@ class SubLane:
 
     async def _record_end(self, child: LaneView, may_suspend: bool) -> None:
         try:
-            usage, nanodollars = await self._runner.other_lanes.used_by(child.state)
+            usage, nanodollars, misses_replies = await self._runner.other_lanes.used_by(child.state)
         except StoreError as error:
             self._give_way_to(error, may_suspend)
         if child.id not in self._state.children:
             cost = None if nanodollars is None else dollars_text(nanodollars)
-            self._runner.record(Child(child.id, cid_bytes(child.cid), usage, self._key, cost))
+            cid = cid_bytes(child.cid)
+            self._runner.record(Child(child.id, cid, usage, self._key, cost, misses_replies))
 
     def _give_way_to(self, error: StoreError, may_suspend: bool) -> NoReturn:
         """It says nothing of the sub-lane."""

@@ -23,11 +23,19 @@ class Tally:
 class Spending:
     nanodollars: int = 0
     """All that has a price, with the sub-lanes that have ended."""
-    unpriced: str = ""
+    unknown_price: str = ""
     """The first thing that had none, in words."""
     misses_sub_lanes: bool = False
     """Whether the lane ended before one of its sub-lanes, which its journal then cannot add."""
+    misses_replies: bool = False
+    """Whether it or a sub-lane left a request, as in a batch, that may be billed all the same."""
     _own: dict[tuple[int, str], Tally] = Factory(dict)
+
+    @property
+    def unpriced(self) -> str:
+        """A request that `nanodollars` lacks, in words."""
+        unread = "a request whose reply was never read" if self.misses_replies else ""
+        return self.unknown_price or unread
 
     @property
     def cost(self) -> Decimal | None:
@@ -39,20 +47,29 @@ class Spending:
         if cost == "0" and not tokens:
             return
         nanodollars = _nanodollars(cost)
-        key = time // DAY_MS, model
-        if (own := self._own.get(key)) is None:
-            own = self._own[key] = Tally()
+        own = self._tally(time, model)
         own.tokens += tokens
         own.nanodollars += nanodollars
         self.nanodollars += nanodollars
         if cost is None:
             own.unpriced += 1
-            self.unpriced = self.unpriced or f"a request to {model!r}"
+            self.unknown_price = self.unknown_price or f"a request to {model!r}"
+
+    def add_unread_reply(self, time: int, model: str) -> None:
+        """Unlike a price that is unknown, this does not end a lane that has a `cost_budget`."""
+        self._tally(time, model).unpriced += 1
+        self.misses_replies = True
+
+    def _tally(self, time: int, model: str) -> Tally:
+        key = time // DAY_MS, model
+        if (own := self._own.get(key)) is None:
+            own = self._own[key] = Tally()
+        return own
 
     def add_sub_lane(self, cost: Dollars | None) -> None:
         self.nanodollars += _nanodollars(cost)
         if cost is None:
-            self.unpriced = self.unpriced or "a request of a sub-lane"
+            self.unknown_price = self.unknown_price or "a request of a sub-lane"
 
     def as_json(self) -> Json:
         """As `LaneInfo.spending` describes it."""

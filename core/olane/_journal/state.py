@@ -90,6 +90,7 @@ class LaneState:
     usage: Usage = NO_USAGE
     sub_lane_tokens: int = 0  # among those
     spending: Spending = Factory(Spending)
+    awaited_replies: dict[str, str] = Factory(dict)  # by call key, the model that owes one
     rerun_on_start: bool = False
 
     previous: Link | None = None
@@ -208,14 +209,25 @@ class LaneState:
         self.recap = record
 
     def fold_spent(self, record: Spent, time: int) -> None:
-        self._add_request(record, time)
+        if record.unread:
+            self.spending.add_unread_reply(time, record.model or self.model)
+            self.awaited_replies.clear()
+        else:
+            self._add_request(record, time)
 
-    def fold_change(self, record: Change, _time: int) -> None:
+    def _leave_awaited_replies(self, time: int) -> None:
+        for model in self.awaited_replies.values():
+            self.spending.add_unread_reply(time, model)
+        self.awaited_replies.clear()
+
+    def fold_change(self, record: Change, time: int) -> None:
         settings = record.definition.model_settings
         if (record.model, settings) != (self.model, self.definition.model_settings):
             self.outage_since = None
         if record.model != self.model:
             self.model_was_changed = True
+            if record.model not in self.awaited_replies.values():
+                self._leave_awaited_replies(time)
             if self.conversation:
                 self.messages_of_earlier_models = len(self.conversation.messages)
         self.version = record.version
@@ -235,6 +247,10 @@ class LaneState:
             record = replace(record, waits=tuple(self._add_wait(w, time) for w in record.waits))
         if self.open_spawns and record.status.ended:
             self.spending.misses_sub_lanes = True
+        if record.reason == "model":  # the model has answered, with an error
+            self.awaited_replies.clear()
+        if record.status.ended:
+            self._leave_awaited_replies(time)
         self.status = record.status
         self.last_status = record
         self.status_since = time
@@ -255,6 +271,10 @@ class LaneState:
             wait = replace(wait, call=name, key=wait.call)
         self.waits[wait.id] = wait
         self.waits_by_key.setdefault(wait.key, {})[wait.id] = wait
+        if wait.kind == "reply":
+            self.awaited_replies[wait.key] = wait.method or self.model
+        if wait.kind == "model":
+            self.awaited_replies.pop(wait.key, None)
         if wait.kind == "model" and self.outage_since is None:
             self.outage_since = time
         if wait.kind == "outcome" and wait.key in self.calls:
@@ -286,6 +306,7 @@ class LaneState:
         self.spending.add(time, record.model or self.model, usage.total_tokens, record.cost)
         if usage is not NO_USAGE:
             self.usage += usage
+        self.awaited_replies.clear()  # a call that still waits says so again as the run ends
 
     def _open_conversation(self) -> Conversation:
         if self.conversation is None or self.unanswered:
@@ -379,6 +400,7 @@ class LaneState:
             self._step_calls.sort(key=lambda call: call_order(call.key))
         step = Step(len(self.steps) + 1, record, self._step_reply, tuple(self._step_calls))
         self.steps.append(step)
+        self.awaited_replies.clear()
         self.next = record.next
         self.config = record.config
         self.crashes = self.setbacks = 0
@@ -393,6 +415,7 @@ class LaneState:
     def fold_child(self, record: Child, _time: int) -> None:
         usage = _checked(record.usage)
         self.spending.add_sub_lane(record.cost)
+        self.spending.misses_replies |= record.misses_replies
         self.usage += usage
         self.sub_lane_tokens += record.usage.total_tokens
         self.children[record.id] = record.cid

@@ -87,18 +87,20 @@ class Family:
         handle = supervisor.handle(child, options.get("output"))
         return await handle.wait() if child.state.status.ended else handle
 
-    async def used_by(self, state: LaneState) -> tuple[Usage, int | None]:
+    async def used_by(self, state: LaneState) -> tuple[Usage, int | None, bool]:
         usage = state.usage
-        amounts = [None if state.spending.unpriced else state.spending.nanodollars]
+        amounts = [None if state.spending.unknown_price else state.spending.nanodollars]
+        misses_replies = state.spending.misses_replies or bool(state.awaited_replies)
         for key, node in list(state.open_spawns.items()):
             child = await self._find(child_id(state, key))
             if child:
-                its_usage, amount = await self.used_by(child.state)
+                its_usage, amount, it_misses_replies = await self.used_by(child.state)
+                misses_replies |= it_misses_replies
                 usage += its_usage
                 amounts.append(amount)
             elif not self._supervisor.has_node(node):  # it may have run on another store
                 amounts.append(None)
-        return usage, None if None in amounts else sum(filter(None, amounts))
+        return usage, None if None in amounts else sum(filter(None, amounts)), misses_replies
 
     async def budget_left(self, lane_id: str, budget: SharedBudget) -> int:
         left = []

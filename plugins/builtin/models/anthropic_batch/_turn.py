@@ -149,6 +149,8 @@ class BatchTurn:
             if batch.stage is Stage.REFUSED:
                 return await self._after_a_refusal(index, question, batch)
             if batch.stage is Stage.LOST:
+                if batch.id:
+                    self._record_as_unread(index)
                 message = "Its batch did not reach Anthropic, or was deleted there."
                 raise ModelError(message, ErrorCode.SEND_FAILED, retry_after=0)
             return await self._from_the_results(index, question, batch)
@@ -214,6 +216,7 @@ class BatchTurn:
             if not results:
                 lane = self._member.lane
                 logger.warning("Batch %s is gone, so lane %s asks again.", batch.id, lane)
+                self._record_as_unread(index)
             await self._change(index, batch="")
         elif result["type"] != "expired":
             reply = reply_of(result, question.api, question.emit, has_files=question.has_files)
@@ -224,6 +227,11 @@ class BatchTurn:
             message = f"Its turn expired unanswered in {_MOST_EXPIRIES} batches, of a day each."
             raise ModelError(message, ErrorCode.TIMEOUT)
         return None
+
+    def _record_as_unread(self, index: int) -> None:
+        """Anthropic took the request, and what it charged went with the results."""
+        if self._ticket(index).delivered_at is None:
+            self._runner.record(Spent(NO_USAGE, self._turn.model_in_a_list, unread=True))
 
     async def _counted_once(self, index: int, reply: Reply) -> Reply:
         """A run that stops between a reply and the end of its step records the tokens as spent."""
