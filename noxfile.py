@@ -53,7 +53,7 @@ def types(session):
 def tests(session):
     """The default tests and the layer check, on the installed package with every extra."""
     install(session, EVERYTHING, groups=["outside"])
-    session.run("pytest", *session.posargs)
+    session.run("pytest", "-n", "auto", *session.posargs)
 
 
 @nox.session

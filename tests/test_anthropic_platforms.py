@@ -37,6 +37,7 @@ def asking_for(server, model):
     return {"OLANE_CHECK_MINE": model} | {f"OLANE_CHECK_MINE__{k}": v for k, v in passed}
 
 
+@pytest.mark.outside
 def test_a_tool_a_file_an_approval_a_restart_and_a_follow_up(platform, capsys):
     """Only the first of the four processes is told the model and its setting."""
     platform.script = list(ORDERING)
@@ -50,6 +51,7 @@ def test_a_tool_a_file_an_approval_a_restart_and_a_follow_up(platform, capsys):
     assert str(platform.requests[-1]).count("'signature'") == 2
 
 
+@pytest.mark.outside
 def test_the_check_of_real_services_waits_for_batches(capsys):
     def order(request):
         if billing_server.turns_taken(request):

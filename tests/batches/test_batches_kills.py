@@ -112,6 +112,7 @@ def check_each_once(server, folder, lanes):
     assert sum(lane.usage.total_tokens for lane in stored) == billed_tokens(server)
 
 
+@pytest.mark.outside
 def test_a_few_lanes_finish_through_kills(server, tmp_path):
     kills = run_through_kills(
         server, tmp_path, lanes=10, places=PLACES[:2], random_kills=1, upload_seconds=2

@@ -20,7 +20,14 @@ from olane._nodes.lane_view import LaneView
 from olane._schema.json import digest, escape_surrogates, load_payload, to_json
 from olane._values import world
 from olane._values.address import Address
-from olane._values.errors import ErrorCode, OlaneError, Suspended, invalid_parameters
+from olane._values.errors import (
+    DamageError,
+    ErrorCode,
+    OlaneError,
+    StoreError,
+    Suspended,
+    invalid_parameters,
+)
 from olane._values.files import File, describe, with_files
 from olane.records import Attachment, InnerCall, Json
 
@@ -127,6 +134,8 @@ class LaneCall(Call):
         """Oldest first. A fork is one turn with its lane, and a given history is one too."""
         found: list[Attachment] = []
         state = self._runner.state
+        if state.start.workflow and state.start.fork_of:  # it has the results that it keeps
+            return list(state.files)
         while True:
             given = state.given_messages.files if state.given_messages else ()
             link = state.previous
@@ -139,7 +148,13 @@ class LaneCall(Call):
                 turns -= 1
             if not (turns and link):
                 return found
-            state = await self._runner.other_lanes.state_at(link)
+            try:
+                state = await self._runner.other_lanes.state_at(link)
+            except StoreError as error:
+                if isinstance(error, DamageError):
+                    raise
+                self._runner.try_again_later(error)
+                raise Suspended from None
 
     async def spawn(
         self, intent: str, node: str | None = None, *, key: str | None = None, **options: Any

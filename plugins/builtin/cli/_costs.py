@@ -19,6 +19,8 @@ def dollars(cost: Decimal | None) -> str:
 
 
 def cost_of(lane: Lane) -> str:
+    if lane.cost is None and lane.state.spending.misses_replies:
+        return "unknown: it left a request whose reply it never read, and which may be billed."
     if lane.cost is None and not lane.state.spending.unpriced:
         return "unknown: it ended before a sub-lane did. `olane lanes` has each one's own cost."
     if lane.cost is None:

@@ -203,6 +203,8 @@ class Timeline:
                     run.start = run.start or time
             case Spent():
                 text = f"{record.usage.total_tokens:,} tokens went on a reply that was not kept."
+                if record.unread:
+                    text = "It left a request whose reply it never read, and which may be billed."
                 cycle = self.cycles[-1] if self.cycles else self._open_cycle()
                 cycle.events.append((time, text, None, None))
             case Result():
