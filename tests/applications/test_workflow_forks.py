@@ -240,3 +240,23 @@ async def test_the_fork_of_a_sub_lane_has_the_reach_that_its_parent_passes_on(st
         script[:] = [[("pay", {"cents": 1})]]
         await lane.fork()
     assert bank.paid == [1]
+
+
+async def test_a_step_keeps_an_error_that_the_code_went_on_from(store_url):
+    bank = Bank()
+    keys = []
+
+    @tool(idempotent=True)
+    async def ship(call: Call) -> None:
+        keys.append(call.idempotency_key)
+        raise OlaneError("The courier did not answer.")
+
+    @workflow
+    async def fulfil(call: Call) -> None:
+        with suppress(OlaneError):
+            await call.tool(ship)
+        await call.tool(bank.pay, cents=1)
+
+    async with running(store_url, shop(bank.pay, ship, fulfil)) as host:
+        await (await host.lanes.run_workflow("o://shop", "fulfil")).fork(step=1)
+    assert (len(keys), bank.paid) == (1, [1, 1])

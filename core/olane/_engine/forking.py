@@ -83,10 +83,11 @@ class KeptCalls:
         for inner in own[:step]:
             attempt = self._attempt(inner.call)
             is_open = not self._is_over(inner) or self._unsettled_attempt(inner.call)
-            if attempt and attempt.repeatable and is_open and self._had_an_effect(inner):
+            is_made_again = is_open or self._is_tried_again(inner)
+            if attempt and attempt.repeatable and is_made_again and self._had_an_effect(inner):
                 raise invalid_parameters(
-                    f"Call {inner.call} of lane {self._state.start.id} was cut off, and needs its "
-                    "idempotency key again. Fork from before that call, or with no step."
+                    f"Call {inner.call} of lane {self._state.start.id} was cut off or failed, and "
+                    "needs its idempotency key again. Fork from before that call, or with no step."
                 )
         return False
 
@@ -105,11 +106,16 @@ class KeptCalls:
                 continue
             if not self._is_over(inner):
                 yield from self._to_be_made_again(inner)
-            elif self._failed(inner) and not self._was_handled(key, calls):
+            elif self._is_tried_again(inner):
                 made_again.append(key)
                 yield from self._to_be_made_again(inner)
             else:
                 yield from self._as_it_ended(inner)
+
+    def _is_tried_again(self, inner: InnerCall) -> bool:
+        """Whether the code got past its error is judged by all its calls, kept or not."""
+        siblings = self._inside(outer_key(inner.call))
+        return self._failed(inner) and not self._was_handled(inner.call, siblings)
 
     def _depends_on(self, later: str, key: str) -> bool:
         """Whether a call was made in the knowledge of how another had ended."""
