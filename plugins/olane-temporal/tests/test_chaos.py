@@ -50,13 +50,24 @@ async def test_1000_lanes_survive_killed_workers_and_restarts_of_postgres(
                     break
                 await asyncio.sleep(0.1)
 
+    async def one_that_is_paying():
+        """Chance alone may never hit a payment."""
+        await asyncio.to_thread(Path("hang").touch)
+        while True:
+            for worker in workers:
+                if await asyncio.to_thread(Path(f"hanging-{worker.pid}").exists):
+                    return worker
+            await asyncio.sleep(0.01)
+
     async def do_harm():
         for count, mishap in MISHAPS.items():
             while len(effects()) < count:  # noqa: ASYNC110
                 await asyncio.sleep(0.05)
             await all_are_up()
             if mishap == "kill":
-                victim = workers.pop(chance.randrange(WORKERS))
+                is_first = count == min(MISHAPS)
+                victim = await one_that_is_paying() if is_first else chance.choice(workers)
+                workers.remove(victim)
                 victim.kill()
                 victim.wait()
                 workers.append(start_worker())
