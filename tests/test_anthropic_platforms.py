@@ -140,6 +140,8 @@ def foundry_with_entra(url, secret):
     ],
 )
 async def test_a_client_of_your_own_names_the_model(fake, make_client, tmp_path, monkeypatch):
+    if fake is FakeVertex:
+        pytest.importorskip("cryptography")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
         monkeypatch.setenv(name, str(tmp_path / "none"))
     model_id = fake.model.partition(":")[2]
