@@ -284,13 +284,18 @@ async def has_values(host, count):
 
 async def fire(client, handle):
     """Have a schedule fire once, and return what its workflow does."""
+    return await (await trigger(client, handle)).result()
+
+
+async def trigger(client, handle):
+    """Have a schedule start its workflow, which needs no worker yet."""
 
     async def actions():
         return (await handle.describe()).info.recent_actions
 
     await handle.trigger()
     await until(actions)
-    return await client.get_workflow_handle((await actions())[-1].action.workflow_id).result()
+    return client.get_workflow_handle((await actions())[-1].action.workflow_id)
 
 
 async def test_a_schedule_is_erased_with_its_scope_and_can_be_made_again(
@@ -299,9 +304,11 @@ async def test_a_schedule_is_erased_with_its_scope_and_can_be_made_again(
     kept = await pool.schedule(f"{queue}-kept", ScheduleSpec(), "A wish", "o://shop", scope="bob")
     handle = await pool.schedule(queue, ScheduleSpec(), "A private wish", "o://shop", scope="ann")
     await erase_scope(host, "ann")
+    # A worker pauses it as it starts, and a trigger at that moment can be lost.
+    firing = await trigger(client, handle)
     async with worker():
         with pytest.raises(WorkflowFailureError):
-            await fire(client, handle)
+            await firing.result()
         await until(lambda: has_values(host, 2))  # the other's plan and pointer
         await until(lambda: is_paused(handle))
         assert await host.lanes.list() == []
